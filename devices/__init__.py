@@ -1,0 +1,1 @@
+"""What computes: the CPU pool and OpenCL devices, behind one protocol."""

@@ -1,0 +1,1 @@
+"""The CPU pool: worker threads that run functions, and workloads in windows."""

@@ -1,0 +1,1 @@
+"""OpenCL devices. No other package imports pyopencl."""

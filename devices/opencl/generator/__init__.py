@@ -1,0 +1,1 @@
+"""Turns built-in workloads into OpenCL C. Nothing here calls a driver."""

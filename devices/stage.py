@@ -1,0 +1,11 @@
+"""The unit in which every device's threads take work."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+
+class Stage(NamedTuple):
+    """Windows that may run in any order, on any threads. The next stage waits for them all."""
+
+    windows: int
+    run: Callable[[int], object]

@@ -1,0 +1,98 @@
+"""What a tensor is, apart from its bytes: shape, dtype and layout."""
+
+import math
+import operator
+from collections.abc import Iterable
+from typing import Any, SupportsIndex, TypeAlias
+
+import attrs
+import ml_dtypes
+import numpy as np
+import numpy.typing as npt
+
+from ..errors import ValidationError
+
+Array: TypeAlias = npt.NDArray[Any]
+DType: TypeAlias = np.dtype[Any]
+Shape: TypeAlias = tuple[int, ...]
+Strides: TypeAlias = tuple[int, ...]
+ShapeLike: TypeAlias = SupportsIndex | Iterable[SupportsIndex]
+
+BFLOAT16: DType = np.dtype(ml_dtypes.bfloat16)
+FLOAT_DTYPES: frozenset[DType] = frozenset([BFLOAT16, *map(np.dtype, ["f2", "f4", "f8"])])
+#: The dtypes that built-in workloads compute with.
+COMPUTE_DTYPES: frozenset[DType] = FLOAT_DTYPES | {
+    np.dtype(code) for code in ["?", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8"]
+}
+
+
+def as_shape(shape: ShapeLike) -> Shape:
+    try:
+        lengths = tuple(map(operator.index, shape if isinstance(shape, Iterable) else [shape]))
+    except TypeError:
+        raise ValidationError(f"shape must be whole numbers, like (2, 3), not {shape!r}") from None
+    if lengths and min(lengths) < 0:
+        raise ValidationError(f"shape can't have a negative length: {lengths}")
+    return lengths
+
+
+def as_dtype(dtype: npt.DTypeLike) -> DType:
+    try:
+        return np.dtype(dtype)
+    except (TypeError, ValueError):
+        raise ValidationError(f"dtype must be a NumPy dtype, not {dtype!r}") from None
+
+
+@attrs.frozen(cache_hash=True, repr=False)
+class TensorInfo:
+    """A tensor's shape and dtype."""
+
+    shape: Shape = attrs.field(converter=as_shape)
+    dtype: DType = attrs.field(converter=as_dtype)
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * self.dtype.itemsize
+
+    def __repr__(self) -> str:
+        return f"TensorInfo({self.shape}, {self.dtype})"
+
+    def __str__(self) -> str:
+        return f"{self.dtype}[{', '.join(map(str, self.shape))}]"
+
+
+class Tensor:
+    """Something that goes where an array goes, though its bytes may be elsewhere or yet to come."""
+
+    __slots__ = ()
+    info: TensorInfo
+
+
+def dense_strides(shape: Shape, itemsize: int = 1) -> Strides:
+    """The strides of C order: in elements, or in bytes if given an `itemsize`."""
+    strides: list[int] = []
+    for length in reversed(shape):
+        strides.append(itemsize)
+        itemsize *= max(length, 1)
+    return tuple(reversed(strides))
+
+
+def reach(shape: Shape, strides: Strides, itemsize: int = 1) -> tuple[int, int]:
+    """The half-open range that a layout touches, counted from its first element."""
+    if 0 in shape:
+        return 0, 0
+    low, high = 0, itemsize
+    for length, stride in zip(shape, strides, strict=True):
+        if stride < 0:
+            low += (length - 1) * stride
+        else:
+            high += (length - 1) * stride
+    return low, high

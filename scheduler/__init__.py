@@ -1,0 +1,1 @@
+"""Jobs, from submission to settlement: record, fuse, plan, place, dispatch, settle."""

@@ -1,0 +1,1 @@
+"""What can be computed: workloads, the recorder that finds them, and their fusion."""
