@@ -1,12 +1,21 @@
 """Dataflow: workloads joined into a graph, free of data, layouts and devices."""
 
 import abc
+import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, ClassVar, TypeAlias
 
 import attrs
+import numpy as np
 
 from ..memory.info import Array, TensorInfo
+
+#: The parts of a call that a workload may ask for, in `Workload.reads`.
+ARRAYS, SCALARS = 0, 1
+
+#: Nanoseconds that NumPy takes for a call, and for a byte of plain elementwise work.
+CALL_COST = 700.0
+BYTE_COST = 0.12
 
 
 class Workload(abc.ABC):
@@ -14,13 +23,32 @@ class Workload(abc.ABC):
 
     __slots__ = ()
 
+    #: Parts of the call, `ARRAYS` or `SCALARS`, that `evaluate` is given before its operands.
+    reads: ClassVar[tuple[int, ...]] = ()
+    #: Whether `evaluate` always returns new memory.
+    allocates: ClassVar[bool] = True
+
     @abc.abstractmethod
     def infer(self, *operands: TensorInfo) -> TensorInfo:
         """The result's type, or a `ValidationError` that says what is wrong with the operands."""
 
     @abc.abstractmethod
-    def evaluate(self, *operands: Array) -> Array:
+    def evaluate(self, *operands: Any) -> Array:
         """The result, computed whole with NumPy. It may be a view of an operand."""
+
+    def prepare(self, *operands: TensorInfo) -> Callable[..., Any]:
+        """`evaluate`, or something faster for these operands, which may give a NumPy scalar."""
+        return self.evaluate
+
+    def cost(self, result: TensorInfo, *operands: TensorInfo) -> float:
+        """Roughly how many nanoseconds `evaluate` takes."""
+        if not self.allocates:
+            return CALL_COST / 2
+        return CALL_COST + BYTE_COST * max(info.nbytes for info in (result, *operands))
+
+    def shift_scalars(self, offset: int) -> "Workload":
+        """The same work, for a call that has `offset` more scalars in front."""
+        return self
 
 
 @attrs.frozen(eq=False, repr=False)
@@ -78,7 +106,35 @@ class Check:
     message: str
 
 
-@attrs.frozen(eq=False)
+#: A function, the registers that it is called with, and the register for its result.
+_Instruction: TypeAlias = tuple[Callable[..., Any], tuple[int, ...], int]
+
+
+def _assign_registers(roots: Sequence[Node]) -> tuple[list[_Instruction], dict[Node, int]]:
+    """A register is reused after its last reader, which frees the array that it held."""
+    order = in_order(roots)
+    last_reader = {operand: node for node in order for operand in node.operands}
+    for root in roots:
+        last_reader.pop(root, None)
+    instructions: list[_Instruction] = []
+    registers: dict[Node, int] = {}
+    free: list[int] = []
+    unused = SCALARS + 1
+    for node in order:
+        sources = (*node.workload.reads, *(registers[operand] for operand in node.operands))
+        free += {
+            registers[operand] for operand in node.operands if last_reader.get(operand) is node
+        }
+        if not free:
+            free.append(unused)
+            unused += 1
+        registers[node] = free.pop()
+        function = node.workload.prepare(*(operand.info for operand in node.operands))
+        instructions.append((function, sources, registers[node]))
+    return instructions, registers
+
+
+@attrs.frozen(eq=False, slots=False)
 class Dataflow:
     """A recorded computation. Equal recordings share one instance, which keys their plans."""
 
@@ -91,6 +147,48 @@ class Dataflow:
     def roots(self) -> tuple[Node, ...]:
         """All that a run produces: the outputs, then the checks' flags."""
         return (*self.outputs, *(check.failed for check in self.checks))
+
+    @functools.cached_property
+    def cost(self) -> float:
+        """Roughly how many nanoseconds `evaluate` takes: infinite with a user's workload."""
+        roots = self.roots
+        delivery = sum(CALL_COST / 2 + BYTE_COST * root.info.nbytes for root in roots)
+        return delivery + sum(
+            node.workload.cost(node.info, *(operand.info for operand in node.operands))
+            for node in in_order(roots)
+        )
+
+    def evaluate(self, arrays: Sequence[Array], scalars: Sequence[Any]) -> list[Array]:
+        """A fresh, dense, native array for each root, computed with plain NumPy."""
+        instructions, blank, deliveries = self._prepared
+        held: list[Any] = [arrays, scalars, *blank]
+        for function, sources, target in instructions:
+            if len(sources) == 2:
+                held[target] = function(held[sources[0]], held[sources[1]])
+            elif len(sources) == 1:
+                held[target] = function(held[sources[0]])
+            else:
+                held[target] = function(*[held[source] for source in sources])
+        return [deliver(held[register], order="C") for deliver, register in deliveries]
+
+    def raise_failed_check(self, results: Sequence[Array]) -> None:
+        """Given the value of each root, raises the error of the first check that failed."""
+        for check, failed in zip(self.checks, results[len(self.outputs) :], strict=True):
+            if failed:
+                raise check.error(check.message)
+
+    @functools.cached_property
+    def _prepared(
+        self,
+    ) -> tuple[list[_Instruction], list[None], list[tuple[Callable[..., Array], int]]]:
+        instructions, registers = _assign_registers(self.roots)
+        deliveries: list[tuple[Callable[..., Array], int]] = []
+        delivered: set[Node] = set()
+        for root in self.roots:
+            fresh = root.workload.allocates and root not in delivered
+            deliveries.append((np.asarray if fresh else np.array, registers[root]))
+            delivered.add(root)
+        return instructions, [None] * max(registers.values(), default=0), deliveries
 
 
 @attrs.define

@@ -1,10 +1,39 @@
 """The primitive workloads, of which every built-in operation is composed."""
 
-import attrs
+import math
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
 
-from ..memory.info import DType, Shape, TensorInfo
-from .dataflow import Workload
-from .elementwise import Operation
+import attrs
+import numpy as np
+from numpy.lib.stride_tricks import as_strided
+
+from ..errors import ValidationError
+from ..memory.info import BFLOAT16, FLOAT_DTYPES, Array, DType, Shape, TensorInfo
+from .dataflow import ARRAYS, BYTE_COST, CALL_COST, SCALARS, Workload
+from .elementwise import CAST, SATURATE, Operation
+from .folding import FOLDS, fold
+
+#: The dtypes that `MatMul` computes in.
+PRODUCT_DTYPES: frozenset[DType] = frozenset(map(np.dtype, ["f4", "f8", "i4", "i8", "u4", "u8"]))
+#: The floats that NumPy computes with in software, and that sums would stall in.
+HALF_DTYPES: frozenset[DType] = frozenset([BFLOAT16, np.dtype("f2")])
+
+_HALF_COST = 6.0
+
+
+def broadcast_shapes(name: str, *shapes: Shape) -> Shape:
+    try:
+        return np.broadcast_shapes(*shapes)
+    except ValueError:
+        listed = " and ".join(map(str, shapes))
+        raise ValidationError(f"{name}: shapes {listed} don't broadcast together") from None
+
+
+def _require_axis(name: str, axis: int, info: TensorInfo) -> None:
+    if not 0 <= axis < info.ndim:
+        raise ValidationError(f"{name}: {info} has no axis {axis}")
 
 
 @attrs.frozen
@@ -14,6 +43,15 @@ class Input(Workload):
     index: int
     info: TensorInfo
 
+    reads = (ARRAYS,)
+    allocates = False
+
+    def infer(self, *operands: TensorInfo) -> TensorInfo:
+        return self.info
+
+    def evaluate(self, *operands: Sequence[Array]) -> Array:
+        return np.asarray(operands[0][self.index], self.info.dtype)
+
 
 @attrs.frozen
 class Scalar(Workload):
@@ -22,12 +60,33 @@ class Scalar(Workload):
     index: int
     dtype: DType
 
+    reads = (SCALARS,)
+    allocates = False
+
+    def infer(self, *operands: TensorInfo) -> TensorInfo:
+        return TensorInfo((), self.dtype)
+
+    def evaluate(self, *operands: Sequence[Any]) -> Array:
+        return np.asarray(operands[0][self.index])
+
+    def prepare(self, *operands: TensorInfo) -> Callable[..., Any]:
+        return operator.itemgetter(self.index)
+
+    def shift_scalars(self, offset: int) -> Workload:
+        return Scalar(self.index + offset, self.dtype)
+
 
 @attrs.frozen
 class Iota(Workload):
     """`np.arange(length)`, as int64."""
 
     length: int
+
+    def infer(self, *operands: TensorInfo) -> TensorInfo:
+        return TensorInfo((self.length,), np.int64)
+
+    def evaluate(self, *operands: Array) -> Array:
+        return np.arange(self.length, dtype=np.int64)
 
 
 @attrs.frozen
@@ -37,13 +96,53 @@ class Elementwise(Workload):
     operation: Operation
     dtype: DType
 
+    def infer(self, *operands: TensorInfo) -> TensorInfo:
+        shapes = [operand.shape for operand in operands]
+        return TensorInfo(broadcast_shapes(self.operation.name, *shapes), self.dtype)
 
-@attrs.frozen
+    def evaluate(self, *operands: Array) -> Array:
+        result = np.empty(np.broadcast(*operands).shape, self.dtype)
+        self.operation.function(*map(np.asarray, operands), out=result)
+        return result
+
+    def prepare(self, *operands: TensorInfo) -> Callable[..., Any]:
+        if isinstance(self.operation.function, np.ufunc):
+            return self.operation.function
+        saturates = operands[0].dtype in FLOAT_DTYPES and self.dtype.kind in "iu"
+        if self.operation is CAST and not saturates:
+            return operator.methodcaller("astype", self.dtype)
+        return self.evaluate
+
+    def cost(self, result: TensorInfo, *operands: TensorInfo) -> float:
+        infos = (result, *operands)
+        each = BYTE_COST * max(info.dtype.itemsize for info in infos) * self.operation.cost
+        if any(info.dtype in HALF_DTYPES for info in infos):
+            each += _HALF_COST
+        calls = 10 if self.operation is SATURATE else 1
+        return calls * (CALL_COST + each * result.size)
+
+
+@attrs.frozen(cache_hash=True)
 class Reshape(Workload):
     shape: Shape
 
+    allocates = False
 
-@attrs.frozen
+    def infer(self, *operands: TensorInfo) -> TensorInfo:
+        (operand,) = operands
+        if math.prod(self.shape) != operand.size:
+            raise ValidationError(f"can't reshape {operand} into {self.shape}")
+        return TensorInfo(self.shape, operand.dtype)
+
+    def evaluate(self, *operands: Array) -> Array:
+        return operands[0].reshape(self.shape)
+
+    def cost(self, result: TensorInfo, *operands: TensorInfo) -> float:
+        # It copies unless the operand happens to be dense.
+        return CALL_COST / 2 + BYTE_COST * result.nbytes
+
+
+@attrs.frozen(cache_hash=True)
 class View(Workload):
     """Any transposition, slice, flip, broadcast or sliding window.
 
@@ -55,6 +154,61 @@ class View(Workload):
     starts: tuple[int, ...]
     axes: tuple[int | None, ...]
     steps: tuple[int, ...]
+
+    allocates = False
+
+    @property
+    def repeats(self) -> bool:
+        """Whether an element of the operand may appear more than once."""
+        long = [axis for axis, length in zip(self.axes, self.shape, strict=True) if length > 1]
+        return None in long or len(set(long)) < len(long)
+
+    def infer(self, *operands: TensorInfo) -> TensorInfo:
+        (operand,) = operands
+        if len(self.starts) != operand.ndim:
+            raise ValidationError(f"{self} doesn't have a start for each axis of {operand}")
+        low, high = list(self.starts), list(self.starts)
+        for length, axis, step in zip(self.shape, self.axes, self.steps, strict=True):
+            if axis is not None:
+                _require_axis("view", axis, operand)
+                (low if step < 0 else high)[axis] += (length - 1) * step
+        outside = min(low, default=0) < 0 or any(map(operator.ge, high, operand.shape))
+        if outside and 0 not in self.shape:
+            raise ValidationError(f"{self} reaches outside {operand}")
+        return TensorInfo(self.shape, operand.dtype)
+
+    def evaluate(self, *operands: Array) -> Array:
+        array = np.asarray(operands[0])
+        if 0 in self.shape:
+            return np.empty(self.shape, array.dtype)
+        strides = [
+            0 if axis is None else step * array.strides[axis]
+            for axis, step in zip(self.axes, self.steps, strict=True)
+        ]
+        corner = array[(*(slice(start, None) for start in self.starts), ...)]
+        # `as_strided` loses dtypes that NumPy doesn't define, so it is given plain bits.
+        bits = corner.view(f"u{array.itemsize}")
+        return as_strided(bits, self.shape, strides, writeable=False).view(array.dtype)
+
+    def prepare(self, *operands: TensorInfo) -> Callable[..., Any]:
+        moving = [axis for axis in self.axes if axis is not None]
+        if self.repeats or 0 in self.shape or len(set(moving)) < len(moving) or 0 in self.steps:
+            return self.evaluate
+        index: list[int | slice] = list(self.starts)
+        for length, axis, step in zip(self.shape, self.axes, self.steps, strict=True):
+            if axis is not None:
+                stop = self.starts[axis] + length * step
+                index[axis] = slice(self.starts[axis], stop if stop >= 0 else None, step)
+        key, shape = (*index, ...), self.shape
+        order = [sorted(moving).index(axis) for axis in moving]
+
+        def slice_and_transpose(array: Array) -> Array:
+            return array[key].transpose(order).reshape(shape)
+
+        return slice_and_transpose
+
+    def cost(self, result: TensorInfo, *operands: TensorInfo) -> float:
+        return CALL_COST * (8 if self.repeats else 1)
 
 
 @attrs.frozen
@@ -68,6 +222,26 @@ class Reduce(Workload):
     operation: Operation
     axes: tuple[int, ...]
 
+    def infer(self, *operands: TensorInfo) -> TensorInfo:
+        (operand,) = operands
+        name = self.operation.name
+        if self.operation not in FOLDS:
+            raise ValidationError(f"can't reduce with {name}")
+        shape = list(operand.shape)
+        for axis in self.axes:
+            _require_axis(name, axis, operand)
+            if shape[axis] == 0:
+                raise ValidationError(f"can't take the {name} over empty axis {axis} of {operand}")
+            shape[axis] = 1
+        return TensorInfo(shape, operand.dtype)
+
+    def evaluate(self, *operands: Array) -> Array:
+        return fold(self.operation, operands[0], self.axes)
+
+    def cost(self, result: TensorInfo, *operands: TensorInfo) -> float:
+        each = _HALF_COST if result.dtype in HALF_DTYPES else 0.6
+        return 6 * CALL_COST + each * operands[0].size + 5 * result.size
+
 
 @attrs.frozen
 class Concatenate(Workload):
@@ -75,12 +249,41 @@ class Concatenate(Workload):
 
     axis: int
 
+    def infer(self, *operands: TensorInfo) -> TensorInfo:
+        first, axis = operands[0], self.axis
+        _require_axis("concatenate", axis, first)
+        before, after = first.shape[:axis], first.shape[axis + 1 :]
+        for other in operands:
+            kind = (other.dtype, other.ndim, other.shape[:axis], other.shape[axis + 1 :])
+            if kind != (first.dtype, first.ndim, before, after):
+                raise ValidationError(f"can't join {first} and {other} along axis {axis}")
+        length = sum(operand.shape[axis] for operand in operands)
+        return TensorInfo((*before, length, *after), first.dtype)
+
+    def evaluate(self, *operands: Array) -> Array:
+        return np.concatenate(operands, self.axis)
+
 
 @attrs.frozen
 class Take(Workload):
     """`np.take(data, indices, axis)`, for int64 indices in `range(data.shape[axis])`."""
 
     axis: int
+
+    def infer(self, *operands: TensorInfo) -> TensorInfo:
+        data, indices = operands
+        _require_axis("take", self.axis, data)
+        if indices.dtype != np.int64:
+            raise ValidationError(f"take: indices must be int64, not {indices.dtype}")
+        shape = (*data.shape[: self.axis], *indices.shape, *data.shape[self.axis + 1 :])
+        return TensorInfo(shape, data.dtype)
+
+    def evaluate(self, *operands: Array) -> Array:
+        data, indices = operands
+        return np.asarray(data.take(indices, self.axis))
+
+    def cost(self, result: TensorInfo, *operands: TensorInfo) -> float:
+        return 2 * CALL_COST + 2 * result.size
 
 
 @attrs.frozen
@@ -90,9 +293,36 @@ class MatMul(Workload):
     The dtype is float32, float64 or a 32- or 64-bit integer, and the inner length is not 0.
     """
 
+    def infer(self, *operands: TensorInfo) -> TensorInfo:
+        a, b = operands
+        if a.dtype != b.dtype or a.dtype not in PRODUCT_DTYPES or not a.ndim == b.ndim >= 2:
+            raise ValidationError(f"matmul: can't multiply {a} by {b}")
+        if a.shape[-1] != b.shape[-2]:
+            raise ValidationError(f"matmul: the inner lengths of {a} and {b} differ")
+        batch = broadcast_shapes("matmul", a.shape[:-2], b.shape[:-2])
+        return TensorInfo((*batch, a.shape[-2], b.shape[-1]), a.dtype)
+
+    def evaluate(self, *operands: Array) -> Array:
+        return np.matmul(operands[0], operands[1])
+
+    def cost(self, result: TensorInfo, *operands: TensorInfo) -> float:
+        each = 0.05 if result.dtype.kind == "f" else 1.0  # BLAS has no integers.
+        moved = sum(info.nbytes for info in (result, *operands))
+        return 3 * CALL_COST + BYTE_COST * moved + each * result.size * operands[0].shape[-1]
+
 
 @attrs.frozen
 class CumSum(Workload):
     """`np.cumsum` along an axis, in the operand's dtype."""
 
     axis: int
+
+    def infer(self, *operands: TensorInfo) -> TensorInfo:
+        _require_axis("cumsum", self.axis, operands[0])
+        return operands[0]
+
+    def evaluate(self, *operands: Array) -> Array:
+        return np.add.accumulate(operands[0], self.axis, operands[0].dtype)
+
+    def cost(self, result: TensorInfo, *operands: TensorInfo) -> float:
+        return 2 * CALL_COST + 3 * result.size
