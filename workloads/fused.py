@@ -3,6 +3,9 @@
 This is all that a device needs to know about elementwise work, data movement and reductions.
 """
 
+import math
+from collections.abc import Hashable
+from functools import cached_property
 from typing import TypeAlias
 
 import attrs
@@ -72,6 +75,16 @@ class Fold:
 Value: TypeAlias = Load | Parameter | Position | Compute | Fold
 
 
+def operands_of(value: Value) -> tuple[int, ...]:
+    if isinstance(value, Compute):
+        return value.operands
+    if isinstance(value, Fold):
+        return (value.operand,)
+    if isinstance(value, Load) and value.displacement is not None:
+        return (value.displacement,)
+    return ()
+
+
 @attrs.frozen
 class Store:
     """Writes a value of the buffer's dtype.
@@ -100,3 +113,120 @@ class Fused:
     stores: tuple[Store, ...]
     inputs: tuple[DType, ...]
     outputs: tuple[DType, ...]
+
+    built_in = True
+
+    @property
+    def rows(self) -> Shape:
+        """The leading dimensions."""
+        return self.shape[: len(self.shape) - self.reduced]
+
+    @property
+    def row_length(self) -> int:
+        return math.prod(self.shape[len(self.shape) - self.reduced :])
+
+    @cached_property
+    def loads(self) -> tuple[Load, ...]:
+        return tuple(value for value in self.values if isinstance(value, Load))
+
+    def is_row_store(self, store: Store) -> bool:
+        return self.reduced > 0 and not any(store.access.strides[-self.reduced :])
+
+    @cached_property
+    def is_multipass(self) -> bool:
+        """Whether an element or a fold needs a fold, so that a row is visited more than once."""
+        if not self.reduced:
+            return False
+        folded: set[int] = set()
+        for number, value in enumerate(self.values):
+            needs_fold = not folded.isdisjoint(operands_of(value))
+            if needs_fold and isinstance(value, Fold):
+                return True
+            if needs_fold or isinstance(value, Fold):
+                folded.add(number)
+        return any(store.value in folded and not self.is_row_store(store) for store in self.stores)
+
+    @cached_property
+    def varying(self) -> tuple[frozenset[int], ...]:
+        """For each value, the dimensions along which it changes."""
+        varying: list[frozenset[int]] = []
+        for value in self.values:
+            dimensions = frozenset[int]().union(*[varying[each] for each in operands_of(value)])
+            if isinstance(value, Load | Position):
+                strides = value.access.strides if isinstance(value, Load) else value.strides
+                dimensions |= {dimension for dimension, stride in enumerate(strides) if stride}
+            elif isinstance(value, Fold):
+                dimensions &= set(range(len(self.rows)))
+            varying.append(dimensions)
+        return tuple(varying)
+
+    @cached_property
+    def name(self) -> str:
+        labels = dict.fromkeys(filter(None, map(_label, self.values)))
+        shown = list(labels) or ["copy"]
+        return "·".join(shown if len(shown) <= 6 else [*shown[:3], "…", *shown[-2:]])
+
+    @cached_property
+    def structure(self) -> Hashable:
+        values = tuple(
+            (value.dtype, value.displacement, _pattern(value.access))
+            if isinstance(value, Load)
+            else (Position if isinstance(value, Position) else value)
+            for value in self.values
+        )
+        stores = tuple((store.value, _pattern(store.access)) for store in self.stores)
+        return self.reduced, values, stores
+
+    @cached_property
+    def traffic(self) -> int:
+        # The loads of a stencil differ only in their offsets, and bring each byte in once.
+        read = {
+            (value.access.buffer, value.access.strides, value.displacement): value.dtype.itemsize
+            * math.prod(self.shape[dimension] for dimension in dimensions)
+            for value, dimensions in zip(self.values, self.varying, strict=True)
+            if isinstance(value, Load)
+        }
+        return sum(read.values()) + sum(
+            self.values[store.value].dtype.itemsize * touched(self.shape, store.access.strides)
+            for store in self.stores
+        )
+
+    @cached_property
+    def arithmetic(self) -> int:
+        total = 0
+        for value, dimensions in zip(self.values, self.varying, strict=True):
+            if isinstance(value, Compute):
+                total += value.operation.cost * math.prod(self.shape[each] for each in dimensions)
+            elif isinstance(value, Fold):
+                total += math.prod(self.shape)
+        return total
+
+    def may_share(self, input: int, output: int) -> bool:
+        # A lone store needs every fold, so it comes in a row's last pass. A second store might
+        # read the input after the first has overwritten it.
+        store, *others = self.stores
+        if others or self.is_row_store(store) or self.inputs[input] != self.outputs[output]:
+            return False
+        in_place = Load(self.inputs[input], attrs.evolve(store.access, buffer=input))
+        return all(load == in_place for load in self.loads if load.access.buffer == input)
+
+
+def touched(shape: Shape, strides: Strides) -> int:
+    """How many elements an access visits, not counting those that it repeats."""
+    return math.prod(length for length, stride in zip(shape, strides, strict=True) if stride)
+
+
+_FOLD_LABELS = {"add": "sum", "multiply": "prod", "maximum": "max", "minimum": "min"}
+
+
+def _label(value: Value) -> str | None:
+    if isinstance(value, Fold):
+        return _FOLD_LABELS[value.operation.name]
+    if isinstance(value, Compute):
+        return value.operation.name
+    return "take" if operands_of(value) else None
+
+
+def _pattern(access: Access) -> Hashable:
+    """An access without its sizes: along each dimension it repeats, steps or jumps."""
+    return access.buffer, tuple(min(abs(stride), 2) for stride in access.strides)
