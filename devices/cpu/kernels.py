@@ -1,0 +1,75 @@
+"""Fused kernels on the pool."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from ...memory.info import Array
+from ...workloads.fused import Fused
+from ...workloads.grid import Grid
+from ...workloads.pieces import split_folds
+from ..stage import Stage
+from .arena import aligned
+from .evaluator import Evaluator, bytes_per_point
+from .listing import Listing
+from .routine import Routine
+from .tiling import loop_order, tile
+
+
+def prepare_kernel(kernel: Fused, threads: int) -> Routine:
+    listing = Listing(kernel, loop_order(kernel))
+    grid = tile(kernel, bytes_per_point(listing), threads)
+    parts = math.prod(grid.counts[len(kernel.rows) :])
+    if parts == 1:
+        return _WholeRows(listing, grid)
+    first, second = split_folds(kernel, parts)
+    return _SplitRows(Listing(first, listing.order), grid, parts, second, threads)
+
+
+class _WholeRows:
+    scratch_bytes = 0
+
+    def __init__(self, listing: Listing, grid: Grid) -> None:
+        self._listing, self._grid = listing, grid
+
+    def stages(
+        self,
+        inputs: Sequence[Array],
+        outputs: Sequence[Array],
+        scalars: Sequence[Any],
+        scratch: Array | None,
+    ) -> Sequence[Stage]:
+        evaluator, grid = Evaluator(self._listing, [*inputs, *outputs], scalars), self._grid
+        return [Stage(grid.size, lambda number: evaluator.run(grid.window(number)))]
+
+
+class _SplitRows:
+    """Each window leaves its part of the folds in scratch memory, for a second kernel to join."""
+
+    def __init__(self, first: Listing, grid: Grid, parts: int, second: Fused, threads: int) -> None:
+        self._first, self._grid, self._parts = first, grid, parts
+        self._second = prepare_kernel(second, threads)
+        self._shape = parts, math.prod(second.rows)
+        self._dtypes = second.inputs[len(first.kernel.inputs) :]
+        self._sizes = [aligned(math.prod(self._shape) * each.itemsize) for each in self._dtypes]
+        self.scratch_bytes = sum(self._sizes) + self._second.scratch_bytes
+
+    def stages(
+        self,
+        inputs: Sequence[Array],
+        outputs: Sequence[Array],
+        scalars: Sequence[Any],
+        scratch: Array | None,
+    ) -> Sequence[Stage]:
+        assert scratch is not None
+        partials: list[Array] = []
+        for dtype, size in zip(self._dtypes, self._sizes, strict=True):
+            partials.append(np.ndarray(self._shape, dtype, scratch))
+            scratch = scratch[size:]
+        evaluator = Evaluator(self._first, [*inputs, *outputs], scalars, partials)
+        grid, parts = self._grid, self._parts
+        # The reduced dimensions are the last, so their blocks count fastest.
+        first = Stage(grid.size, lambda number: evaluator.run(grid.window(number), number % parts))
+        return [first, *self._second.stages([*inputs, *partials], outputs, scalars, scratch)]

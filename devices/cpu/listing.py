@@ -1,0 +1,197 @@
+"""A kernel translated into NumPy calls on numbered registers."""
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import NamedTuple, TypeAlias
+
+import numpy as np
+
+from ...memory.info import DType, Strides
+from ...workloads.elementwise import CAST
+from ...workloads.fused import Access, Compute, Fold, Fused, Load, Parameter, Position, operands_of
+from ...workloads.rewriting import pick
+from . import instructions
+from .instructions import Function
+
+#: The registers with a window's slices, its shape, and the function that fills a provided input.
+WINDOW, SHAPE, PROVIDER = range(3)
+
+_INT64 = np.dtype(np.int64)
+
+#: For each loop, whether an array changes along it. Where it doesn't, its length is 1. If it never
+#: does its shape is `()`, for which NumPy has quicker paths.
+Mask: TypeAlias = tuple[bool, ...]
+
+
+class Call(NamedTuple):
+    function: Function
+    sources: tuple[int, ...]
+    target: int
+
+
+class View(NamedTuple):
+    register: int
+    #: Among the inputs and then the outputs.
+    operand: int
+    offset: int
+    strides: Strides
+    mask: Mask
+
+
+class Temporary(NamedTuple):
+    dtype: DType
+    mask: Mask
+
+
+class Listing:
+    """The axes of every array are the kernel's dimensions in `order`, the innermost loop last.
+
+    If `provided`, the kernel's last input is not in memory: each window computes its own part.
+    """
+
+    def __init__(self, kernel: Fused, order: Sequence[int], *, provided: bool = False) -> None:
+        self.kernel, self.order = kernel, order
+        self.register_count = PROVIDER + 1
+        self.calls: list[Call] = []
+        self.views: list[View] = []
+        self.parameters: list[tuple[int, Parameter]] = []
+        #: Registers that hold the whole of an input, for gathers.
+        self.tables: list[tuple[int, int]] = []
+        self._temporaries: dict[int, Temporary] = {}
+        self._input_count = len(kernel.inputs) - provided
+        self._translate()
+        #: Pieces of memory, each with the registers that take turns in it.
+        self.slots = self._share_temporaries()
+
+    def _translate(self) -> None:
+        kernel = self.kernel
+        uses = Counter(operand for value in kernel.values for operand in operands_of(value))
+        casts = {
+            value.operands[0]
+            for value in kernel.values
+            if isinstance(value, Compute) and value.operation is CAST
+        }
+        targets: dict[int, list[View]] = {}
+        for store in kernel.stores:
+            view = self._view(store.access, self._input_count)
+            targets.setdefault(store.value, []).append(view)
+
+        registers: list[int] = []
+        for number, value in enumerate(kernel.values):
+            mask = self._mask([each in kernel.varying[number] for each in self.order])
+            views = targets.get(number, [])
+            if isinstance(value, Parameter):
+                register = self._register()
+                self.parameters.append((register, value))
+            elif isinstance(value, Load) and self._is_plain(value):
+                view = self._view(value.access)
+                register = view.register
+                # NumPy has vector loops only for contiguous data. A cast is a copy already.
+                if not _is_contiguous(view) and uses[number] > (number in casts):
+                    register = self._emit(instructions.copy, [register], value.dtype, mask)
+            else:
+                function, sources = self._function(value, registers)
+                if views and self._may_write_directly(number, views[0], mask):
+                    register = views.pop(0).register
+                    self.calls.append(Call(function, tuple(sources), register))
+                else:
+                    register = self._emit(function, sources, value.dtype, mask)
+            self.calls += [Call(instructions.copy, (register,), view.register) for view in views]
+            registers.append(register)
+
+    def _is_plain(self, load: Load) -> bool:
+        return load.displacement is None and load.access.buffer < self._input_count
+
+    def _may_write_directly(self, number: int, view: View, mask: Mask) -> bool:
+        if view.mask != mask or not _is_contiguous(view):
+            return False
+        value, values = self.kernel.values[number], self.kernel.values
+        if isinstance(value, Compute) and isinstance(value.operation.function, np.ufunc):
+            return True
+        # The output may be the memory of an input, which only ufuncs are sure to allow for.
+        operands = [values[operand] for operand in operands_of(value)]
+        return not any(isinstance(each, Load) and each.dtype == value.dtype for each in operands)
+
+    def _function(
+        self, value: Compute | Fold | Position | Load, registers: Sequence[int]
+    ) -> tuple[Function, Sequence[int]]:
+        """What computes a value, and from which registers."""
+        if isinstance(value, Compute):
+            return value.operation.function, pick(registers, value.operands)
+        if isinstance(value, Fold):
+            leading = len(self.kernel.rows)
+            axes = tuple(axis for axis, each in enumerate(self.order) if each >= leading)
+            return instructions.folder(value.operation, axes), [registers[value.operand], SHAPE]
+        if isinstance(value, Position):
+            return instructions.counter(value.offset, pick(value.strides, self.order)), [WINDOW]
+        if value.displacement is None:
+            return instructions.provide, [PROVIDER]
+        return self._gather(value.access, value.displacement, registers[value.displacement])
+
+    def _gather(
+        self, access: Access, displacement: int, positions: int
+    ) -> tuple[Function, Sequence[int]]:
+        table = self._register()
+        self.tables.append((table, access.buffer))
+        strides = pick(access.strides, self.order)
+        displaced = [each in self.kernel.varying[displacement] for each in self.order]
+        function, rest = instructions.gather, []
+        if strides and strides[-1] > 0 and not displaced[-1]:
+            function, rest = instructions.run_gatherer(strides[-1]), [WINDOW]
+            strides = (*strides[:-1], 0)
+        if access.offset or any(strides):
+            moves = [stride != 0 for stride in strides]
+            counter = instructions.counter(access.offset, strides)
+            base = self._emit(counter, [WINDOW], _INT64, self._mask(moves))
+            either = self._mask([a or b for a, b in zip(moves, displaced, strict=True)])
+            positions = self._emit(np.add, [base, positions], _INT64, either)
+        return function, [table, positions, *rest]
+
+    def _mask(self, changes: Sequence[bool]) -> Mask:
+        # A product's space may have lengths of 1, and matmul needs those axes.
+        pairs = zip(changes, self.order, strict=True)
+        return tuple([change or self.kernel.shape[each] == 1 for change, each in pairs])
+
+    def _register(self) -> int:
+        self.register_count += 1
+        return self.register_count - 1
+
+    def _view(self, access: Access, first_operand: int = 0) -> View:
+        strides = pick(access.strides, self.order)
+        mask = self._mask([stride != 0 for stride in strides])
+        view = View(self._register(), first_operand + access.buffer, access.offset, strides, mask)
+        self.views.append(view)
+        return view
+
+    def _emit(self, function: Function, sources: Sequence[int], dtype: DType, mask: Mask) -> int:
+        register = self._register()
+        self._temporaries[register] = Temporary(dtype, mask)
+        self.calls.append(Call(function, tuple(sources), register))
+        return register
+
+    def _share_temporaries(self) -> list[tuple[Temporary, list[int]]]:
+        last_use = {source: call for call in self.calls for source in call.sources}
+        slots: list[tuple[Temporary, list[int]]] = []
+        held: dict[int, list[int]] = {}
+        free: dict[Temporary, list[list[int]]] = {kind: [] for kind in self._temporaries.values()}
+
+        def release(call: Call) -> None:
+            for source in call.sources:
+                if source in held and last_use[source] is call:
+                    free[self._temporaries[source]].append(held.pop(source))
+
+        for call in self.calls:
+            if isinstance(call.function, np.ufunc):  # It may write over an operand.
+                release(call)
+            if kind := self._temporaries.get(call.target):
+                if not free[kind]:
+                    slots.append((kind, []))
+                    free[kind].append(slots[-1][1])
+                held[call.target] = free[kind].pop()
+                held[call.target].append(call.target)
+            release(call)
+        return slots
+
+
+def _is_contiguous(view: View) -> bool:
+    return not view.strides or view.strides[-1] in (0, 1)

@@ -1,0 +1,60 @@
+"""Running sums on the pool, added in NumPy's order so that they are bit for bit NumPy's."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from ...memory.info import Array
+from ...workloads.grid import Grid
+from ...workloads.scan import Scan
+from ..stage import Stage
+
+#: About two milliseconds of `np.cumsum`.
+WINDOW_POINTS = 1 << 19
+#: From this width on, adding row to row beats `np.cumsum`, which goes down one column at a time.
+WIDE = 256
+
+
+class ScanRoutine:
+    scratch_bytes = 0
+
+    def __init__(self, scan: Scan, threads: int) -> None:
+        self._shape = outer, length, inner = scan.shape
+        width = min(inner, max(8 * WIDE, min(WINDOW_POINTS // length, inner // threads)))
+        self._run_length = max(1, min(length, WINDOW_POINTS // width))
+        height = max(1, WINDOW_POINTS // (self._run_length * width))
+        self._grid = Grid((outer, inner), (height, width))
+
+    def stages(
+        self,
+        inputs: Sequence[Array],
+        outputs: Sequence[Array],
+        scalars: Sequence[Any],
+        scratch: Array | None,
+    ) -> Sequence[Stage]:
+        source, target = inputs[0].reshape(self._shape), outputs[0].reshape(self._shape)
+
+        def run(start: int, number: int) -> None:
+            outer, inner = self._grid.window(number)
+            terms, sums = source[outer, :, inner], target[outer, :, inner]
+            _accumulate(terms, sums, start, min(start + self._run_length, self._shape[1]))
+
+        starts = range(0, self._shape[1], self._run_length)
+        return [Stage(self._grid.size, functools.partial(run, start)) for start in starts]
+
+
+def _accumulate(terms: Array, sums: Array, start: int, stop: int) -> None:
+    """Fills `sums[:, start:stop]`, going on from the sums before them."""
+    if terms.shape[2] >= WIDE:
+        if start == 0:
+            sums[:, 0] = terms[:, 0]
+        for row in range(max(start, 1), stop):
+            np.add(sums[:, row - 1], terms[:, row], out=sums[:, row])
+    elif start == 0:
+        np.add.accumulate(terms[:, :stop], 1, sums.dtype, sums[:, :stop])
+    else:
+        carried = terms[:, start:stop].copy()
+        carried[:, 0] += sums[:, start - 1]
+        np.add.accumulate(carried, 1, sums.dtype, sums[:, start:stop])

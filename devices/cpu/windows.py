@@ -1,0 +1,28 @@
+"""How the pool runs a workload: with NumPy, in windows that its threads take one at a time."""
+
+from ...errors import UnsupportedError
+from ...workloads.custom import Custom
+from ...workloads.fused import Fused
+from ...workloads.product import Product
+from ...workloads.program import Launchable
+from ...workloads.scan import Scan
+from .customs import CustomRoutine
+from .kernels import prepare_kernel
+from .products import ProductRoutine
+from .routine import Routine
+from .scans import ScanRoutine
+
+__all__ = ["Routine", "prepare"]
+
+
+def prepare(workload: Launchable, threads: int) -> Routine:
+    """The windows depend on `threads`, but the results don't on which thread runs which."""
+    if isinstance(workload, Fused):
+        return prepare_kernel(workload, threads)
+    if isinstance(workload, Product):
+        return ProductRoutine(workload, threads)
+    if isinstance(workload, Scan):
+        return ScanRoutine(workload, threads)
+    if isinstance(workload, Custom):
+        return CustomRoutine(workload, threads)
+    raise UnsupportedError(f"the CPU pool can't run {workload.name}")
