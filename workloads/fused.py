@@ -5,13 +5,13 @@ This is all that a device needs to know about elementwise work, data movement an
 
 import math
 from collections.abc import Hashable
-from functools import cached_property
 from typing import TypeAlias
 
 import attrs
 
 from ..memory.info import DType, Shape, Strides
 from .elementwise import Operation
+from .program import cached
 
 
 @attrs.frozen
@@ -125,14 +125,14 @@ class Fused:
     def row_length(self) -> int:
         return math.prod(self.shape[len(self.shape) - self.reduced :])
 
-    @cached_property
+    @cached
     def loads(self) -> tuple[Load, ...]:
         return tuple(value for value in self.values if isinstance(value, Load))
 
     def is_row_store(self, store: Store) -> bool:
         return self.reduced > 0 and not any(store.access.strides[-self.reduced :])
 
-    @cached_property
+    @cached
     def is_multipass(self) -> bool:
         """Whether an element or a fold needs a fold, so that a row is visited more than once."""
         if not self.reduced:
@@ -146,7 +146,7 @@ class Fused:
                 folded.add(number)
         return any(store.value in folded and not self.is_row_store(store) for store in self.stores)
 
-    @cached_property
+    @cached
     def varying(self) -> tuple[frozenset[int], ...]:
         """For each value, the dimensions along which it changes."""
         varying: list[frozenset[int]] = []
@@ -160,13 +160,13 @@ class Fused:
             varying.append(dimensions)
         return tuple(varying)
 
-    @cached_property
+    @cached
     def name(self) -> str:
         labels = dict.fromkeys(filter(None, map(_label, self.values)))
         shown = list(labels) or ["copy"]
         return "·".join(shown if len(shown) <= 6 else [*shown[:3], "…", *shown[-2:]])
 
-    @cached_property
+    @cached
     def structure(self) -> Hashable:
         values = tuple(
             (value.dtype, value.displacement, _pattern(value.access))
@@ -177,7 +177,7 @@ class Fused:
         stores = tuple((store.value, _pattern(store.access)) for store in self.stores)
         return self.reduced, values, stores
 
-    @cached_property
+    @cached
     def traffic(self) -> int:
         # The loads of a stencil differ only in their offsets, and bring each byte in once.
         read = {
@@ -191,7 +191,7 @@ class Fused:
             for store in self.stores
         )
 
-    @cached_property
+    @cached
     def arithmetic(self) -> int:
         total = 0
         for value, dimensions in zip(self.values, self.varying, strict=True):

@@ -2,12 +2,12 @@
 
 import math
 from collections.abc import Hashable
-from functools import cached_property
 
 import attrs
 
 from ..memory.info import DType, Shape
 from .fused import Access, Fused, touched
+from .program import cached
 
 
 @attrs.frozen(cache_hash=True)
@@ -35,23 +35,23 @@ class Product:
     def right_shape(self) -> Shape:
         return (*self.shape[:-2], self.depth, self.shape[-1])
 
-    @cached_property
+    @cached
     def name(self) -> str:
         return "matmul" if self.epilogue.name == "copy" else f"matmul·{self.epilogue.name}"
 
-    @cached_property
+    @cached
     def structure(self) -> Hashable:
         by_rows = self.left.strides[-1] == 1, self.right.strides[-1] == 1
         return Product, self.dtype, by_rows, self.epilogue.structure
 
-    @cached_property
+    @cached
     def traffic(self) -> int:
         left = touched(self.left_shape, self.left.strides)
         right = touched(self.right_shape, self.right.strides)
         # The epilogue counts the product as a load, but it never reaches memory.
         return (left + right - math.prod(self.shape)) * self.dtype.itemsize + self.epilogue.traffic
 
-    @cached_property
+    @cached
     def arithmetic(self) -> int:
         return 2 * math.prod(self.shape) * self.depth + self.epilogue.arithmetic
 

@@ -1,11 +1,19 @@
 """A program: the steps that compute a dataflow, over numbered buffers, on no particular device."""
 
 from collections.abc import Hashable
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
 
 import attrs
 
 from ..memory.info import Strides, TensorInfo
+
+# To a type checker, only a plain property implements one of a protocol's.
+if TYPE_CHECKING:
+    cached = property
+else:
+    from functools import cached_property
+
+    cached = cached_property
 
 
 class Launchable(Protocol):

@@ -45,11 +45,14 @@ class CustomRoutine:
             parts = [self._part(array, window) for array in outputs]
             for part, own in zip(parts, is_own, strict=True):
                 if own:
-                    _zero(part)
+                    part[...] = 0
             self._function(*self._custom.arrange(arguments, scalars), *parts)
 
+        def zero(number: int) -> None:
+            shared[number][...] = 0
+
         work = Stage(math.prod(self._counts.values()), run)
-        return [Stage(len(shared), lambda each: _zero(shared[each])), work] if shared else [work]
+        return [Stage(len(shared), zero), work] if shared else [work]
 
     def _window(self, number: int) -> dict[int, slice]:
         window: dict[int, slice] = {}
@@ -69,10 +72,6 @@ class CustomRoutine:
             for axis in range(array.ndim)
         ]
         return array[*key, ...]
-
-
-def _zero(array: Array) -> None:
-    array[...] = 0
 
 
 def _counts(hints: Hints, shape: Shape, threads: int) -> dict[int, int]:

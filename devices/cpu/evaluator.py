@@ -9,12 +9,14 @@ import numpy as np
 from ...memory.info import Array, Shape
 from ...workloads.rewriting import pick
 from .arena import Arena, aligned
-from .listing import PROVIDER, SHAPE, WINDOW, Listing, Mask
+from .listing import PROVIDER, SHAPE, WINDOW, Call, Listing, Mask
 from .views import Flat
 
 _ALL = slice(None)
 #: Between temporaries, so that they don't all fall on the same cache sets.
 _STAGGER = 320
+#: NumPy copies rows together until they fill its buffer, which from this length on is a loss.
+_LONG_ROW = 384
 
 _arena = Arena()
 
@@ -81,13 +83,22 @@ class Evaluator:
         for register, view, mask in self._partials:
             registers[register] = view[part, *_key(window, mask), ...]
 
-        for function, sources, target in listing.calls:
-            if len(sources) == 2:
-                function(registers[sources[0]], registers[sources[1]], out=registers[target])
-            elif len(sources) == 1:
-                function(registers[sources[0]], out=registers[target])
-            else:
-                function(*[registers[source] for source in sources], out=registers[target])
+        if len(shape) > 1 and shape[-1] >= _LONG_ROW:
+            with np.errstate():  # Leaving it restores the buffer size.
+                np.setbufsize(_LONG_ROW)
+                _call(listing.calls, registers)
+        else:
+            _call(listing.calls, registers)
+
+
+def _call(calls: Sequence[Call], registers: Sequence[Any]) -> None:
+    for function, sources, target in calls:
+        if len(sources) == 2:
+            function(registers[sources[0]], registers[sources[1]], out=registers[target])
+        elif len(sources) == 1:
+            function(registers[sources[0]], out=registers[target])
+        else:
+            function(*[registers[source] for source in sources], out=registers[target])
 
 
 def _masked(shape: Shape, mask: Mask) -> Shape:

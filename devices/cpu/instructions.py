@@ -64,7 +64,7 @@ def counter(offset: int, strides: tuple[int, ...]) -> Function:
         total: Any = offset
         for axis, (span, stride) in enumerate(zip(window, strides, strict=True)):
             if stride:
-                steps = np.arange(span.start * stride, span.stop * stride, stride)
+                steps = np.arange(span.start, span.stop, dtype=np.int64) * stride
                 total = total + steps.reshape(-1, *[1] * (len(window) - axis - 1))
         out[...] = total
 

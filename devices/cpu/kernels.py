@@ -19,13 +19,13 @@ from .tiling import loop_order, tile
 
 
 def prepare_kernel(kernel: Fused, threads: int) -> Routine:
-    listing = Listing(kernel, loop_order(kernel))
+    listing = Listing(kernel, loop_order(kernel), threads)
     grid = tile(kernel, bytes_per_point(listing), threads)
     parts = math.prod(grid.counts[len(kernel.rows) :])
     if parts == 1:
         return _WholeRows(listing, grid)
     first, second = split_folds(kernel, parts)
-    return _SplitRows(Listing(first, listing.order), grid, parts, second, threads)
+    return _SplitRows(Listing(first, listing.order, threads), grid, parts, second, threads)
 
 
 class _WholeRows:
@@ -42,7 +42,11 @@ class _WholeRows:
         scratch: Array | None,
     ) -> Sequence[Stage]:
         evaluator, grid = Evaluator(self._listing, [*inputs, *outputs], scalars), self._grid
-        return [Stage(grid.size, lambda number: evaluator.run(grid.window(number)))]
+
+        def run(number: int) -> None:
+            evaluator.run(grid.window(number))
+
+        return [Stage(grid.size, run)]
 
 
 class _SplitRows:
@@ -69,7 +73,10 @@ class _SplitRows:
             partials.append(np.ndarray(self._shape, dtype, scratch))
             scratch = scratch[size:]
         evaluator = Evaluator(self._first, [*inputs, *outputs], scalars, partials)
-        grid, parts = self._grid, self._parts
-        # The reduced dimensions are the last, so their blocks count fastest.
-        first = Stage(grid.size, lambda number: evaluator.run(grid.window(number), number % parts))
-        return [first, *self._second.stages([*inputs, *partials], outputs, scalars, scratch)]
+
+        def run(number: int) -> None:
+            # The reduced dimensions are the last, so their blocks count fastest.
+            evaluator.run(self._grid.window(number), number % self._parts)
+
+        joining = self._second.stages([*inputs, *partials], outputs, scalars, scratch)
+        return [Stage(self._grid.size, run), *joining]

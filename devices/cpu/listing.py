@@ -1,5 +1,7 @@
 """A kernel translated into NumPy calls on numbered registers."""
 
+import itertools
+import math
 from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple, TypeAlias
@@ -10,7 +12,7 @@ from ...memory.info import DType, Strides
 from ...workloads.elementwise import CAST
 from ...workloads.fused import Access, Compute, Fold, Fused, Load, Parameter, Position, operands_of
 from ...workloads.rewriting import pick
-from . import instructions
+from . import instructions, shortcuts
 from .instructions import Function
 
 #: The registers with a window's slices, its shape, and the function that fills a provided input.
@@ -49,8 +51,10 @@ class Listing:
     If `provided`, the kernel's last input is not in memory: each window computes its own part.
     """
 
-    def __init__(self, kernel: Fused, order: Sequence[int], *, provided: bool = False) -> None:
-        self.kernel, self.order = kernel, order
+    def __init__(
+        self, kernel: Fused, order: Sequence[int], threads: int, *, provided: bool = False
+    ) -> None:
+        self.kernel, self.order, self._threads = kernel, order, threads
         self.register_count = PROVIDER + 1
         self.calls: list[Call] = []
         self.views: list[View] = []
@@ -90,8 +94,8 @@ class Listing:
                 if not _is_contiguous(view) and uses[number] > (number in casts):
                     register = self._emit(instructions.copy, [register], value.dtype, mask)
             else:
-                function, sources = self._function(value, registers)
-                if views and self._may_write_directly(number, views[0], mask):
+                function, sources = self._function(value, mask, registers)
+                if views and self._may_write_directly(number, function, views[0], mask):
                     register = views.pop(0).register
                     self.calls.append(Call(function, tuple(sources), register))
                 else:
@@ -102,22 +106,22 @@ class Listing:
     def _is_plain(self, load: Load) -> bool:
         return load.displacement is None and load.access.buffer < self._input_count
 
-    def _may_write_directly(self, number: int, view: View, mask: Mask) -> bool:
+    def _may_write_directly(self, number: int, function: Function, view: View, mask: Mask) -> bool:
         if view.mask != mask or not _is_contiguous(view):
             return False
-        value, values = self.kernel.values[number], self.kernel.values
-        if isinstance(value, Compute) and isinstance(value.operation.function, np.ufunc):
+        if isinstance(function, np.ufunc):
             return True
+        value, values = self.kernel.values[number], self.kernel.values
         # The output may be the memory of an input, which only ufuncs are sure to allow for.
         operands = [values[operand] for operand in operands_of(value)]
         return not any(isinstance(each, Load) and each.dtype == value.dtype for each in operands)
 
     def _function(
-        self, value: Compute | Fold | Position | Load, registers: Sequence[int]
+        self, value: Compute | Fold | Position | Load, mask: Mask, registers: Sequence[int]
     ) -> tuple[Function, Sequence[int]]:
         """What computes a value, and from which registers."""
         if isinstance(value, Compute):
-            return value.operation.function, pick(registers, value.operands)
+            return self._compute(value, mask, list(pick(registers, value.operands)))
         if isinstance(value, Fold):
             leading = len(self.kernel.rows)
             axes = tuple(axis for axis, each in enumerate(self.order) if each >= leading)
@@ -127,6 +131,23 @@ class Listing:
         if value.displacement is None:
             return instructions.provide, [PROVIDER]
         return self._gather(value.access, value.displacement, registers[value.displacement])
+
+    def _compute(
+        self, value: Compute, mask: Mask, sources: list[int]
+    ) -> tuple[Function, Sequence[int]]:
+        kernel, function = self.kernel, value.operation.function
+        lengths = [kernel.shape[each] for each in itertools.compress(self.order, mask)]
+        if not lengths or math.prod(lengths) < shortcuts.LEAST_POINTS:
+            return function, sources
+        if function in (np.maximum, np.minimum) and mask[-1]:
+            # These have vector loops only if both operands are contiguous.
+            for position, operand in enumerate(value.operands):
+                if self.order[-1] not in kernel.varying[operand]:
+                    spread = self._emit(instructions.copy, [sources[position]], value.dtype, mask)
+                    sources[position] = spread
+        dtypes = [kernel.values[operand].dtype for operand in value.operands]
+        quicker = shortcuts.shortcut(value.operation, dtypes, value.dtype, self._threads)
+        return quicker or function, sources
 
     def _gather(
         self, access: Access, displacement: int, positions: int

@@ -34,7 +34,8 @@ class ProductRoutine:
 
     def __init__(self, product: Product, threads: int) -> None:
         self._product = product
-        self._listing = Listing(product.epilogue, range(len(product.shape)), provided=True)
+        order = range(len(product.shape))
+        self._listing = Listing(product.epilogue, order, threads, provided=True)
         self._grid = _tile(product, bytes_per_point(self._listing), threads)
 
     def stages(
