@@ -1,0 +1,65 @@
+// Functions for every device. `library.py` says how they are named and chosen.
+
+INLINE float widen_half(ushort bits) {
+  return NATIVE(__builtin_load_halff((const half *)&bits), vload_half(0, (const half *)&bits));
+}
+
+INLINE ushort narrow_half(float a) {
+  ushort bits;
+  NATIVE(__builtin_store_halff(a, (half *)&bits), vstore_half_rte(a, 0, (half *)&bits));
+  return bits;
+}
+
+INLINE float widen_bfloat(ushort bits) { return as_float((uint)bits << 16); }
+
+INLINE ushort narrow_bfloat(float a) {
+  uint bits = as_uint(a);
+  return (a != a ? bits | 0x400000 : bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+}
+
+// Rounds to the neighbour whose last bit is odd, so that rounding again to 16 bits is as if once.
+INLINE float round_to_odd_double(double a) {
+  float nearest = a;
+  uint toward_zero = as_uint(nearest) - (fabs((double)nearest) > fabs(a));
+  return as_float(toward_zero | (nearest != a));
+}
+
+INLINE float round_to_odd_T(T a) {
+  ulong size = a < 0 ? -(ulong)a : a, lost = size >> 24 ? ~0UL >> (clz(size) + 24) : 0;
+  float rounded = (size | (size & lost ? lost + 1 : 0)) & ~lost;
+  return a < 0 ? -rounded : rounded;
+}
+
+INLINE T quotient_T(T a, T b) {
+  bool negates = b < 0 && b == (T)-1;
+  T whole = a / (b == 0 || negates ? 1 : b);
+  return b == 0 ? 0 : negates ? -(U)a : whole;
+}
+
+// Adds to a total, and what that rounds away to `error` (Knuth's two-sum).
+INLINE void accumulate_T(T *total, T *error, T a) {
+  T sum = *total + a, added = sum - *total;
+  *error += (*total - (sum - added)) + (a - added);
+  *total = sum;
+}
+
+// After an infinity the error is NaN, and the total is right.
+INLINE T settle_T(T total, T error) { return error - error == 0 ? total + error : total; }
+
+// `a` as the work-item whose number differs by the bit `gap` has it. The whole group must call.
+INLINE T exchange_T(T a, uint gap, local ulong *mailboxes) {
+#ifdef __NV_CL_C_VERSION
+  if (gap < 32) {
+    union { T value; uint words[2]; } parcel = {a};
+    UNROLL for (int i = 0; i < (sizeof(T) + 3) / 4; i++)
+      asm volatile("shfl.sync.bfly.b32 %0, %0, %1, 31, -1;" : "+r"(parcel.words[i]) : "r"(gap));
+    return parcel.value;
+  }
+#endif
+  local T *boxes = (local T *)mailboxes;
+  boxes[get_local_id(0)] = a;
+  barrier(CLK_LOCAL_MEM_FENCE);
+  T other = boxes[get_local_id(0) ^ gap];
+  barrier(CLK_LOCAL_MEM_FENCE);
+  return other;
+}

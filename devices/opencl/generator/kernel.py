@@ -1,0 +1,129 @@
+"""A kernel being written: its parameters, the functions it calls and its body."""
+
+import functools
+
+import numpy as np
+
+from ....memory.info import BFLOAT16, DType
+from . import host
+from .code import Scope, indented
+from .library import Function, library, read
+from .recipe import ENTRY, Argument, CallScalar, Launch, Pointer, Target
+
+_INTEGERS = {1: "char", 2: "short", 4: "int", 8: "long"}
+_FLOATS = {2: "ushort", 4: "float", 8: "double"}
+
+
+@functools.cache
+def ctype(dtype: DType) -> str:
+    """The C type that holds a dtype. A bool is a byte, and a 16-bit float is its bits."""
+    if dtype.kind == "f" or dtype == BFLOAT16:
+        return _FLOATS[dtype.itemsize]
+    return ("" if dtype.kind == "i" else "u") + _INTEGERS[dtype.itemsize]
+
+
+@functools.cache
+def _prelude(is_cpu: bool) -> str:
+    features = f'#define HOST_FEATURES "{host.FEATURES}"\n' if is_cpu and host.HAS_AVX2 else ""
+    return features + read("prelude.cl")
+
+
+class Kernel:
+    """Collects a source and its arguments together, so that they can't disagree.
+
+    `reach` bounds every count and position; a GPU works with 32-bit ones where that is enough.
+    """
+
+    def __init__(self, target: Target, reach: int) -> None:
+        self.target = target
+        self.library = library(target.is_cpu and target.has_float64)
+        #: Declarations, which touch no memory.
+        self.head = Scope()
+        #: What runs unless the launch is only there to finish a build.
+        self.body = Scope(self.head)
+        self._index = np.int64 if target.is_cpu or reach >= 2**31 - 2**20 else np.int32
+        self._parameters: dict[str, str] = {}
+        self._arguments: list[Argument] = []
+        self._functions: dict[str, Function] = {}
+
+    def size(self, value: int) -> str:
+        """A length, stride or offset, as an argument."""
+        return self._parameter("Index", f"n{len(self._parameters)}", self._index(value))
+
+    def scalar(self, index: int, dtype: DType) -> str:
+        return self._parameter(ctype(dtype), f"scalar{index}", CallScalar(index))
+
+    def pointer(self, operand: int, dtype: DType, name: str = "") -> str:
+        """The address of an operand's first element."""
+        element = ctype(dtype)
+        name = name or f"{element}s{operand}"
+        if f"{name}_buffer" not in self._parameters:
+            self._parameter("global char *", f"{name}_buffer", Pointer(operand))
+            self._parameters[f"{name}_start"] = "long"
+            self.head.add(
+                f"global {element} *{name} = (global {element} *)({name}_buffer + {name}_start);"
+            )
+        return name
+
+    def call(self, function: Function | str, *arguments: object) -> str:
+        """A call of a function, which the source will then include."""
+        found = self.library.find(function) if isinstance(function, str) else function
+        assert found, function
+        self._include(found)
+        return f"{found.name}({', '.join(map(str, arguments))})"
+
+    def launch(self, groups: int, group_size: int) -> Launch:
+        """The launch of a GPU kernel."""
+        live = self.size(1)
+        source = self._source(
+            f"kernel __attribute__((reqd_work_group_size({group_size}, 1, 1)))",
+            f"void {ENTRY}({self._signature()}) {{",
+            *indented([*self.head.lines, f"if (!{live}) return;", *self.body.lines]),
+            "}",
+        )
+        return Launch(source, (groups * group_size,), (group_size,), tuple(self._arguments))
+
+    def launches(self, units: int, per_item: int, per_launch: int) -> tuple[Launch, ...]:
+        """The launches of a CPU kernel, whose body does the units from `first` up to `last`."""
+        signature, names = self._signature(), ", ".join(self._parameters)
+        source = self._source(
+            f"OUTLINED void work({signature}, long first, long last) {{",
+            *indented([*self.head.lines, *self.body.lines]),
+            "}",
+            f"kernel void {ENTRY}({signature}, long start, long stop, long step) {{",
+            "  long first = start + get_global_id(0) * step;",
+            f"  if (first < stop) work({names}, first, LESSER(first + step, stop));",
+            "}",
+        )
+        launches: list[Launch] = []
+        for start in range(0, units, per_launch):
+            mine = range(start, min(start + per_launch, units), per_item)
+            bounds = map(np.int64, (mine.start, mine.stop, mine.step))
+            launches.append(Launch(source, (len(mine),), (1,), (*self._arguments, *bounds)))
+        return tuple(launches)
+
+    def _parameter(self, type_: str, name: str, argument: Argument) -> str:
+        if name not in self._parameters:
+            self._parameters[name] = type_
+            self._arguments.append(argument)
+        return name
+
+    def _include(self, function: Function) -> None:
+        if function.name not in self._functions:
+            for callee in function.callees:
+                self._include(callee)
+            self._functions[function.name] = function
+
+    def _signature(self) -> str:
+        return ", ".join(f"{type_} {name}" for name, type_ in self._parameters.items())
+
+    def _source(self, *lines: str) -> str:
+        index = ctype(np.dtype(self._index))
+        return "\n".join(
+            [
+                _prelude(self.target.is_cpu),
+                f"typedef {index} Index;\ntypedef u{index} Count;",
+                *[function.source for function in self._functions.values()],
+                *lines,
+            ]
+        )

@@ -1,0 +1,94 @@
+"""Elementwise operations and casts, as C expressions."""
+
+import functools
+from collections.abc import Sequence
+
+import numpy as np
+
+from ....memory.info import BFLOAT16, FLOAT_DTYPES, DType
+from ....workloads.elementwise import CAST, SATURATE, WHERE, Operation
+from .kernel import Kernel, ctype
+from .library import Function, Library
+
+FLOAT32: DType = np.dtype(np.float32)
+#: The 16-bit floats, as the C functions that widen and narrow them are named.
+_SHORT_FLOATS: dict[DType, str] = {np.dtype(np.float16): "half", BFLOAT16: "bfloat"}
+
+
+def working(dtype: DType) -> DType:
+    """The dtype in which arithmetic on `dtype` is done."""
+    return FLOAT32 if dtype in _SHORT_FLOATS else dtype
+
+
+def widen(kernel: Kernel, text: str, dtype: DType) -> str:
+    return kernel.call(f"widen_{_SHORT_FLOATS[dtype]}", text) if dtype in _SHORT_FLOATS else text
+
+
+def narrow(kernel: Kernel, text: str, dtype: DType) -> str:
+    return kernel.call(f"narrow_{_SHORT_FLOATS[dtype]}", text) if dtype in _SHORT_FLOATS else text
+
+
+def apply(
+    kernel: Kernel, operation: Operation, operands: Sequence[str], given: DType, result: DType
+) -> str:
+    """The operation on operands of the dtype `given`, but for the condition of a `where`."""
+    if operation is CAST or operation is SATURATE:
+        return _cast(kernel, operands[0], given, result, clamps=operation is SATURATE)
+    if operation is WHERE:
+        return "{} ? {} : {}".format(*operands)
+    function = function_of(kernel.library, operation, len(operands), given, result)
+    widened = [widen(kernel, operand, given) for operand in operands]
+    return narrow(kernel, kernel.call(function, *widened), result)
+
+
+@functools.cache
+def function_of(
+    library: Library, operation: Operation, arity: int, given: DType, result: DType
+) -> Function:
+    """A row of the table as a C function of working types."""
+    given = working(given)
+    spelling = operation.opencl[given.kind]
+    statements = spelling if "return" in spelling else f"return {spelling};"
+    name = f"{operation.name}_{given.kind}_{ctype(given)}"
+    parameters = ", ".join(f"T {letter}" for letter in "abc"[:arity])
+    signature = f"INLINE {ctype(working(result))} {name}({parameters})"
+    return library.make(name, f"{signature} {{ {statements} }}")
+
+
+def literal(value: int, dtype: DType) -> str:
+    # C has no negative literals, and the lowest long has no positive.
+    text = f"({value + 1}L - 1)" if value < 0 else f"{value}UL"
+    return f"({ctype(dtype)}){text}"
+
+
+def _cast(kernel: Kernel, text: str, given: DType, result: DType, clamps: bool) -> str:
+    if given == result:
+        return text
+    text, given = widen(kernel, text, given), working(given)
+    if result.kind == "b":
+        return f"{text} != 0"
+    if result in _SHORT_FLOATS:
+        if _rounds_twice(given, result):
+            text = kernel.call(f"round_to_odd_{ctype(given)}", text)
+        return narrow(kernel, text, result)
+    converted = f"({ctype(result)}){text}"
+    if result in FLOAT_DTYPES:
+        return converted
+    limits = np.iinfo(result)
+    low, high = literal(limits.min, result), literal(limits.max, result)
+    if given.kind == "f":
+        inside = f"{text} > {limits.min}.0f ? {converted} : {text} < 0 ? {low} : 0"
+        return f"{text} >= {limits.max + 1}.0f ? {high} : {inside}"
+    if clamps and given.kind != "b":
+        if np.iinfo(given).min < limits.min:
+            converted = f"{text} < {literal(limits.min, given)} ? {low} : {converted}"
+        if np.iinfo(given).max > limits.max:
+            converted = f"{text} > {literal(limits.max, given)} ? {high} : {converted}"
+    return converted
+
+
+def _rounds_twice(given: DType, result: DType) -> bool:
+    """Whether going through float32 could change the result. Large integers overflow a float16."""
+    if given.kind == "f":
+        return given.itemsize == 8
+    return result == BFLOAT16 and given.itemsize >= 4

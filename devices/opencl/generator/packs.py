@@ -1,0 +1,101 @@
+"""Loads and stores of several consecutive elements at once, which a GPU needs for full speed."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+from ....workloads.fused import Load, Store
+from .code import Scope
+from .kernel import ctype
+from .points import Address, Layouts, Point, write
+
+_WORDS = {2: "ushort", 4: "uint", 8: "uint2", 16: "uint4"}
+
+
+class _Pack(NamedTuple):
+    #: Declares a union of `bits` and `lanes`.
+    union: str
+    #: The bits, in memory.
+    place: str
+    #: The points that each lane belongs to.
+    points: list[list[Point]]
+
+
+class Packer:
+    """Packs what it can of a chunk, and gathers the conditions on which that is valid."""
+
+    #: In the kernel, whether every pack is aligned. It is the same for all work-items.
+    ALIGNED = "aligned"
+
+    def __init__(self, layouts: Layouts, width: int) -> None:
+        self._layouts, self._width = layouts, width
+        self._layouts_align = True
+        self._conditions: dict[str, None] = {}
+
+    def load(self, scope: Scope, points: Sequence[Point], wanted: Iterable[int]) -> None:
+        """Gives the points those of the `wanted` values that can be loaded in packs."""
+        for index in wanted:
+            load = self._layouts.space.loads.get(index)
+            if load and load.displacement is None:
+                for pack in self._packs(load, points):
+                    name = scope.name("pack")
+                    scope.add(f"{pack.union} {name}; {name}.bits = {pack.place};")
+                    for lane, sharers in enumerate(pack.points):
+                        for point in sharers:
+                            point.take(index, f"{name}.lanes[{lane}]", scope)
+
+    def write(self, scope: Scope, writes: Sequence[tuple[Point, Store]]) -> None:
+        by_store: dict[Store, list[Point]] = {}
+        for point, store in writes:
+            point.value(store.value)
+            by_store.setdefault(store, []).append(point)
+        for store, points in by_store.items():
+            packs = list(self._packs(store, points))
+            for pack in packs:
+                name = scope.name("pack")
+                scope.add(f"{pack.union} {name};")
+                for lane, (point,) in enumerate(pack.points):
+                    scope.add(f"{name}.lanes[{lane}] = {point.value(store.value)};")
+                scope.add(f"{pack.place} = {name}.bits;")
+            if not packs:
+                write(scope, [(point, store) for point in points])
+
+    def declare(self) -> None:
+        """Defines `ALIGNED`, once all packs are made."""
+        kernel = self._layouts.kernel
+        conditions = [
+            kernel.size(self._layouts_align and bool(self._conditions)),
+            *self._conditions,
+        ]
+        kernel.head.add(f"const bool {self.ALIGNED} = {' && '.join(conditions)};")
+
+    def _packs(self, target: Load | Store, points: Sequence[Point]) -> Iterator[_Pack]:
+        """Packs that cover the points, or none if the points leave gaps."""
+        layouts, space, access = self._layouts, self._layouts.space, target.access
+        dtype = target.dtype if isinstance(target, Load) else space.fused.outputs[access.buffer]
+        count, stride = min(self._width, 16 // dtype.itemsize), access.strides[space.along]
+        if count == 1 or not stride or not layouts.is_fixed(space.along, stride):
+            return
+        sharers: dict[Address, list[Point]] = {}
+        for point in points:
+            sharers.setdefault(point.address(target), []).append(point)
+        starts = sorted(sharers, key=lambda address: (address.variable.text, address.shift))[
+            ::count
+        ]
+        runs = [[start._replace(shift=start.shift + i) for i in range(count)] for start in starts]
+        if not all(address in sharers for run in runs for address in run):
+            return
+
+        pointer, word = layouts.pointer(target), _WORDS[count * dtype.itemsize]
+        self._conditions[f"(size_t){pointer} % sizeof({word}) == 0"] = None
+        moving = [axis for axis, length in enumerate(space.shape) if length > 1]
+        looped = [axis for axis in moving if axis != space.along and axis not in space.unrolled]
+        for run in runs:
+            point = sharers[run[0]][0]
+            first = sum(at.shift * access.strides[axis] for axis, at in point.coordinates.items())
+            steps = [access.offset + first, *[access.strides[axis] for axis in looped]]
+            self._layouts_align &= all(step % count == 0 for step in steps)
+            yield _Pack(
+                f"union {{ {word} bits; {ctype(dtype)} lanes[{count}]; }}",
+                f"*(global {word} *)&{pointer}[{run[0]}]",
+                [sharers[address] for address in run],
+            )

@@ -1,0 +1,163 @@
+"""Matrix products, with their epilogues applied before anything is stored."""
+
+import math
+import string
+from typing import NamedTuple
+
+from ....memory.info import reach
+from ....workloads.fused import Access
+from ....workloads.product import Product
+from . import cpu, host
+from .code import Term, ceil_divide, unravel
+from .folds import unrolled_writes
+from .kernel import Kernel, ctype
+from .library import read
+from .points import Layouts, Point, write
+from .recipe import Launch, Recipe, Target
+from .space import Operands, Space
+from .vectors import Vectors
+
+#: A GPU's work-group is this many work-items square.
+_SIDE = 16
+GROUP_SIZE = _SIDE * _SIDE
+#: The most that any tile needs.
+LOCAL_BYTES = 20 << 10
+_CPU_ROWS = 128
+
+
+class _Tile(NamedTuple):
+    #: A work-item's sums are this many square.
+    each: int
+    #: How much of the inner axis is in local memory at a time, for 4-byte elements.
+    depth: int
+    #: Speed, where a device is full.
+    rate: float
+
+
+_TILES = (_Tile(8, 8, 1), _Tile(4, 16, 0.65), _Tile(2, 32, 0.3), _Tile(1, 64, 0.13))
+
+
+def generate(product: Product, target: Target) -> Recipe:
+    writer = _Writer(product, target)
+    return Recipe((writer.for_cpu() if target.is_cpu else (writer.for_gpu(),),))
+
+
+class _Writer:
+    def __init__(self, product: Product, target: Target) -> None:
+        self.product, self.target = product, target
+        epilogue = product.epilogue
+        self.space = Space(
+            epilogue, Operands.in_order(len(epilogue.inputs) - 1, len(epilogue.outputs))
+        )
+        factors = [(product.left, product.left_shape), (product.right, product.right_shape)]
+        ends = [abs(a.offset) + reach(shape, tuple(map(abs, a.strides)))[1] for a, shape in factors]
+        self.kernel = Kernel(target, 2 * max(self.space.reach, *ends))
+        self.layouts = Layouts(self.kernel, self.space)
+        self.is_float = product.dtype.kind == "f"
+        #: Integers are summed unsigned, where they wrap.
+        self.ctype = (
+            ctype(product.dtype) if self.is_float else f"u{ctype(product.dtype).lstrip('u')}"
+        )
+
+    def for_cpu(self) -> tuple[Launch, ...]:
+        product, body = self.product, self.kernel.body
+        # Sixteen registers hold four rows of sums; a processor that has only sixteen gets eight.
+        vectors = max(1, (256 if host.HAS_AVX512 else 64) // (16 * product.dtype.itemsize))
+        counts = self._counts(_CPU_ROWS, 16 * vectors)
+        with body.loop("first", "last") as unit:
+            corner = self._open(unit, counts, _CPU_ROWS, 16 * vectors)
+            self._fill(unit, "cpu_product.cl", ROWS=_CPU_ROWS, VECTORS=vectors)
+            hint = Vectors(self.kernel, self.space).hint()
+            with (
+                unit.scope.loop(0, "height") as row,
+                row.scope.loop(0, "width", hint=hint) as column,
+            ):
+                self._finish(corner, row, column, f"((const {self.ctype} *)sums[{row}])[{column}]")
+        duration = cpu.microseconds(product.traffic, product.arithmetic / 2)
+        return cpu.share_out(self.kernel, math.prod(counts), duration)
+
+    def for_gpu(self) -> Launch:
+        product, body = self.product, self.kernel.body
+        words = product.dtype.itemsize // 4
+        tile = min(_TILES[words - 1 :], key=self._duration)
+        side = _SIDE * tile.each
+        counts = self._counts(side, side)
+        number = body.define("Index", "get_group_id(0)", "tile")
+        corner = self._open(number, counts, side, side)
+        self._fill(
+            number,
+            "gpu_product.cl",
+            EACH=tile.each,
+            DEPTH=tile.depth // words,
+            LEFT_RUNS_IN=int(abs(product.left.strides[-1]) == 1),
+            RIGHT_RUNS_IN=int(abs(product.right.strides[-1]) != 1),
+            ADD_PRODUCT="fma(a, b, sum)" if self.is_float else "a * b + sum",
+        )
+        with (
+            body.loop(0, tile.each, hint="UNROLL") as i,
+            i.scope.loop(0, tile.each, hint="UNROLL") as j,
+        ):
+            row, column = (
+                i.scope.define("Index", f"ROW({i})"),
+                j.scope.define("Index", f"COLUMN({j})"),
+            )
+            # Nothing may be hoisted out of this: beyond the edge there is nothing to load.
+            with j.scope.block(f"if ({row} < height && {column} < width)") as inside:
+                self._finish(
+                    corner, Term(row.text, inside), Term(column.text, inside), f"sums[{i}][{j}]"
+                )
+        return self.kernel.launch(math.prod(counts), GROUP_SIZE)
+
+    def _counts(self, height: int, width: int) -> list[int]:
+        *batch, rows, columns = self.product.shape
+        return [*batch, ceil_divide(rows, height), ceil_divide(columns, width)]
+
+    def _duration(self, tile: _Tile) -> float:
+        side = _SIDE * tile.each
+        rounds = ceil_divide(math.prod(self._counts(side, side)), self.target.compute_units)
+        return rounds * side * side / tile.rate
+
+    def _open(self, number: Term, counts: list[int], height: int, width: int) -> Point:
+        """Declares the names that the `.cl` files use, and returns the point of the tile's batch."""
+        product, kernel, scope = self.product, self.kernel, number.scope
+        *batch, down, across = unravel(number, list(map(kernel.size, counts)))
+        rows, columns = map(kernel.size, product.shape[-2:])
+        scope.add(
+            f"const Index top = {down} * {height}, height = LESSER({height}, {rows} - top);",
+            f"const Index start = {across} * {width}, width = LESSER({width}, {columns} - start);",
+            f"const Index depth = {kernel.size(product.depth)};",
+        )
+
+        def factor(name: str, access: Access, first: str, outer: int, inner: int) -> None:
+            offset = kernel.size(access.offset)
+            for at, stride in zip(batch, access.strides, strict=False):
+                offset += f" + {at} * {kernel.size(stride)}"
+            pointer = f"(const global {self.ctype} *){kernel.pointer(access.buffer, product.dtype)}"
+            scope.add(
+                f"const Index {name}_out = {kernel.size(outer)};",
+                f"const Index {name}_in = {1 if inner == 1 else kernel.size(inner)};",
+                f"const global {self.ctype} *{name} = {pointer} + ({offset} + {first} * {name}_out);",
+            )
+
+        factor("left", product.left, "top", product.left.strides[-2], product.left.strides[-1])
+        factor(
+            "right", product.right, "start", product.right.strides[-1], product.right.strides[-2]
+        )
+        return Point(self.layouts).at(dict(enumerate(batch)))
+
+    def _fill(self, number: Term, filename: str, **settings: object) -> None:
+        text = string.Template(read(filename)).substitute(settings, T=self.ctype)
+        number.scope.add(*text.splitlines())
+
+    def _finish(self, corner: Point, row: Term, column: Term, sum_: str) -> None:
+        rank = len(self.product.shape)
+        point = corner.at(
+            {
+                rank - 2: row.scope.define("Index", f"top + {row}", "x"),
+                rank - 1: column.scope.define("Index", f"start + {column}", "x"),
+            }
+        )
+        for index, load in self.space.loads.items():
+            if load.access.buffer == len(self.space.operands.inputs):
+                point.take(index, sum_, column.scope)
+        write(column.scope, unrolled_writes(point, [point]))

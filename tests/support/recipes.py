@@ -1,0 +1,104 @@
+"""Runs generated kernels with nothing but pyopencl, between guard bytes."""
+
+import functools
+
+import numpy as np
+import pyopencl as cl
+from numpy.lib.array_utils import byte_bounds
+
+from support.dataflows import Case, run_case
+from treadle.devices.opencl.generator import build_options, generate, refusal
+from treadle.devices.opencl.generator.recipe import ENTRY, CallScalar, Pointer, Target
+from treadle.memory.info import TensorInfo
+from treadle.workloads import primitives as p
+from treadle.workloads.dataflow import Dataflow, apply
+
+GUARD, FILLER = 256, 0xA5
+
+
+@functools.cache
+def _queue():
+    return cl.CommandQueue(cl.create_some_context(interactive=False))
+
+
+@functools.cache
+def _kernel(source, options):
+    program = cl.Program(_queue().context, source).build(list(options))
+    return cl.Kernel(program, ENTRY)
+
+
+class Runner:
+    """Runs steps on one schedule. Operands start `skew` elements past an aligned address."""
+
+    def __init__(self, is_cpu, skew=0):
+        self.target = Target(is_cpu, 2, 256, 32 << 10, True, True, True)
+        self.skew, self.queue, self._warm = skew, _queue(), set()
+
+    def __call__(self, workload, inputs, outputs, scalars):
+        assert refusal(workload, self.target) is None
+        recipe = generate(workload, self.target)
+        arrays = [*inputs, *outputs, np.full(recipe.scratch_bytes + 1, FILLER, np.uint8)]
+        skews = [self.skew] * (len(arrays) - 1) + [0]
+        copies = {id(a): _Copy(self.queue, a, skew) for a, skew in zip(arrays, skews, strict=True)}
+        pointers = [copies[id(array)].pointer for array in arrays]
+        for stage in recipe.stages:
+            for launch in reversed(stage):
+                kernel = self.bind(launch, pointers, scalars)
+                cl.enqueue_nd_range_kernel(
+                    self.queue, kernel, launch.global_size, launch.local_size
+                )
+        for array in outputs:
+            copies.pop(id(array)).fetch_into(array)
+        copies.pop(id(arrays[-1])).fetch_into(arrays[-1])
+        for copy in copies.values():
+            copy.fetch_into(None)
+
+    def bind(self, launch, pointers, scalars):
+        """The launch's kernel, with its arguments set."""
+        kernel = _kernel(launch.source, tuple(build_options(self.target)))
+        values = []
+        for argument in launch.arguments:
+            if isinstance(argument, Pointer):
+                values += pointers[argument.operand]
+            else:
+                scalar = scalars[argument.index] if isinstance(argument, CallScalar) else argument
+                values.append(scalar.view(f"u{scalar.itemsize}"))
+        if kernel not in self._warm:  # As a device finishes a build.
+            self._warm.add(kernel)
+            kernel.set_args(*[None if isinstance(v, cl.Buffer) else type(v)(0) for v in values])
+            cl.enqueue_nd_range_kernel(self.queue, kernel, launch.local_size, launch.local_size)
+        kernel.set_args(*values)
+        return kernel
+
+    def compute(self, build, *arrays, scalars=()):
+        """The results of `build`, a function from input nodes to a list of nodes."""
+        return run_case(case_of(build, *arrays, scalars=scalars), run=self)[1]
+
+
+def case_of(build, *arrays, scalars=()):
+    infos = tuple(TensorInfo(array.shape, array.dtype) for array in arrays)
+    roots = build(*[apply(p.Input(index, info)) for index, info in enumerate(infos)])
+    return Case(Dataflow(infos, tuple(roots)), list(arrays), list(scalars))
+
+
+class _Copy:
+    """An array in a buffer, in its own layout, with filler in its gaps and around it."""
+
+    def __init__(self, queue, array, skew):
+        low, high = byte_bounds(array)
+        start = GUARD + skew * array.itemsize + array.ctypes.data - low
+        self.queue, self.bytes = queue, np.full(high - low + 3 * GUARD, FILLER, np.uint8)
+        self.view = functools.partial(
+            np.ndarray, array.shape, f"u{array.itemsize}", offset=start, strides=array.strides
+        )
+        self.view(self.bytes)[...] = array.view(f"u{array.itemsize}")
+        buffer = cl.Buffer(queue.context, cl.mem_flags.COPY_HOST_PTR, hostbuf=self.bytes)
+        self.pointer = (buffer, np.int64(start))
+
+    def fetch_into(self, array):
+        """Checks that nothing has changed but the elements, which go to `array`, if one is given."""
+        after = np.empty_like(self.bytes)
+        cl.enqueue_copy(self.queue, after, self.pointer[0])
+        if array is not None:
+            array.view(f"u{array.itemsize}")[...] = self.view(self.bytes)[...] = self.view(after)
+        assert np.array_equal(after, self.bytes), "a kernel wrote outside its outputs"
