@@ -1,0 +1,42 @@
+"""What NumPy lacks. Each function is written once, and works on ordinary arrays and in pipelines."""
+
+from .activations import (
+    elu,
+    erf,
+    gelu,
+    hard_sigmoid,
+    hard_swish,
+    leaky_relu,
+    relu,
+    sigmoid,
+    silu,
+    softplus,
+)
+from .conversions import cast, dequantize, quantize
+from .normalizations import layer_norm, log_softmax, rms_norm, softmax
+from .resizing import resize
+from .spatial import avg_pool2d, conv2d, max_pool2d
+
+__all__ = [
+    "avg_pool2d",
+    "cast",
+    "conv2d",
+    "dequantize",
+    "elu",
+    "erf",
+    "gelu",
+    "hard_sigmoid",
+    "hard_swish",
+    "layer_norm",
+    "leaky_relu",
+    "log_softmax",
+    "max_pool2d",
+    "quantize",
+    "relu",
+    "resize",
+    "rms_norm",
+    "sigmoid",
+    "silu",
+    "softmax",
+    "softplus",
+]

@@ -1,0 +1,230 @@
+"""Graphs: pipelines recorded once, for fixed shapes and dtypes."""
+
+import copyreg
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, Generic, NoReturn, TypeVar
+
+import attrs
+import numpy as np
+
+from ..errors import UnsupportedError, ValidationError
+from ..memory.info import Tensor, TensorInfo
+from .dataflow import Call, Check, Constant, Dataflow, Node, Workload, apply, in_order
+from .elementwise import CAST, ERF, SATURATE, UFUNCS, WHERE, Operation
+from .pipeline import Recordable
+from .primitives import Input
+from .recorder import NotRecordable, Tracer, record
+from .recorder.recording import active, current, shared_dataflow
+from .recorder.structure import Slot, items_of, replace_leaves
+from .recorder.tracer import fresh, node_of
+
+R = TypeVar("R")
+
+
+class Graph(Recordable, Generic[R]):
+    """A frozen recording, made by `td.trace`. Called directly, it runs with NumPy."""
+
+    def __init__(
+        self, name: str, layout: tuple[tuple[Any, ...], dict[str, Any]], call: Call
+    ) -> None:
+        """`layout` is the arguments with a `Slot` for each array, and `call` has only constants."""
+        self.name, self.function = name, self.__call__
+        self._layout, self._call = layout, call
+        args, kwargs = layout
+        #: Each argument's shape and dtype, where they are all arrays given by position.
+        self._flat: list[tuple[Any, Any]] | None = None
+        if not kwargs and all(isinstance(each, Slot) for each in args):
+            self._flat = [(info.shape, info.dtype) for info in call.dataflow.inputs[: len(args)]]
+
+    def record(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
+        found = [(a.shape, a.dtype) if type(a) is np.ndarray else None for a in args]
+        tensors = args if not kwargs and found == self._flat else self._match(args, kwargs)
+        call = self._call
+        return Call(call.dataflow, (*tensors, *call.tensors), call.scalars, call.assemble)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> R:
+        call = self.record(args, kwargs)
+        if active.get() is not None:
+            return call.assemble(_replay(call))
+        if any(isinstance(tensor, Tensor) for tensor in call.tensors):
+            raise ValidationError(f"only a scheduler can run {self.name} on handles or jobs")
+        arrays = [each.array if isinstance(each, Constant) else each for each in call.tensors]
+        results = call.dataflow.evaluate(arrays, call.scalars)
+        call.dataflow.raise_failed_check(results)
+        return call.assemble(results[: len(call.dataflow.outputs)])
+
+    def __repr__(self) -> str:
+        inputs = self._call.dataflow.inputs
+        arguments = inputs[: len(inputs) - len(self._call.tensors)]
+        outputs = ", ".join(str(node.info) for node in self._call.dataflow.outputs)
+        return f"<graph {self.name}({', '.join(map(str, arguments))}) -> {outputs}>"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        call = self._call
+        parts = (_flatten(call.dataflow), call.tensors, call.scalars, call.assemble)
+        return _unpickle, (self.name, self._layout, *parts)
+
+    def _match(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
+        """The tensors among the arguments, in the order of the dataflow's inputs."""
+        traced_args, traced_kwargs = self._layout
+        if len(args) != len(traced_args) or kwargs.keys() != traced_kwargs.keys():
+            raise ValidationError(
+                f"{self.name} was traced with {len(traced_args)} positional arguments and keywords "
+                f"{list(traced_kwargs)}, but got {len(args)} and {list(kwargs)}"
+            )
+        tensors: list[Any] = []
+        for position, traced in enumerate(traced_args):
+            self._collect(position, traced, args[position], tensors)
+        for keyword, traced in traced_kwargs.items():
+            self._collect(keyword, traced, kwargs[keyword], tensors)
+        return tensors
+
+    def _collect(self, place: int | str, traced: Any, given: Any, tensors: list[Any]) -> None:
+        if isinstance(traced, Slot):
+            expected, info = self._call.dataflow.inputs[traced.index], _info_of(given)
+            if info != expected:
+                self._reject(place, str(expected), str(info or type(given).__name__))
+            tensors.append(given)
+        elif (parts := items_of(traced)) is None or given is traced:
+            if given is not traced and not _same_value(traced, given):
+                self._reject(place, repr(traced), repr(given))
+        elif (others := items_of(given)) is None or _keys(given) != _keys(traced):
+            self._reject(place, f"a {type(traced).__name__} of {len(parts)}", "something else")
+        else:
+            others = [given[key] for key in traced] if type(traced) is dict else others
+            for part, other in zip(parts, others, strict=True):
+                self._collect(place, part, other, tensors)
+
+    def _reject(self, place: int | str, traced: str, given: str) -> NoReturn:
+        raise ValidationError(
+            f"{self.name} was traced with {traced} in argument {place!r}, but got {given}: "
+            "trace it again, or run the pipeline itself"
+        )
+
+
+def _keys(container: Any) -> object:
+    return container.keys() if type(container) is dict else len(container)  # pyright: ignore
+
+
+def _same_value(traced: Any, given: Any) -> bool:
+    if type(traced) is not type(given):
+        return False
+    if isinstance(traced, float | np.floating):  # 0.0 == -0.0, and NaN != NaN.
+        return repr(traced) == repr(given)  # pyright: ignore[reportUnknownArgumentType]
+    return bool(traced == given)
+
+
+def _info_of(value: Any) -> TensorInfo | None:
+    if isinstance(value, Tensor):
+        shape, dtype = value.info.shape, value.info.dtype
+    elif isinstance(value, Tracer) or type(value) in (np.ndarray, np.memmap):
+        shape, dtype = value.shape, value.dtype
+    else:
+        return None
+    return TensorInfo(shape, dtype if dtype.isnative else dtype.newbyteorder("="))
+
+
+@attrs.frozen
+class _Example(Tensor):
+    info: TensorInfo  # pyright: ignore[reportIncompatibleVariableOverride]
+
+
+def trace(pipeline: Callable[..., R], /, *examples: Any, **keywords: Any) -> Graph[R]:
+    """Records `pipeline` once, for arguments like these, which makes it the cheapest thing to run.
+
+    An example array may be given as a `TensorInfo`. Captured values and the other arguments are
+    fixed from now on. A body that can't be recorded is an `UnsupportedError`.
+    """
+    if not callable(pipeline):
+        raise ValidationError(f"td.trace takes a pipeline, not {pipeline!r}")
+    inner: Any = pipeline
+    while isinstance(inner, functools.partial):
+        inner = inner.func  # pyright: ignore[reportUnknownMemberType, reportUnknownVariableType]
+    name = inner.name if isinstance(inner, Recordable) else getattr(inner, "__name__", "graph")
+    count = 0
+
+    def example(value: Any) -> Any:
+        return _Example(value) if isinstance(value, TensorInfo) else value
+
+    def slot(value: Any) -> Any:
+        nonlocal count
+        if not isinstance(value, np.ndarray | Tensor):
+            return value
+        count += 1
+        return Slot(count - 1)
+
+    def each_argument(replace: Callable[[Any], Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        return tuple(replace_leaves(e, replace) for e in examples), replace_leaves(
+            keywords, replace
+        )
+
+    examples, keywords = each_argument(example)
+    try:
+        call = record(pipeline, examples, keywords)
+    except NotRecordable as refusal:
+        raise UnsupportedError(f"{name} can't be traced: {refusal}") from None
+    layout = each_argument(slot)
+    constants = tuple(
+        each if each.lasting else Constant(each.array, lasting=True)
+        for each in call.tensors[count:]
+    )
+    return Graph(name, layout, Call(call.dataflow, constants, tuple(call.scalars), call.assemble))
+
+
+def _replay(call: Call) -> list[Tracer]:
+    """Adds a graph's work to the current recording."""
+    recording, dataflow = current(), call.dataflow
+    inputs = [node_of(tensor) for tensor in call.tensors]
+    offset = len(recording.scalars)
+    recording.scalars += call.scalars
+    copies: dict[Node, Node] = {}
+    for node in in_order(dataflow.roots):
+        if isinstance(node.workload, Input):
+            copies[node] = inputs[node.workload.index]
+        else:
+            operands = (copies[operand] for operand in node.operands)
+            copies[node] = apply(node.workload.shift_scalars(offset), *operands)
+    recording.checks += [attrs.evolve(c, failed=copies[c.failed]) for c in dataflow.checks]
+    return [fresh(copies[output]) for output in dataflow.outputs]
+
+
+@attrs.frozen
+class _FlatDataflow:
+    """Nodes by number, since pickle would recurse as deep as the graph is long."""
+
+    inputs: tuple[TensorInfo, ...]
+    nodes: list[tuple[Workload, list[int]]]
+    outputs: list[int]
+    checks: list[tuple[int, type[Exception], str]]
+
+
+def _flatten(dataflow: Dataflow) -> _FlatDataflow:
+    numbers = {node: number for number, node in enumerate(in_order(dataflow.roots))}
+    return _FlatDataflow(
+        dataflow.inputs,
+        [(node.workload, [numbers[operand] for operand in node.operands]) for node in numbers],
+        [numbers[output] for output in dataflow.outputs],
+        [(numbers[check.failed], check.error, check.message) for check in dataflow.checks],
+    )
+
+
+def _unpickle(name: str, layout: Any, flat: _FlatDataflow, *rest: Any) -> Graph[Any]:
+    nodes: list[Node] = []
+    for workload, operands in flat.nodes:
+        nodes.append(apply(workload, *(nodes[operand] for operand in operands)))
+    dataflow = shared_dataflow(
+        tuple(apply(Input(index, info)) for index, info in enumerate(flat.inputs)),
+        tuple(nodes[output] for output in flat.outputs),
+        tuple(Check(nodes[failed], error, message) for failed, error, message in flat.checks),
+    )
+    return Graph(name, layout, Call(dataflow, *rest))
+
+
+def _operation_named(name: str) -> Operation:
+    operations: Sequence[Operation] = (CAST, SATURATE, WHERE, ERF, *UFUNCS.values())
+    return next(operation for operation in operations if operation.name == name)
+
+
+# Operations are compared by identity.
+copyreg.pickle(Operation, lambda operation: (_operation_named, (operation.name,)))

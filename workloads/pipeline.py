@@ -1,0 +1,82 @@
+"""Pipelines: functions of NumPy calls, which a scheduler records instead of running."""
+
+import abc
+import functools
+import inspect
+import pkgutil
+import types
+from collections.abc import Callable
+from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar, overload
+
+from ..errors import ValidationError
+from .dataflow import Call
+from .recorder import NotRecordable, record
+
+__all__ = ["NotRecordable", "Pipeline", "Recordable", "pipeline"]
+
+P = ParamSpec("P")
+Q = ParamSpec("Q")
+R = TypeVar("R")
+
+
+class Recordable(abc.ABC):
+    """Work that can be turned into a `Call`: a pipeline, a graph, or a user's workload."""
+
+    name: str
+    #: The same work as a plain function of arrays, for when `record` refuses.
+    function: Callable[..., Any]
+
+    @abc.abstractmethod
+    def record(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
+        """Reads no argument's data. Raises `NotRecordable` if only `function` can do the work."""
+
+
+class Pipeline(Recordable, Generic[P, R]):
+    """A function of NumPy calls. Called directly, it is that function."""
+
+    def __init__(self, function: Callable[P, R]) -> None:
+        functools.update_wrapper(self, function, updated=())
+        self.function = function
+        self.name = getattr(function, "__name__", type(function).__name__)
+
+    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
+        return self.function(*args, **kwargs)
+
+    def record(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
+        return record(self.function, args, kwargs)
+
+    @overload
+    def __get__(self, instance: None, owner: type | None = None) -> Self: ...
+    @overload
+    def __get__(
+        self: "Pipeline[Concatenate[Any, Q], R]", instance: object, owner: type | None = None
+    ) -> "Pipeline[Q, R]": ...
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
+        if instance is None or not isinstance(self.function, types.FunctionType):
+            return self
+        return Pipeline(types.MethodType(self.function, instance))
+
+    def __reduce__(self) -> str | tuple[Any, ...]:
+        # A decorated function has lost its name to this object, so only that can be looked up.
+        qualified_name = getattr(self, "__qualname__", "")
+        try:
+            named = pkgutil.resolve_name(f"{self.__module__}:{qualified_name}")
+        except (ImportError, AttributeError, ValueError):
+            named = None
+        return qualified_name if named is self else (type(self), (self.function,))
+
+    def __repr__(self) -> str:
+        return f"<pipeline {self.name}>"
+
+
+def pipeline(function: Callable[P, R]) -> Pipeline[P, R]:
+    """Marks a function of NumPy calls, so that a scheduler fuses it and runs it on any device.
+
+    It returns an array, or a tuple or dict of them. Its body runs for every job, on stand-ins for
+    the array arguments. One that needs their values runs as a plain function, with a warning.
+    """
+    if not callable(function):
+        raise ValidationError(f"td.pipeline decorates a function, not {function!r}")
+    if inspect.iscoroutinefunction(function) or inspect.isgeneratorfunction(function):
+        raise ValidationError("a pipeline returns arrays, so it can't be async or a generator")
+    return Pipeline(function)

@@ -1,0 +1,81 @@
+"""Runs a body on tracers, and turns what it returns into a `Call`."""
+
+import operator
+import traceback
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from ...memory.info import Tensor
+from ..dataflow import Call, Constant, Node
+from .recording import Recording, active
+from .refusals import NotRecordable, definition_line, users_line
+from .structure import Slot, Template, replace_leaves
+from .tracer import ReadOnlyTracer, Tracer, node_of
+
+_ONLY = operator.itemgetter(0)
+
+
+def record(function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Call:
+    """Raises `NotRecordable` if the call can't be recorded faithfully."""
+    recording = Recording(function)
+
+    def stand_in(value: Any) -> Any:
+        if isinstance(value, Tensor):
+            shape, dtype = value.info.shape, value.info.dtype
+        elif isinstance(value, Tracer):
+            value.recording.refuse("it starts another recording with one of its arrays")
+        elif isinstance(value, np.ndarray):
+            array: Any = value
+            recording.require_plain(array)
+            shape, dtype = array.shape, array.dtype
+        else:
+            return value
+        return ReadOnlyTracer(recording, recording.add_input(value, shape, dtype))  # pyright: ignore[reportUnknownArgumentType]
+
+    token = active.set(recording)
+    try:
+        args = [stand_in(a) if type(a) is np.ndarray else replace_leaves(a, stand_in) for a in args]
+        result = recording.run(args, kwargs and replace_leaves(kwargs, stand_in))
+        return recording.finish(*_outputs(recording, result))
+    except Exception as error:
+        refusal = recording.refusal or _refusal_behind(error, function)
+        if refusal is None or refusal is error:
+            raise
+        raise refusal from None
+    finally:
+        active.reset(token)
+        recording.close()
+
+
+def _outputs(
+    recording: Recording, result: Any
+) -> tuple[tuple[Node, ...], Callable[[Sequence[Any]], Any]]:
+    if isinstance(result, Tracer):
+        return (node_of(result),), _ONLY
+    if type(result) is tuple and result and all(isinstance(item, Tracer) for item in result):  # pyright: ignore[reportUnknownVariableType]
+        return tuple(map(node_of, result)), tuple  # pyright: ignore[reportUnknownArgumentType]
+    outputs: list[Node] = []
+
+    def slot(value: Any) -> Slot:
+        if not isinstance(value, Tracer | np.ndarray | np.generic | Constant | Tensor):
+            recording.refuse(f"it returns a {type(value).__name__}, not an array")
+        outputs.append(node_of(value))
+        return Slot(len(outputs) - 1)
+
+    layout = replace_leaves(result, slot)
+    if not outputs:
+        recording.refuse("it returns no array")
+    return tuple(outputs), Template(layout)
+
+
+def _refusal_behind(error: Exception, function: Callable[..., Any]) -> NotRecordable | None:
+    """Compiled code that wants a true array or buffer complains without asking the tracer."""
+    if type(error) not in (TypeError, AttributeError):
+        return None
+    if not any(sign in str(error) for sign in ("Tracer", "buffer API", "buffer protocol")):
+        return None
+    lines = [(f.f_code.co_filename, line) for f, line in traceback.walk_tb(error.__traceback__)]
+    line = users_line(lines[::-1]) or definition_line(function)
+    return NotRecordable(f"it needs an ordinary array: {error}", *line)

@@ -1,0 +1,151 @@
+"""Functions that copy elements into a new arrangement: joins, repeats, rolls and padding."""
+
+import functools
+import operator
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
+
+from ...memory.info import as_shape
+from ..dataflow import Node
+from ..primitives import View
+from . import nodes
+from .dispatch import implements, remembered
+from .indexing import assigned, take
+from .pointwise import computable
+from .refusals import BadType
+from .tracer import Tracer, as_tracer, fresh, fresh_array
+from .views import along
+
+
+@implements(np.concatenate)
+def concatenate(arrays: Iterable[Any], /, axis: int | None = 0, *, dtype: Any = None) -> Tracer:
+    parts: list[Any] = [as_tracer(array) for array in arrays]
+    if axis is None:
+        parts, axis = [part.ravel() for part in parts], 0
+    dtypes = {part.dtype for part in parts}
+    dtype = computable(np.result_type(*dtypes) if dtype is None else dtype)
+    if not all(np.can_cast(each, dtype, "same_kind") for each in dtypes):
+        raise BadType(f"can't join {', '.join(map(str, dtypes))} as {dtype} without astype")
+    axis = normalize_axis_index(axis, parts[0].ndim)
+    return fresh(nodes.join([nodes.cast(part.node, dtype) for part in parts], axis))
+
+
+def _each(function: Any, arrays: Iterable[Any]) -> list[Any]:
+    return [function(as_tracer(array)) for array in arrays]
+
+
+@implements(np.stack)
+def stack(arrays: Iterable[Any], axis: int = 0, *, dtype: Any = None) -> Tracer:
+    return concatenate(
+        _each(functools.partial(np.expand_dims, axis=axis), arrays), axis, dtype=dtype
+    )
+
+
+@implements(np.vstack)
+def vstack(arrays: Iterable[Any]) -> Tracer:
+    return concatenate(_each(np.atleast_2d, arrays), 0)
+
+
+@implements(np.hstack)
+def hstack(arrays: Iterable[Any]) -> Tracer:
+    parts = _each(np.atleast_1d, arrays)
+    return concatenate(parts, 0 if parts[0].ndim == 1 else 1)
+
+
+@implements(np.dstack)
+def dstack(arrays: Iterable[Any]) -> Tracer:
+    return concatenate(_each(np.atleast_3d, arrays), 2)
+
+
+@implements(np.column_stack)
+def column_stack(arrays: Iterable[Any]) -> Tracer:
+    parts = _each(as_tracer, arrays)
+    return concatenate([part.reshape(part.size, 1) if part.ndim < 2 else part for part in parts], 1)
+
+
+@implements(np.append)
+def append(x: Any, values: Any, axis: int | None = None) -> Tracer:
+    return concatenate([x, values], axis)
+
+
+@implements(np.tile)
+@remembered
+def tile(x: Tracer, reps: Any) -> Tracer:
+    counts = as_shape(reps)
+    rank = max(x.ndim, len(counts))
+    shape, counts = (((1,) * rank + each)[len(each) :] for each in (x.shape, counts))
+    return fresh(nodes.repeat(nodes.reshape(x.node, shape), [1] * rank, counts))
+
+
+@implements(np.repeat)
+def repeat(x: Any, repeats: Any, axis: int | None = None) -> Tracer:
+    if axis is None or x.ndim == 0:
+        x, axis = x.ravel(), axis or 0
+    axis = normalize_axis_index(axis, x.ndim)
+    if np.ndim(repeats):
+        return take(x, np.arange(x.shape[axis]).repeat(repeats), axis)
+    counts = [operator.index(repeats) if each == axis else 1 for each in range(x.ndim)]
+    return fresh(nodes.repeat(x.node, counts, [1] * x.ndim))
+
+
+@implements(np.roll)
+def roll(x: Any, shift: Any, axis: Any = None) -> Tracer:
+    if axis is None:
+        return fresh_array(nodes.reshape(roll(x.ravel(), shift, 0).node, x.shape))
+    node = x.node
+    pairs: Any = np.broadcast(shift, normalize_axis_tuple(axis, x.ndim, "axis", True))
+    for distance, each in pairs:
+        each, length = int(each), x.shape[each]
+        seam = -int(distance) % max(length, 1)
+        node = nodes.join(
+            [nodes.cut(node, each, seam, length), nodes.cut(node, each, 0, seam)], each
+        )
+    return fresh(node)
+
+
+@implements(np.pad)
+def pad(x: Any, pad_width: Any, mode: Any = "constant", *, constant_values: Any = None) -> Tracer:
+    if mode not in ("constant", "edge", "reflect", "symmetric", "wrap") or type(pad_width) is dict:
+        x.recording.refuse(f"this form of pad, in mode {mode!r}, is not recorded")
+    if mode != "constant" and constant_values is not None:
+        raise ValueError(f"constant_values doesn't go with mode {mode!r}")
+    widths = np.broadcast_to(np.asarray(pad_width), (x.ndim, 2)).tolist()
+    values: Any = 0 if constant_values is None else constant_values
+    if not isinstance(values, Tracer):
+        values = np.asarray(values)
+    values = np.broadcast_to(values, (x.ndim, 2))
+    for axis, pair in enumerate(widths):
+        before, after = as_shape(pair)
+        if before == after == 0:
+            continue
+        if mode == "constant":
+            first = _constant_margin(x, axis, before, values[axis, 0])
+            last = _constant_margin(x, axis, after, values[axis, 1])
+        else:
+            sources = np.pad(np.arange(x.shape[axis]), (before, after), mode)
+            first = _copied_margin(x, axis, sources[:before])
+            last = _copied_margin(x, axis, sources[len(sources) - after :])
+        x = fresh(nodes.join([first, x.node, last], axis))
+    return fresh_array(x.node)
+
+
+def _constant_margin(x: Tracer, axis: int, width: int, value: Any) -> Node:
+    shape = (*x.shape[:axis], width, *x.shape[axis + 1 :])
+    return nodes.broadcast(assigned(value, x.dtype), shape)
+
+
+def _copied_margin(x: Any, axis: int, sources: Any) -> Node:
+    """The elements at `sources` along an axis: a view, unless the margin goes round again."""
+    steps = set(np.diff(sources).tolist())
+    if len(sources) == 0:
+        return x[along(axis, slice(0))].node
+    if len(steps) > 1:
+        return take(x, sources, axis).node
+    starts = tuple(int(sources[0]) if each == axis else 0 for each in range(x.ndim))
+    shape, axes, strides = list(x.shape), list[int | None](range(x.ndim)), [1] * x.ndim
+    step = steps.pop() if steps else 1
+    shape[axis], axes[axis], strides[axis] = len(sources), axis if step else None, step or 1
+    return nodes.look(x.node, View(tuple(shape), starts, tuple(axes), tuple(strides)))

@@ -1,0 +1,100 @@
+"""Builders of nodes. They know nothing of promotion, and leave out work that does nothing."""
+
+import functools
+from collections.abc import Sequence
+
+import numpy as np
+
+from ...errors import ValidationError
+from ...memory.info import DType, Shape
+from ..dataflow import Node, apply
+from ..elementwise import CAST, UFUNCS, WHERE
+from ..primitives import Concatenate, Elementwise, Iota, Reshape, View
+
+BOOL: DType = np.dtype(np.bool_)
+INT64: DType = np.dtype(np.int64)
+
+
+@functools.lru_cache(maxsize=4096)
+def cast(node: Node, dtype: DType) -> Node:
+    return node if node.info.dtype == dtype else apply(Elementwise(CAST, dtype), node)
+
+
+def compute(ufunc: np.ufunc, dtype: DType, *operands: Node) -> Node:
+    return apply(Elementwise(UFUNCS[ufunc], dtype), *operands)
+
+
+def select(condition: Node, chosen: Node, other: Node) -> Node:
+    return apply(Elementwise(WHERE, chosen.info.dtype), cast(condition, BOOL), chosen, other)
+
+
+def iota(length: int) -> Node:
+    return apply(Iota(length))
+
+
+def reshape(node: Node, shape: Sequence[int]) -> Node:
+    return look(node, Reshape(tuple(shape)))
+
+
+@functools.lru_cache(maxsize=4096)
+def look(node: Node, window: View | Reshape) -> Node:
+    shape = node.info.shape
+    if window.shape == shape and (
+        isinstance(window, Reshape) or window == transposition(shape, range(len(shape)))
+    ):
+        return node
+    return apply(window, node)
+
+
+def transposition(shape: Shape, order: Sequence[int]) -> View:
+    rank = len(shape)
+    return View(tuple(shape[axis] for axis in order), (0,) * rank, tuple(order), (1,) * rank)
+
+
+def broadcasting(shape: Shape, target: Shape) -> View:
+    extra = len(target) - len(shape)
+    if extra < 0 or any(
+        old not in (1, new) for old, new in zip(shape, target[extra:], strict=True)
+    ):
+        raise ValidationError(f"can't broadcast shape {shape} to {target}")
+    kept = (axis if length == target[extra + axis] else None for axis, length in enumerate(shape))
+    return View(target, (0,) * len(shape), (*(None,) * extra, *kept), (1,) * len(target))
+
+
+def broadcast(node: Node, shape: Shape) -> Node:
+    return look(node, broadcasting(node.info.shape, shape))
+
+
+def cut(node: Node, axis: int, start: int, stop: int) -> Node:
+    """`start:stop` along one axis."""
+    shape, starts = list(node.info.shape), [0] * node.info.ndim
+    shape[axis], starts[axis] = stop - start, start
+    rank = len(shape)
+    return look(node, View(tuple(shape), tuple(starts), tuple(range(rank)), (1,) * rank))
+
+
+def join(parts: Sequence[Node], axis: int) -> Node:
+    whole = apply(Concatenate(axis), *parts)
+    filled = [part for part in parts if part.info.shape[axis]]
+    if len(filled) > 1:
+        return apply(Concatenate(axis), *filled)
+    return filled[0] if filled else reshape(parts[0], whole.info.shape)
+
+
+def repeat(node: Node, inner: Sequence[int], outer: Sequence[int]) -> Node:
+    """Along each axis, each element `inner` times, and then the whole `outer` times."""
+    lengths: list[int] = []
+    axes: list[int | None] = []
+    merged: list[int] = []
+    for axis, (length, each, whole) in enumerate(zip(node.info.shape, inner, outer, strict=True)):
+        if min(each, whole) < 0:
+            raise ValidationError(f"can't repeat {min(each, whole)} times")
+        for count, source in ((whole, None), (length, axis), (each, None)):
+            if count != 1:
+                lengths.append(count)
+                axes.append(source)
+        merged.append(whole * length * each)
+    if tuple(merged) == node.info.shape:
+        return node
+    spread = View(tuple(lengths), (0,) * node.info.ndim, tuple(axes), (1,) * len(axes))
+    return reshape(look(node, spread), merged)

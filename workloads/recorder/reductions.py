@@ -1,0 +1,215 @@
+"""Reductions and running sums."""
+
+import math
+import operator
+from typing import Any
+
+import numpy as np
+from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
+
+from ...memory.info import BFLOAT16, FLOAT_DTYPES, DType
+from ..dataflow import apply
+from ..elementwise import UFUNCS
+from ..primitives import HALF_DTYPES, CumSum, Reduce
+from . import nodes
+from .dispatch import HANDLERS, Handler, implements, remembered
+from .pointwise import computable
+from .tracer import Tracer, fresh, node_of
+from .views import along
+
+_FLOAT32: DType = np.dtype(np.float32)
+_FLOAT64: DType = np.dtype(np.float64)
+
+
+def widened(dtype: DType) -> DType:
+    """The dtype in which values of `dtype` are accumulated."""
+    return _FLOAT32 if dtype in HALF_DTYPES else dtype
+
+
+def _axes(x: Tracer, axis: Any) -> tuple[int, ...]:
+    if axis is None or (x.ndim == 0 and axis in (0, -1)):
+        return tuple(range(x.ndim))
+    axes: tuple[Any, ...] = axis if type(axis) is tuple else (operator.index(axis),)
+    return tuple(sorted(normalize_axis_tuple(axes, x.ndim)))
+
+
+def _count(x: Tracer, axis: Any) -> int:
+    return math.prod(x.shape[each] for each in _axes(x, axis))
+
+
+def _fold(ufunc: np.ufunc, x: Tracer, axis: Any, dtype: DType, keepdims: bool) -> Any:
+    """Folds in `dtype`."""
+    axes = _axes(x, axis)
+    kept = tuple(1 if each in axes else length for each, length in enumerate(x.shape))
+    node = nodes.cast(x.node, dtype)
+    if _count(x, axis) == 0 and ufunc.identity is not None:
+        node = nodes.broadcast(node_of(dtype.type(ufunc.identity)), kept)
+    elif long := tuple(each for each in axes if x.shape[each] != 1):
+        if dtype == nodes.BOOL:
+            ufunc = {np.add: np.maximum, np.multiply: np.minimum}.get(ufunc, ufunc)
+        node = apply(Reduce(UFUNCS[ufunc], long), node)
+    dropped = [length for each, length in enumerate(x.shape) if each not in axes]
+    return fresh(node if keepdims else nodes.reshape(node, dropped))
+
+
+def _total_dtype(x: Tracer, dtype: Any) -> DType:
+    if dtype is not None:
+        return computable(dtype)
+    return x.dtype if x.dtype in FLOAT_DTYPES else np.dtype("u8" if x.dtype.kind == "u" else "i8")
+
+
+def _total(ufunc: np.ufunc) -> Handler:
+    def total(x: Any, axis: Any = None, dtype: Any = None, *, keepdims: bool = False) -> Tracer:
+        dtype = _total_dtype(x, dtype)
+        return _fold(ufunc, x.astype(dtype), axis, widened(dtype), keepdims).astype(dtype)
+
+    return remembered(total)
+
+
+def _extreme(ufunc: np.ufunc, dtype: DType | None = None) -> Handler:
+    def extreme(x: Tracer, axis: Any = None, *, keepdims: bool = False) -> Tracer:
+        return _fold(ufunc, x, axis, x.dtype if dtype is None else dtype, keepdims)
+
+    return remembered(extreme)
+
+
+sum_ = implements(np.sum)(_total(np.add))
+prod = implements(np.prod)(_total(np.multiply))
+max_ = implements(np.max, np.amax)(_extreme(np.maximum))
+min_ = implements(np.min, np.amin)(_extreme(np.minimum))
+any_ = implements(np.any)(_extreme(np.add, nodes.BOOL))
+all_ = implements(np.all)(_extreme(np.multiply, nodes.BOOL))
+
+
+def _mean_dtype(x: Tracer, dtype: Any) -> DType:
+    dtype = (
+        computable(dtype) if dtype is not None else x.dtype if x.dtype in FLOAT_DTYPES else _FLOAT64
+    )
+    if dtype not in FLOAT_DTYPES:
+        x.recording.refuse(f"a mean in {dtype} is not recorded")
+    return dtype
+
+
+@implements(np.mean)
+@remembered
+def mean(x: Tracer, axis: Any = None, dtype: Any = None, *, keepdims: bool = False) -> Tracer:
+    dtype = _mean_dtype(x, dtype)
+    return (_fold(np.add, x, axis, widened(dtype), keepdims) / _count(x, axis)).astype(dtype)
+
+
+def _wide_variance(x: Any, axis: Any, dtype: DType, ddof: float, keepdims: bool) -> Any:
+    if isinstance(ddof, Tracer):
+        x.recording.refuse("ddof depends on the data")
+    x = x.astype(widened(dtype))
+    squares = np.square(x - mean(x, axis, keepdims=True))
+    return sum_(squares, axis, keepdims=keepdims) / float(max(_count(x, axis) - ddof, 0))
+
+
+@implements(np.var)
+@remembered
+def var(
+    x: Tracer, axis: Any = None, dtype: Any = None, *, ddof: float = 0, keepdims: bool = False
+) -> Tracer:
+    dtype = _mean_dtype(x, dtype)
+    return _wide_variance(x, axis, dtype, ddof, keepdims).astype(dtype)
+
+
+@implements(np.std)
+@remembered
+def std(
+    x: Tracer, axis: Any = None, dtype: Any = None, *, ddof: float = 0, keepdims: bool = False
+) -> Tracer:
+    dtype = _mean_dtype(x, dtype)
+    return np.sqrt(_wide_variance(x, axis, dtype, ddof, keepdims)).astype(dtype)
+
+
+@implements(np.ptp)
+def peak_to_peak(x: Tracer, axis: Any = None, *, keepdims: bool = False) -> Tracer:
+    return max_(x, axis, keepdims=keepdims) - min_(x, axis, keepdims=keepdims)
+
+
+@implements(np.count_nonzero)
+def count_nonzero(x: Any, axis: Any = None, *, keepdims: bool = False) -> Tracer:
+    return sum_(x.astype(bool), axis, keepdims=keepdims)
+
+
+def _position_of(extreme: Handler) -> Handler:
+    def position(x: Any, axis: int | None = None, *, keepdims: bool = False) -> Tracer:
+        axis = axis if axis is None else operator.index(axis)
+        count, axes = _count(x, axis), _axes(x, axis)
+        shape = [length if each in axes else 1 for each, length in enumerate(x.shape)]
+        found = x == extreme(x, axis, keepdims=True)
+        if x.dtype in FLOAT_DTYPES:
+            found |= np.isnan(x)  # With a NaN about, the extreme is NaN and equals nothing.
+        positions: Any = fresh(nodes.reshape(nodes.iota(count), shape))
+        return min_(np.where(found, positions, count), axis, keepdims=keepdims)
+
+    return remembered(position)
+
+
+HANDLERS.update({np.argmax: _position_of(max_), np.argmin: _position_of(min_)})
+
+
+@implements(np.linalg.norm)
+@remembered
+def norm(x: Any, ord: Any = None, axis: Any = None, keepdims: bool = False) -> Tracer:
+    dtype = _FLOAT64 if x.dtype == BFLOAT16 else _mean_dtype(x, None)
+    rank = len(_axes(x, axis))
+    if rank not in (1, 2) and not (axis is None and ord is None):
+        raise ValueError(f"a norm is taken over one or two axes, not {rank}")
+    x = x.astype(widened(dtype))
+    if ord is None or (rank, ord) in ((1, 2), (2, "fro")):
+        result = np.sqrt(sum_(np.square(x), axis, keepdims=keepdims))
+    elif rank == 2 or isinstance(ord, str | Tracer) or x.size == 0:
+        x.recording.refuse(f"the norm of order {ord!r} of {x!r} is not recorded")
+    elif ord in (np.inf, -np.inf):
+        result = (max_ if ord > 0 else min_)(abs(x), axis, keepdims=keepdims)
+    elif ord == 0:
+        result = count_nonzero(x, axis, keepdims=keepdims)
+    else:
+        result = sum_(abs(x) ** float(ord), axis, keepdims=keepdims) ** (1 / float(ord))
+    return result.astype(dtype)
+
+
+@implements(np.cumsum)
+@remembered
+def cumsum(x: Any, axis: int | None = None, dtype: Any = None) -> Tracer:
+    dtype = _total_dtype(x, dtype)
+    if axis is None or x.ndim == 0:
+        x, axis = x.ravel(), axis or 0
+    wide = x.astype(dtype).astype(nodes.INT64 if dtype == nodes.BOOL else widened(dtype))
+    return fresh(nodes.cast(apply(CumSum(normalize_axis_index(axis, x.ndim)), wide.node), dtype))
+
+
+@implements(np.diff)
+def diff(x: Any, n: int = 1, axis: int = -1) -> Tracer:
+    if n < 0:
+        raise ValueError(f"n can't be negative: {n}")
+    axis = normalize_axis_index(axis, x.ndim)
+    differ = np.not_equal if x.dtype == nodes.BOOL else np.subtract
+    for _ in range(n):
+        x = differ(x[along(axis, slice(1, None))], x[along(axis, slice(-1))])
+    return x
+
+
+def _along_first_axis(handler: Handler) -> Handler:
+    def method(x: Tracer, axis: Any = 0, *, keepdims: bool = False) -> Tracer:
+        return handler(x, axis, keepdims=True) if keepdims else handler(x, axis)
+
+    return method
+
+
+HANDLERS.update(
+    {
+        key: _along_first_axis(handler)
+        for key, handler in [
+            ((np.add, "reduce"), sum_),
+            ((np.multiply, "reduce"), prod),
+            ((np.maximum, "reduce"), max_),
+            ((np.minimum, "reduce"), min_),
+            ((np.logical_or, "reduce"), any_),
+            ((np.logical_and, "reduce"), all_),
+            ((np.add, "accumulate"), cumsum),
+        ]
+    }
+)

@@ -1,0 +1,80 @@
+"""The two ways in which recording stops: the body can't be recorded, or it is wrong."""
+
+import inspect
+from pathlib import Path
+from types import FrameType
+
+import numpy as np
+
+from ...errors import ValidationError
+
+_LIBRARIES = (str(Path(__file__).parents[1]), str(Path(np.__file__).parent))
+
+
+class NotRecordable(Exception):
+    """The body can't be recorded faithfully, and must run as a plain function."""
+
+    def __init__(self, reason: str, filename: str, lineno: int) -> None:
+        super().__init__(reason, filename, lineno)
+        self.reason = reason
+        self.filename = filename
+        self.lineno = lineno
+
+    def __str__(self) -> str:
+        return f"{self.reason} ({self.filename}:{self.lineno})"
+
+
+def definition_line(function: object) -> tuple[str, int]:
+    code = getattr(inspect.unwrap(function) if callable(function) else None, "__code__", None)
+    return (code.co_filename, code.co_firstlineno) if code else ("<unknown>", 0)
+
+
+def users_line(lines: list[tuple[str, int]]) -> tuple[str, int] | None:
+    """Of the lines being run, innermost first, the first that is the user's and no library's."""
+    theirs = [line for line in lines if not line[0].startswith(_LIBRARIES)]
+    return next((line for line in theirs if "-packages" not in line[0]), next(iter(theirs), None))
+
+
+def running_lines(outermost: object) -> list[tuple[str, int]]:
+    """The lines being run, from the innermost out to a frame of the code object `outermost`."""
+    lines: list[tuple[str, int]] = []
+    frame: FrameType | None = inspect.currentframe()
+    while frame is not None and frame.f_code is not outermost:
+        lines.append((frame.f_code.co_filename, frame.f_lineno))
+        frame = frame.f_back
+    return lines
+
+
+class BadAxis(ValidationError, np.exceptions.AxisError):
+    pass
+
+
+class BadIndex(ValidationError, IndexError):
+    pass
+
+
+class BadType(ValidationError, TypeError):
+    pass
+
+
+class BadNumber(ValidationError, OverflowError):
+    pass
+
+
+_COUNTERPARTS: dict[type[Exception], type[ValidationError]] = {
+    np.exceptions.AxisError: BadAxis,
+    IndexError: BadIndex,
+    TypeError: BadType,
+    OverflowError: BadNumber,
+    ValueError: ValidationError,
+}
+#: What NumPy raises for bad shapes, dtypes, axes and numbers.
+MISTAKES = tuple(_COUNTERPARTS)
+
+
+def as_validation_error(name: str, error: Exception) -> Exception:
+    """One of `MISTAKES` as a `ValidationError` that an `except` for NumPy's type still catches."""
+    if isinstance(error, ValidationError):
+        return error
+    ours = next(ours for theirs, ours in _COUNTERPARTS.items() if isinstance(error, theirs))
+    return ours(f"{name}: {error}")

@@ -1,0 +1,183 @@
+"""Tracers: what a body gets in place of arrays, and how they alias one another."""
+
+from typing import Any, NoReturn
+
+import numpy as np
+
+from ...errors import ValidationError
+from ...memory.info import DType, Shape, Tensor
+from ..dataflow import Constant, Node
+from ..primitives import Reshape, View
+from . import nodes
+from .overwriting import overwrite
+from .recording import Recording, active, current
+
+_VIEW_OR_COPY = "it writes to memory that a reshape may or may not share, depending on the layout"
+
+
+class Tracer:
+    """An array that the body computed. Writing to it replaces its node.
+
+    With shape `()` it stands for a NumPy scalar, which can't be written to. `protocols` gives it
+    the operators and methods of an array.
+    """
+
+    __slots__ = ("__weakref__", "node", "recording")
+
+    def __init__(self, recording: Recording, node: Node) -> None:
+        self.recording = recording
+        self.node = node
+        recording.allowance -= 1
+        if recording.allowance < 0:
+            recording.overdrawn()
+
+    @property
+    def shape(self) -> Shape:
+        return self.node.info.shape
+
+    @property
+    def dtype(self) -> DType:
+        return self.node.info.dtype
+
+    @property
+    def ndim(self) -> int:
+        return len(self.node.info.shape)
+
+    @property
+    def size(self) -> int:
+        return self.node.info.size
+
+    @property
+    def is_scalar(self) -> bool:
+        return type(self) is Tracer and not self.node.info.shape
+
+    @property
+    def __class__(self) -> type:  # pyright: ignore[reportIncompatibleMethodOverride]
+        """So that `isinstance(x, np.ndarray)` takes the branch that it would take with data."""
+        return self.dtype.type if self.is_scalar else np.ndarray
+
+    def __repr__(self) -> str:
+        return f"<Tracer {self.node.info}>"
+
+    def through(self, window: View | Reshape, *, certain: bool = True) -> "Tracer":
+        """A view. It isn't `certain` where NumPy may have made a copy instead."""
+        parent = Tracer(self.recording, self.node) if self.is_scalar else self
+        return ViewTracer(parent, window, certain)
+
+    def write(self, node: Node) -> None:
+        """Changes all elements, and so those of each array that shares their memory."""
+        recording, tracer = self.recording, self
+        if self.is_scalar:
+            recording.refuse("it writes into a scalar")
+        maybe_copies: list[tuple[ViewTracer, Node]] = []
+        while isinstance(tracer, ViewTracer):
+            if tracer.read_only:
+                recording.refuse("it writes into a broadcast or sliding view")
+            if tracer.certain:
+                node = overwrite(recording, tracer.parent.node, tracer.window, node)
+            else:
+                maybe_copies.append((tracer, node))
+                node = recording.unknowable(tracer.parent.node, _VIEW_OR_COPY)
+            tracer = tracer.parent
+        if isinstance(tracer, ReadOnlyTracer):
+            recording.refuse("it writes into an argument or a constant")
+        tracer.node = node
+        recording.writes += 1
+        for view, written in reversed(maybe_copies):
+            view.settle(view.parent.node, written)
+
+
+class ReadOnlyTracer(Tracer):
+    """An argument or a constant."""
+
+    __slots__ = ()
+
+
+class ViewTracer(Tracer):
+    """A view of another tracer. It follows writes to that one when it is next read."""
+
+    __slots__ = ("_node", "_source", "_writes", "certain", "parent", "read_only", "window")
+
+    def __init__(self, parent: Tracer, window: View | Reshape, certain: bool) -> None:
+        self.parent, self.window, self.certain = parent, window, certain
+        self.read_only = False
+        self._source = source = parent.node
+        Tracer.__init__(self, parent.recording, nodes.look(source, window))
+
+    @property
+    def node(self) -> Node:
+        if self._writes != self.recording.writes:
+            self._catch_up()
+        return self._node
+
+    @node.setter
+    def node(self, node: Node) -> None:  # pyright: ignore[reportIncompatibleVariableOverride]
+        self._node, self._writes = node, self.recording.writes
+
+    def settle(self, source: Node, node: Node) -> None:
+        """Holds `node` for as long as the parent holds `source`."""
+        self._source, self.node = source, node
+
+    def _catch_up(self) -> None:
+        stale: list[ViewTracer] = []
+        view: Tracer = self
+        while isinstance(view, ViewTracer) and view._writes != self.recording.writes:
+            stale.append(view)
+            view = view.parent
+        for view in reversed(stale):
+            source, node = view.parent.node, view._node
+            if source is not view._source and view.certain:
+                node = nodes.look(source, view.window)
+            elif source is not view._source:
+                node = self.recording.unknowable(node, _VIEW_OR_COPY)
+            view.settle(source, node)
+
+
+def fresh(node: Node) -> Tracer:
+    """A result in memory of its own; with shape `()`, a scalar."""
+    return Tracer(current(), node)
+
+
+def fresh_array(node: Node) -> Tracer:
+    """A result in memory of its own, which is an array even with shape `()`."""
+    return fresh(node) if node.info.shape else fresh(node).through(Reshape(()))
+
+
+def as_tracer(value: Any) -> Tracer:
+    """Anything that NumPy takes as an array, in the current recording."""
+    recording = active.get()
+    if isinstance(value, Tracer):
+        if value.recording is not recording:
+            refuse_stranger(value)
+        return value
+    recording = recording or current()
+    if isinstance(value, Constant):
+        return ReadOnlyTracer(recording, recording.add_constant(value))
+    if isinstance(value, Tensor):
+        raise ValidationError(
+            f"a pipeline can't capture a {type(value).__name__}: pass it as an argument"
+        )
+    if isinstance(value, list | tuple) and _holds_tracer(value):
+        parts: list[Any] = list(value)  # pyright: ignore[reportUnknownArgumentType]
+        return as_tracer(np.stack([as_tracer(part) for part in parts]))
+    if type(value) is not np.ndarray and overrides_numpy(value):
+        recording.refuse(f"it computes with a {type(value).__name__}, which has rules of its own")
+    return ReadOnlyTracer(recording, recording.capture(np.asanyarray(value)))
+
+
+def node_of(value: Any) -> Node:
+    return as_tracer(value).node
+
+
+def overrides_numpy(value: object) -> bool:
+    return not isinstance(value, np.ndarray | np.generic) and any(
+        hasattr(type(value), name) for name in ("__array_ufunc__", "__array_priority__")
+    )
+
+
+def refuse_stranger(tracer: Tracer) -> NoReturn:
+    tracer.recording.refuse("it uses an array in another thread, or in another recording")
+
+
+def _holds_tracer(items: Any) -> bool:
+    return any(isinstance(item, Tracer) for item in items)

@@ -1,0 +1,150 @@
+"""Calls of ufuncs, with `out=` and the cases that depend on a scalar's value."""
+
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from ...memory.info import FLOAT_DTYPES, DType, as_dtype
+from ..dataflow import Check
+from ..elementwise import UFUNCS
+from . import nodes
+from .dispatch import HANDLERS, dispatch, implements
+from .promotion import COMPARISONS, SCALAR_TYPES, Operand, promotes_as, resolve
+from .recording import Recording, current
+from .refusals import MISTAKES, BadType, as_validation_error
+from .tracer import Tracer, as_tracer, fresh, node_of
+
+_NEGATIVE_POWER = "Integers to negative integer powers are not allowed."
+
+
+def call(
+    recording: Recording, ufunc: np.ufunc, values: Sequence[Any], dtype: DType | None = None
+) -> Tracer:
+    """Records a row of the elementwise table. This is the hot path of recording."""
+    operands: list[Operand] = []
+    numbers: list[Any] = []
+    for value in values:
+        kind = type(value)
+        if kind in SCALAR_TYPES:
+            operands.append(kind)
+            numbers.append(value)
+        elif isinstance(value, Tracer) and value.recording is recording:
+            operands.append(value.node)
+        else:
+            operands.append(node_of(value))
+    scalars = recording.scalars
+    try:
+        resolved = resolve(ufunc, dtype, len(scalars), *operands)
+        if resolved is None:
+            recording.refuse(f"{ufunc.__name__} computes in a dtype that only plain NumPy has")
+        if numbers:
+            scalars += list(map(operator.call, resolved[1], numbers))
+    except MISTAKES as error:
+        if isinstance(error, OverflowError) and ufunc in COMPARISONS and _all_integers(operands):
+            return _compare_out_of_range(ufunc, values)
+        raise as_validation_error(ufunc.__name__, error) from None
+    return Tracer(recording, resolved[0])
+
+
+def call_with_options(
+    tracer: Tracer, ufunc: np.ufunc, values: Sequence[Any], **options: Any
+) -> Any:
+    """What `__array_ufunc__` does for a direct call."""
+    recording = tracer.recording
+    targets = options.pop("out", None)
+    mask = options.pop("where", True)
+    casting = options.pop("casting", "same_kind") if targets else "same_kind"
+    if targets and not all(isinstance(target, Tracer) for target in targets):
+        recording.refuse("it writes into an ordinary array")
+    if ufunc.nout > 1 if targets else mask is not True:
+        recording.refuse(f"this form of {ufunc.__name__} is not recorded")
+    if casting not in ("same_kind", "unsafe"):
+        recording.refuse(f"casting={casting!r} is not recorded")
+
+    if ufunc in HANDLERS or ufunc not in UFUNCS:
+        result = dispatch(tracer, ufunc, values, options)
+    elif options.keys() <= {"dtype"}:
+        dtype = options.get("dtype")
+        result = call(recording, ufunc, values, None if dtype is None else as_dtype(dtype))
+    else:
+        recording.refuse(f"{ufunc.__name__} is not recorded with {', '.join(options)}")
+    return store(targets[0], result, casting, mask) if targets else result
+
+
+def store(target: Tracer, result: Tracer, casting: Any = "same_kind", mask: Any = True) -> Tracer:
+    """Puts a ufunc's result in its `out`."""
+    if not np.can_cast(result.dtype, target.dtype, casting):
+        raise BadType(f"can't store a {result.dtype} result in {target.dtype} without astype")
+    node = nodes.broadcast(nodes.cast(result.node, target.dtype), target.shape)
+    if mask is not True:
+        mask = node_of(mask)
+        if mask.info.dtype != nodes.BOOL:
+            raise BadType(f"where must be bool, not {mask.info.dtype}")
+        node = nodes.select(nodes.broadcast(mask, target.shape), node, target.node)
+    as_tracer(target).write(node)
+    return target
+
+
+def _all_integers(operands: Sequence[Operand]) -> bool:
+    return all(kind is int or np.dtype(kind).kind in "iu" for kind in map(promotes_as, operands))
+
+
+def _compare_out_of_range(ufunc: np.ufunc, values: Sequence[Any]) -> Tracer:
+    """A Python int beyond an integer dtype compares with all of its values as it does with 0."""
+    (array,) = (value for value in values if type(value) is not int)
+    signs = [0 if value is array else 1 if value > 0 else -1 for value in values]
+    return fresh(nodes.broadcast(node_of(ufunc(*signs)), np.shape(array)))
+
+
+def require(failed: Any, error: type[Exception], message: str) -> None:
+    """Makes the job fail if any element of the tracer `failed` turns out true."""
+    if failed.size:
+        current().checks.append(Check(node_of(failed.any()), error, message))
+
+
+#: NumPy's exact short cuts for a scalar exponent.
+_SHORT_CUTS: dict[float, np.ufunc] = {2: np.square, 0.5: np.sqrt, -1: np.reciprocal, 1: np.positive}
+
+
+@implements(np.power)
+def power(base: Any, exponent: Any) -> Tracer:
+    recording = current()
+    if type(exponent) not in SCALAR_TYPES:
+        exponent = as_tracer(exponent)
+    if type(base) not in SCALAR_TYPES:
+        base = as_tracer(base)
+    kinds = [type(v) if type(v) in SCALAR_TYPES else v.node for v in (base, exponent)]
+    dtype = np.power.resolve_dtypes((*map(promotes_as, kinds), None))[-1]
+    if not isinstance(exponent, Tracer):
+        if dtype.kind == "i" and exponent < 0 and np.size(base):
+            raise ValueError(_NEGATIVE_POWER)
+        if dtype.kind == "f" and dtype.itemsize > 2 and exponent in _SHORT_CUTS:
+            return call(recording, _SHORT_CUTS[exponent], [fresh(nodes.cast(node_of(base), dtype))])
+    elif dtype.kind == "i" and exponent.dtype.kind == "i" and np.size(base):
+        require(call(recording, np.less, [exponent, 0]), ValueError, _NEGATIVE_POWER)
+        exponent = call(recording, np.maximum, [exponent, 0])
+    return call(recording, np.power, [base, exponent])
+
+
+@implements(operator.pow)
+def power_operator(base: Any, exponent: Any) -> Tracer:
+    """`**` on an array has short cuts of its own, for every dtype."""
+    if isinstance(base, Tracer) and not base.is_scalar:
+        exact = (type(exponent), exponent) if type(exponent) in (int, float) else None
+        if exact == (int, 2) or (exact in ((int, -1), (float, 0.5)) and base.dtype in FLOAT_DTYPES):
+            return call(base.recording, _SHORT_CUTS[exponent], [base])
+    return power(base, exponent)
+
+
+@implements(np.divmod)
+def divide_with_remainder(a: Any, b: Any) -> tuple[Tracer, Tracer]:
+    return call(current(), np.floor_divide, [a, b]), call(current(), np.remainder, [a, b])
+
+
+@implements(np.modf)
+def fraction_and_whole(x: Any) -> tuple[Any, Any]:
+    x = x.astype(np.modf.resolve_dtypes((x.dtype, None, None))[0])
+    whole = np.trunc(x)
+    return np.copysign(np.where(np.isinf(x), 0, x - whole), x), whole

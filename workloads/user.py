@@ -1,0 +1,113 @@
+"""`td.workload`: a user's own operation, run alone or called in a pipeline."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from ..errors import ValidationError
+from ..memory.info import Tensor, TensorInfo
+from .custom import Custom, Definition, Kernel, Result, ScalarArgument, TensorArgument
+from .dataflow import Constant, Node, apply
+from .hints import Hints
+from .pipeline import Pipeline
+from .recorder import Tracer
+from .recorder.recording import active
+from .recorder.structure import replace_leaves
+from .recorder.tracer import fresh_array, node_of
+
+
+class UserWorkload(Pipeline[..., Any]):
+    """Called on ordinary arrays, it runs `cpu`."""
+
+    def __init__(self, definition: Definition) -> None:
+        self.definition = definition
+        self.name, self.function = definition.name, self.__call__
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if kwargs:
+            raise ValidationError(f"{self.name} takes arguments by position, not {list(kwargs)}")
+        recording = active.get()
+        scalars: list[Any] = [] if recording is None else recording.scalars
+        tensors: list[Any] = []
+        arguments: list[TensorArgument | ScalarArgument] = []
+        for value in args:
+            if isinstance(value, Tracer | np.ndarray | Constant | Tensor):
+                arguments.append(TensorArgument(len(tensors)))
+                tensors.append(self._as_array(value) if recording is None else node_of(value))
+            else:
+                arguments.append(ScalarArgument(len(scalars)))
+                scalars.append(replace_leaves(value, self._require_no_tracer))
+        infos = tuple(
+            t.info if isinstance(t, Node) else TensorInfo(t.shape, t.dtype) for t in tensors
+        )
+        outputs, alone = self._infer(Custom(self.definition, tuple(arguments), infos, ()), scalars)
+        use = Custom(self.definition, tuple(arguments), infos, outputs)
+        if recording is None:
+            results = use.evaluate(scalars, *tensors)
+        else:
+            for info in outputs:
+                recording.require_dtype(info.dtype)
+            node = apply(use, *tensors)
+            results = [fresh_array(apply(Result(*each), node)) for each in enumerate(outputs)]
+        return results[0] if alone else tuple(results)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return UserWorkload, (self.definition,)
+
+    def __repr__(self) -> str:
+        return f"<workload {self.name}>"
+
+    def _as_array(self, value: Any) -> Any:
+        if isinstance(value, Tensor):
+            raise ValidationError(f"only a scheduler can run {self.name} on handles or jobs")
+        array = value.array if isinstance(value, Constant) else np.asarray(value)
+        return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
+
+    def _require_no_tracer(self, value: Any) -> Any:
+        if isinstance(value, Tracer):
+            value.recording.refuse(f"it passes arrays to {self.name} inside a container")
+        return value
+
+    def _infer(self, use: Custom, scalars: Sequence[Any]) -> tuple[tuple[TensorInfo, ...], bool]:
+        """The outputs, and whether `infer` gave one by itself."""
+        answer: Any = self.definition.infer(*use.arrange(use.input_infos, scalars))
+        outputs: tuple[Any, ...] = tuple(answer) if type(answer) in (tuple, list) else (answer,)
+        if not outputs or not all(isinstance(info, TensorInfo) for info in outputs):
+            raise ValidationError(
+                f"{self.name}: infer must return a td.TensorInfo or a tuple of them, not {answer!r}"
+            )
+        if self.definition.hints is not None:
+            self.definition.hints.axes(outputs[0].ndim)
+        if self.definition.opencl is not None:
+            self.definition.opencl.sizes(use.arrange(use.input_infos, scalars), outputs[0])
+        return outputs, isinstance(answer, TensorInfo)
+
+
+def workload(
+    *,
+    infer: Callable[..., TensorInfo | Sequence[TensorInfo]],
+    cpu: Callable[..., object] | None = None,
+    opencl: Kernel | None = None,
+    hints: Hints | None = None,
+    name: str | None = None,
+) -> UserWorkload:
+    """Defines an operation of your own. One of `cpu` and `opencl` is enough.
+
+    `infer` maps the arguments, with a `TensorInfo` for each array, to the outputs' `TensorInfo`.
+    `cpu(*arguments, *outputs)` fills the outputs, and `opencl` takes the same in the same order.
+    `hints` lets the CPU pool split the work into windows.
+    """
+    for option, value, kind, wanted in (
+        ("cpu", cpu, Callable, "a function"),
+        ("opencl", opencl, Kernel, "a td.Kernel(source, name)"),
+        ("hints", hints, Hints, "a td.Hints"),
+    ):
+        if value is not None and not isinstance(value, kind):  # pyright: ignore
+            raise ValidationError(f"{option} must be {wanted}, not {value!r}")
+    if not callable(infer):
+        raise ValidationError(f"infer must be a function, not {infer!r}")
+    if cpu is None and opencl is None:
+        raise ValidationError("a workload needs an implementation: give cpu=, opencl= or both")
+    name = name or (opencl.name if opencl else getattr(cpu, "__name__", "workload"))
+    return UserWorkload(Definition(str(name), infer, cpu, opencl, hints))
