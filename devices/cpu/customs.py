@@ -4,6 +4,8 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
 from ...errors import UnsupportedError
 from ...memory.info import Array, Shape
 from ...workloads.custom import Custom
@@ -45,11 +47,11 @@ class CustomRoutine:
             parts = [self._part(array, window) for array in outputs]
             for part, own in zip(parts, is_own, strict=True):
                 if own:
-                    part[...] = 0
+                    part[...] = np.zeros((), part.dtype)
             self._function(*self._custom.arrange(arguments, scalars), *parts)
 
         def zero(number: int) -> None:
-            shared[number][...] = 0
+            shared[number][...] = np.zeros((), shared[number].dtype)
 
         work = Stage(math.prod(self._counts.values()), run)
         return [Stage(len(shared), zero), work] if shared else [work]

@@ -13,17 +13,44 @@ from .views import Flat
 
 Function: TypeAlias = Callable[..., Any]
 
+_CACHE_LINE = 64
+#: How many rows are transposed at a time.
+_STRIP = 256
+
 
 def copy(source: Array, *, out: Array) -> None:
-    """`np.copyto`, which always loops in the order of `out`, kept out of very short loops."""
-    if out.ndim > 1 and out.shape[-1] >= SHORT and abs(out.strides[-1]) > out.itemsize:
-        for axis, length in enumerate(out.shape[:-1]):
-            if 1 < length < SHORT and abs(out.strides[axis]) < abs(out.strides[-1]):
-                planes = np.broadcast_to(source, out.shape).swapaxes(0, axis)
-                for plane, target in zip(planes, out.swapaxes(0, axis), strict=True):
-                    copy(plane, out=target)
-                return
-    out[...] = source
+    """`np.copyto`, which loops in the order of `out`, kept from short loops and cache conflicts."""
+    if out.ndim < 2 or source.shape != out.shape or out.size < _STRIP * SHORT:
+        out[...] = source
+        return
+    inner, theirs = _fastest_axis(out), _fastest_axis(source)
+    if inner != theirs and out.shape[inner] < SHORT:
+        for plane, target in zip(source.swapaxes(0, inner), out.swapaxes(0, inner), strict=True):
+            copy(plane, out=target)
+    elif inner != theirs and source.shape[theirs] >= SHORT:
+        order = sorted(range(out.ndim), key=lambda axis: (axis != inner, axis == theirs))
+        _transpose(source.transpose(order), out.transpose(order))
+    else:
+        out[...] = source
+
+
+def _fastest_axis(array: Array) -> int:
+    long = [axis for axis, length in enumerate(array.shape) if length > 1]
+    return min(long, key=lambda axis: abs(array.strides[axis]))
+
+
+def _transpose(source: Array, out: Array) -> None:
+    """Copies to an array whose first axis is its fastest, by way of padded rows.
+
+    Rows that are a power of two apart share a few cache sets, so a column of them doesn't stay.
+    """
+    height, width = min(_STRIP, len(source)), source[0].size
+    padded = np.empty((height, width + _CACHE_LINE // source.itemsize), source.dtype)
+    rows = padded[:, :width].reshape(height, *source.shape[1:])
+    for start in range(0, len(source), height):
+        strip = source[start : start + height]
+        rows[: len(strip)] = strip
+        out[start : start + height] = rows[: len(strip)]
 
 
 def gather(source: Flat, positions: Array, *, out: Array) -> None:

@@ -14,6 +14,7 @@ from ...workloads.fused import Access, Compute, Fold, Fused, Load, Parameter, Po
 from ...workloads.rewriting import pick
 from . import instructions, shortcuts
 from .instructions import Function
+from .tiling import SHORT
 
 #: The registers with a window's slices, its shape, and the function that fills a provided input.
 WINDOW, SHAPE, PROVIDER = range(3)
@@ -90,8 +91,11 @@ class Listing:
             elif isinstance(value, Load) and self._is_plain(value):
                 view = self._view(value.access)
                 register = view.register
-                # NumPy has vector loops only for contiguous data. A cast is a copy already.
-                if not _is_contiguous(view) and uses[number] > (number in casts):
+                # NumPy has vector loops only for contiguous data. A cast is a copy already, though
+                # one that transposes badly.
+                if not _is_contiguous(view) and uses[number] > (
+                    number in casts and abs(view.strides[-1]) < SHORT
+                ):
                     register = self._emit(instructions.copy, [register], value.dtype, mask)
             else:
                 function, sources = self._function(value, mask, registers)

@@ -19,7 +19,7 @@ from .views import Flat
 #: About two milliseconds.
 WINDOW_WORK = 120_000_000
 #: Less than this is not worth waking another thread for.
-LEAST_WORK = 2_000_000
+LEAST_WORK = 4_000_000
 #: BLAS first copies each element of the operands into a packed panel.
 _PACKING = 12
 #: An addition in NumPy, and a multiply-add of integers, for which there is no BLAS.
@@ -90,9 +90,7 @@ def _tile(product: Product, bytes_per_point: int, threads: int) -> Grid:
         batch = [dimension for dimension, length in enumerate(block[:-2]) if length > 1]
         dimension = batch[0] if batch else len(shape) - (2 if block[-2] >= block[-1] else 1)
         windows = math.prod(counts)
-        too_large = (
-            work(block) > WINDOW_WORK or math.prod(block) * bytes_per_point > 2 * WINDOW_BYTES
-        )
+        too_large = work(block) > WINDOW_WORK or math.prod(block) * bytes_per_point > WINDOW_BYTES
         may_shrink = batch or block[dimension] > least_side or work(block) > 8 * WINDOW_WORK
         idle_threads = windows < threads and work(block) >= 2 * LEAST_WORK
         if block[dimension] == 1 or not (idle_threads or (too_large and may_shrink)):

@@ -15,6 +15,8 @@ from ..stage import Stage
 WINDOW_POINTS = 1 << 19
 #: From this width on, adding row to row beats `np.cumsum`, which goes down one column at a time.
 WIDE = 256
+#: NumPy keeps the GIL while it sums up to this many lines, unless it is given one that is longer.
+_FEW_LINES = 500
 
 
 class ScanRoutine:
@@ -52,9 +54,14 @@ def _accumulate(terms: Array, sums: Array, start: int, stop: int) -> None:
             sums[:, 0] = terms[:, 0]
         for row in range(max(start, 1), stop):
             np.add(sums[:, row - 1], terms[:, row], out=sums[:, row])
-    elif start == 0:
-        np.add.accumulate(terms[:, :stop], 1, sums.dtype, sums[:, :stop])
+        return
+    run, target = terms[:, start:stop], sums[:, start:stop]
+    if start:
+        run = run.copy()
+        run[:, 0] += sums[:, start - 1]
+    outer, length, inner = run.shape
+    if outer * inner > _FEW_LINES or length <= _FEW_LINES:
+        np.add.accumulate(run, 1, sums.dtype, target)
     else:
-        carried = terms[:, start:stop].copy()
-        carried[:, 0] += sums[:, start - 1]
-        np.add.accumulate(carried, 1, sums.dtype, sums[:, start:stop])
+        for row, column in np.ndindex(outer, inner):
+            np.add.accumulate(run[row, :, column], 0, sums.dtype, target[row, :, column])

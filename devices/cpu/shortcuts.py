@@ -9,6 +9,7 @@ from ...memory.info import Array, DType, Shape
 from ...workloads.elementwise import CAST, SATURATE, WHERE, Operation
 from .arena import Arena, aligned
 from .instructions import Function
+from .tiling import FEW_THREADS
 
 _HALF, _SINGLE = np.dtype(np.float16), np.dtype(np.float32)
 _BITS16, _BITS32 = np.dtype(np.uint16), np.dtype(np.uint32)
@@ -24,8 +25,6 @@ _ARITHMETIC = (np.add, np.subtract, np.multiply, np.square)
 
 #: Below this, the extra calls cost more than they save.
 LEAST_POINTS = 8192
-#: With more threads, a dozen short calls wait longer for the GIL than one slow call takes.
-_MOST_THREADS = 4
 
 # Apart from the window's own temporaries, and from each other, as one may call the other.
 _bits, _singles = Arena(), Arena()
@@ -40,7 +39,8 @@ def shortcut(
         return _select
     if operation in (CAST, SATURATE) and (operands[0], dtype) == (_HALF, _SINGLE):
         return _widen
-    if threads > _MOST_THREADS or dtype != _HALF:
+    # Among many threads, a dozen short calls wait longer for the GIL than one slow call takes.
+    if threads > FEW_THREADS or dtype != _HALF:
         return None
     if operation in (CAST, SATURATE):
         # Small integers are exact in float32, so there is still only one rounding.

@@ -3,17 +3,22 @@
 import math
 
 from ...memory.info import Strides
-from ...workloads.fused import Fused, touched
+from ...workloads.fused import Fused, Load, Value, operands_of, touched
 from ...workloads.grid import Grid
+from ...workloads.primitives import HALF_DTYPES
 from ...workloads.rewriting import by_stride
 
-#: Around this much is live in a window: small enough for a core's cache, and large enough that
+#: Around this much is live in a window: small enough to stay in cache, and large enough that
 #: each NumPy call outlasts the hand-over of the GIL.
-WINDOW_BYTES = 3 << 19
+WINDOW_BYTES = 4 << 20
 #: In additions: about two milliseconds of NumPy.
 WINDOW_WORK = 12_000_000
 #: Less than this is not worth waking another thread for.
-LEAST_WORK = 400_000
+LEAST_WORK = 800_000
+#: What a gather or a 16-bit float costs on top, as NumPy takes them one element at a time.
+_SLOW_WORK = 12
+#: With more threads than this, the GIL is scarcer than cache or arithmetic.
+FEW_THREADS = 4
 
 #: An inner loop shorter than this costs NumPy more to enter than to run.
 SHORT = 24
@@ -36,9 +41,9 @@ def loop_order(kernel: Fused) -> list[int]:
 
 def tile(kernel: Fused, bytes_per_point: int, threads: int) -> Grid:
     shape, size = kernel.shape, math.prod(kernel.shape)
-    work = kernel.arithmetic + kernel.traffic // 2
-    # With many threads the GIL is scarcer than cache.
-    room = WINDOW_BYTES * (1 if threads <= 4 else 3)
+    slow = sum(map(_is_slow, kernel.values))
+    work = kernel.arithmetic + kernel.traffic // 2 + slow * size * _SLOW_WORK
+    room = WINDOW_BYTES * (1 if threads <= FEW_THREADS else 2)
     windows = max(
         -(-size * bytes_per_point // room),
         -(-work // WINDOW_WORK),
@@ -69,6 +74,10 @@ def tile(kernel: Fused, bytes_per_point: int, threads: int) -> Grid:
     for dimension in reversed(order):
         grow(dimension, shape[dimension])
     return Grid(shape, block)
+
+
+def _is_slow(value: Value) -> bool:
+    return bool(operands_of(value)) and (isinstance(value, Load) or value.dtype in HALF_DTYPES)
 
 
 def _large_layouts(kernel: Fused) -> list[Strides]:

@@ -21,7 +21,7 @@ class Flat:
         low, high = reach(array.shape, array.strides, size)
         lowest = array[tuple(slice(None, None, -1 if each < 0 else 1) for each in array.strides)]
         # `as_strided` loses dtypes that NumPy doesn't define, so it is given plain bits.
-        bits = as_strided(lowest.view(f"u{size}"), ((high - low) // size,), (size,))
+        bits = as_strided(lowest.view(f"V{size}"), ((high - low) // size,), (size,))
         self.elements, self.origin = bits.view(array.dtype), -low // size
 
     def view(self, shape: Shape, offset: int, strides: Strides) -> Array:
