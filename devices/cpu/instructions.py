@@ -15,19 +15,22 @@ Function: TypeAlias = Callable[..., Any]
 
 _CACHE_LINE = 64
 #: How many rows are transposed at a time.
-_STRIP = 256
+STRIP = 256
+#: Even contiguous rows are best copied column by column when they are shorter than this.
+_TINY = 5
 
 
 def copy(source: Array, *, out: Array) -> None:
     """`np.copyto`, which loops in the order of `out`, kept from short loops and cache conflicts."""
-    if out.ndim < 2 or source.shape != out.shape or out.size < _STRIP * SHORT:
+    if out.ndim < 2 or out.size < STRIP * SHORT or source.size == 1:
         out[...] = source
         return
     inner, theirs = _fastest_axis(out), _fastest_axis(source)
-    if inner != theirs and out.shape[inner] < SHORT:
-        for plane, target in zip(source.swapaxes(0, inner), out.swapaxes(0, inner), strict=True):
+    if out.shape[inner] < (_TINY if inner == theirs else SHORT):
+        planes = np.broadcast_to(source, out.shape).swapaxes(0, inner)
+        for plane, target in zip(planes, out.swapaxes(0, inner), strict=True):
             copy(plane, out=target)
-    elif inner != theirs and source.shape[theirs] >= SHORT:
+    elif inner != theirs and source.shape == out.shape and source.shape[theirs] >= SHORT:
         order = sorted(range(out.ndim), key=lambda axis: (axis != inner, axis == theirs))
         _transpose(source.transpose(order), out.transpose(order))
     else:
@@ -35,8 +38,8 @@ def copy(source: Array, *, out: Array) -> None:
 
 
 def _fastest_axis(array: Array) -> int:
-    long = [axis for axis, length in enumerate(array.shape) if length > 1]
-    return min(long, key=lambda axis: abs(array.strides[axis]))
+    moving = [axis for axis, length in enumerate(array.shape) if length > 1 and array.strides[axis]]
+    return min(moving, key=lambda axis: abs(array.strides[axis]), default=0)
 
 
 def _transpose(source: Array, out: Array) -> None:
@@ -44,7 +47,7 @@ def _transpose(source: Array, out: Array) -> None:
 
     Rows that are a power of two apart share a few cache sets, so a column of them doesn't stay.
     """
-    height, width = min(_STRIP, len(source)), source[0].size
+    height, width = min(STRIP, len(source)), source[0].size
     padded = np.empty((height, width + _CACHE_LINE // source.itemsize), source.dtype)
     rows = padded[:, :width].reshape(height, *source.shape[1:])
     for start in range(0, len(source), height):

@@ -10,12 +10,13 @@ from support.dataflows import (
     cast,
     check_case,
     elementwise,
+    laid_out,
     random_case,
     run_case,
     run_step,
     seeded,
 )
-from treadle.devices.cpu import products, scans, shortcuts, tiling
+from treadle.devices.cpu import instructions, products, scans, shortcuts, tiling
 from treadle.devices.cpu.windows import prepare
 from treadle.errors import UnsupportedError
 from treadle.memory.info import BFLOAT16, TensorInfo
@@ -59,6 +60,17 @@ def test_tiny_windows_compute_what_numpy_does(rng):
         mock.patch.multiple(shortcuts, LEAST_POINTS=1),
     ):
         check_case(random_case(rng, most=8), rng)
+
+
+@seeded(300)
+def test_copies_between_any_layouts(rng):
+    shape = rng.choices([1, 2, 3, 7, 25, 70], k=rng.randint(2, 3))
+    lengths = [rng.choice([1, length, length, length]) for length in shape]
+    source = laid_out(rng, np.arange(np.prod(lengths)).reshape(lengths))
+    out = laid_out(rng, np.full(shape, -1))
+    with mock.patch.multiple(instructions, STRIP=16):
+        instructions.copy(source, out=out)
+    assert (out == source).all()
 
 
 def test_narrowing_rounds_every_tie_and_its_neighbours_as_numpy_does():
