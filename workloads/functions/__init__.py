@@ -1,4 +1,4 @@
-"""What NumPy lacks. Each function is written once, and works on ordinary arrays and in pipelines."""
+"""What NumPy lacks. Each function is written once, for ordinary arrays and pipelines alike."""
 
 from .activations import (
     elu,

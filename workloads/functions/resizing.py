@@ -34,7 +34,7 @@ def resize(
     mode: Literal["bilinear", "nearest"] = "bilinear",
     axes: tuple[int, int] = (-2, -1),
 ) -> Array:
-    """Resamples two axes to `size`, keeping the dtype. For `(height, width, 3)`, give `axes=(0, 1)`.
+    """Resamples two axes to `size`, keeping the dtype. For `(height, width, 3)`, use `axes=(0, 1)`.
 
     Pixel centres are at half-integers, edges are repeated, and there is no antialiasing: this is
     PyTorch's `align_corners=False`, and its `nearest-exact`. Integers are rounded, ties to even.

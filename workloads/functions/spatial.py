@@ -1,4 +1,4 @@
-"""Convolution and pooling over the last two axes, as sliding views that are multiplied or folded."""
+"""Convolution and pooling over the last two axes, by multiplying or folding sliding views."""
 
 import math
 from typing import Any, TypeAlias
@@ -53,7 +53,7 @@ def conv2d(
     dilation: Pair = 1,
     groups: int = 1,
 ) -> Array:
-    """Cross-correlates `(batch, channels, height, width)` with zero padding, as PyTorch and ONNX do.
+    """Cross-correlates `(batch, channels, height, width)` with zero padding, as PyTorch does.
 
     `weight` is `(filters, channels // groups, height, width)`, and `bias` is `(filters,)`.
     """
