@@ -1,1 +1,119 @@
 """Treadle runs array work from async Python on every CPU core and OpenCL device at once."""
+
+from .devices.cpu.options import Cpu, SchedulerType
+from .devices.device import Device
+from .devices.opencl.options import OpenCL
+from .errors import (
+    Busy,
+    ClosedError,
+    DeviceError,
+    JobCancelled,
+    MemoryExportError,
+    MemoryImportError,
+    OutOfMemoryError,
+    TreadleError,
+    UnsupportedError,
+    ValidationError,
+)
+from .memory.export import ExportedDescriptor
+from .memory.handle import ITensorHandle
+from .memory.info import TensorInfo
+from .memory.manager import WorkingMemoryManager
+from .memory.source import MemorySource
+from .meter import Event
+from .priority import Priority
+from .scheduler.api import Scheduler, Stats, open_scheduler
+from .scheduler.blocking import BlockingHandle, BlockingJob, BlockingScheduler
+from .scheduler.job import Job
+from .scheduler.profile import Profile
+from .scheduler.streams import Outcome
+from .workloads.custom import Kernel
+from .workloads.functions import (
+    avg_pool2d,
+    cast,
+    conv2d,
+    dequantize,
+    elu,
+    erf,
+    gelu,
+    hard_sigmoid,
+    hard_swish,
+    layer_norm,
+    leaky_relu,
+    log_softmax,
+    max_pool2d,
+    quantize,
+    relu,
+    resize,
+    rms_norm,
+    sigmoid,
+    silu,
+    softmax,
+    softplus,
+)
+from .workloads.graph import Graph, trace
+from .workloads.hints import Hints, Strategy
+from .workloads.pipeline import Pipeline, pipeline
+from .workloads.user import workload
+
+__all__ = [
+    "BlockingHandle",
+    "BlockingJob",
+    "BlockingScheduler",
+    "Busy",
+    "ClosedError",
+    "Cpu",
+    "Device",
+    "DeviceError",
+    "Event",
+    "ExportedDescriptor",
+    "Graph",
+    "Hints",
+    "ITensorHandle",
+    "Job",
+    "JobCancelled",
+    "Kernel",
+    "MemoryExportError",
+    "MemoryImportError",
+    "MemorySource",
+    "OpenCL",
+    "OutOfMemoryError",
+    "Outcome",
+    "Pipeline",
+    "Priority",
+    "Profile",
+    "Scheduler",
+    "SchedulerType",
+    "Stats",
+    "Strategy",
+    "TensorInfo",
+    "TreadleError",
+    "UnsupportedError",
+    "ValidationError",
+    "WorkingMemoryManager",
+    "avg_pool2d",
+    "cast",
+    "conv2d",
+    "dequantize",
+    "elu",
+    "erf",
+    "gelu",
+    "hard_sigmoid",
+    "hard_swish",
+    "layer_norm",
+    "leaky_relu",
+    "log_softmax",
+    "max_pool2d",
+    "open_scheduler",
+    "pipeline",
+    "quantize",
+    "relu",
+    "resize",
+    "rms_norm",
+    "sigmoid",
+    "silu",
+    "softmax",
+    "softplus",
+    "trace",
+    "workload",
+]

@@ -1,0 +1,23 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: run test lint
+
+# Installs an extra into the virtual environment, again whenever the dependencies change.
+.PRECIOUS: .venv/.has-%
+.venv/.has-%: pyproject.toml
+	test -x $(BIN)/python || $(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet --editable '.[$*]'
+	touch $@
+
+run: .venv/.has-examples
+	$(BIN)/python examples/photos.py $(PHOTOS)
+
+test: .venv/.has-test
+	$(BIN)/pytest
+
+lint: .venv/.has-lint .venv/.has-test
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/pyright
+	$(BIN)/lint-imports

@@ -1,0 +1,26 @@
+"""List the devices that were found, and why any was left out."""
+
+import argparse
+import contextlib
+
+from ..devices.roster import open_devices
+from ..memory.source import MemorySource
+from ..memory.system import MemorySystem
+from ..scheduler.frontends.on_threads import ThreadFrontend
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = "Each OpenCL device is tried afresh, so run this after mending a driver."
+
+
+def main(options: argparse.Namespace) -> int:
+    with contextlib.closing(MemorySystem(ThreadFrontend(), None)) as system:
+        roster = open_devices(None, system, retry_failed=True)
+        for device in roster.devices:
+            with contextlib.closing(device):
+                sources = ", ".join(each.name or "" for each in MemorySource(device.import_flags))
+                print(f"{device.name:<10}{device.description}")
+                print(f"{'':<10}uses in place: {sources}")
+    for description, reason in roster.left_out:
+        print(f"{'left out':<10}{description}\n{'':<10}{reason}")
+    return 0

@@ -1,0 +1,176 @@
+"""The one thing that Treadle waits on, and the driver for coroutines that wait on nothing else."""
+
+import functools
+import itertools
+import threading
+from collections.abc import Callable, Coroutine, Generator, Hashable, Sequence
+from typing import Any, Generic, Protocol, TypeVar
+
+T = TypeVar("T")
+
+# Guards every completion's callbacks. It is held for a few bytecodes, so one lock serves all.
+_lock = threading.Lock()
+
+
+class Completion(Generic[T]):
+    """An outcome that arrives once, on any thread. Callbacks run on the thread that brings it."""
+
+    __slots__ = ("_callbacks", "done", "error", "value")
+
+    value: T
+
+    def __init__(self) -> None:
+        self.done = False
+        self.error: BaseException | None = None
+        self._callbacks: list[Callable[[], object]] = []
+
+    def finish(self, value: Any = None, error: BaseException | None = None) -> bool:
+        """Sets the outcome. Returns false, and changes nothing, if there is one already."""
+        with _lock:
+            if self.done:
+                return False
+            self.value = value
+            self.error = error
+            self.done = True
+        callbacks = self._callbacks
+        for callback in callbacks:
+            callback()
+        callbacks.clear()
+        return True
+
+    def on_done(self, callback: Callable[[], object]) -> None:
+        """Calls back once there is an outcome: at once, if there is one already."""
+        with _lock:
+            if not self.done:
+                self._callbacks.append(callback)
+                return
+        callback()
+
+    def forget(self, callback: Callable[[], object]) -> None:
+        """Withdraws a callback, so that waits which time out don't pile up."""
+        with _lock:
+            if not self.done:
+                self._callbacks.remove(callback)
+
+    def forward_to(self, other: "Completion[T]") -> None:
+        self.on_done(lambda: other.finish(self.value, self.error))
+
+    def unwrap(self) -> T:
+        if self.error is not None:
+            raise self.error
+        return self.value
+
+    def block(self) -> T:
+        """Waits on the calling thread."""
+        arrived = threading.Event()
+        self.on_done(arrived.set)
+        arrived.wait()
+        return self.unwrap()
+
+    def __await__(self) -> Generator["Completion[T]", None, T]:
+        """For coroutines run by `spawn`. An event loop's tasks wait through their front end."""
+        if not self.done:
+            yield self
+        return self.unwrap()
+
+
+def finished(value: T) -> Completion[T]:
+    completion = Completion[T]()
+    completion.finish(value)
+    return completion
+
+
+def all_of(completions: Sequence[Completion[Any]]) -> Completion[None]:
+    """Done when they all are, however they end."""
+    joined = Completion[None]()
+    arrivals = itertools.count()  # its `next` is atomic
+
+    def arrive() -> None:
+        if next(arrivals) == len(completions):
+            joined.finish()
+
+    for completion in completions:
+        completion.on_done(arrive)
+    arrive()
+    return joined
+
+
+class Bell:
+    """News for one waiter, who takes `next()` first, then looks, and waits if there is nothing."""
+
+    __slots__ = ("_next",)
+
+    def __init__(self) -> None:
+        self._next = Completion[None]()
+
+    def next(self) -> Completion[None]:
+        if self._next.done:
+            self._next = Completion[None]()
+        return self._next
+
+    def ring(self) -> None:
+        self._next.finish()
+
+
+class Waiter(Protocol):
+    """How the caller's kind of task waits: all that trio, asyncio and threads do differently."""
+
+    async def wait(
+        self, completion: Completion[Any], cancel: Callable[[], object] | None = None
+    ) -> None:
+        """Returns once the completion is done, at once if it is already.
+
+        Without `cancel`, cancelling the task ends the wait. With it, `cancel` is called, the wait
+        goes on through any number of cancellations and interrupts, and only then is one raised.
+        """
+
+    def current_task(self) -> Hashable: ...
+
+
+def carry_on() -> None:
+    """The `cancel` of a wait for something that can't be hurried."""
+
+
+def spawn(coroutine: Coroutine[Any, Any, T]) -> Completion[T]:
+    """Runs a coroutine that awaits only completions, each step on the thread that ended its wait."""
+    outcome: Completion[T] = Completion()
+    _resume(coroutine, outcome)
+    return outcome
+
+
+def _resume(coroutine: Coroutine[Any, Any, T], outcome: Completion[T]) -> None:
+    value = error = None
+    try:
+        awaited: Completion[Any] = coroutine.send(None)
+    except StopIteration as stop:
+        value = stop.value
+    except BaseException as raised:
+        error = raised
+    else:
+        awaited.on_done(functools.partial(_resume, coroutine, outcome))
+        return
+    outcome.finish(value, error)
+
+
+class _Worklist(threading.local):
+    calls: list[Callable[[], object]] | None = None
+
+
+_worklist = _Worklist()
+
+
+def call_flat(calls: list[Callable[[], object]]) -> None:
+    """Makes these calls, after any that this thread is making this way already.
+
+    One job's end starts or fails the next. This keeps a chain of any length off the stack.
+    """
+    if (running := _worklist.calls) is not None:
+        running.extend(reversed(calls))
+        return
+    calls.reverse()
+    _worklist.calls = calls
+    try:
+        while calls:
+            calls.pop()()
+    finally:
+        _worklist.calls = None

@@ -1,0 +1,149 @@
+"""The CPU pool."""
+
+import contextvars
+import functools
+import os
+from collections.abc import Callable, Generator, Iterable
+from typing import Any, TypeVar
+
+import attrs
+import numpy as np
+
+from ...completion import Completion, finished
+from ...memory.source import HOST_SOURCES
+from ...memory.space import Errand
+from ...memory.system import MemorySystem
+from ...meter import now
+from ...workers import Workers
+from ...workloads.custom import Custom
+from ...workloads.product import Product
+from ...workloads.program import Launchable
+from ..batch import Batch
+from ..copying import copy_on_host
+from ..device import Command, Copy, Device, Run, Speed, describe
+from ..stage import Stage
+from .library_threads import LibraryThreads
+from .options import Cpu, SchedulerType
+from .windows import Routine, prepare
+
+T = TypeVar("T")
+
+#: The `hardware` of every device that computes on the host's cores.
+HOST_CORES = "host cores"
+
+# NumPy keeps its error state in a context variable.
+_without_warnings = contextvars.Context()
+_without_warnings.run(np.seterr, all="ignore")
+
+# How much faster BLAS adds than NumPy's elementwise loops.
+_BLAS_ADVANTAGE = 20
+
+
+def quietly(function: Callable[..., T], *args: Any) -> T:
+    """Calls without floating-point warnings, which other devices couldn't give either."""
+    return _without_warnings.copy().run(function, *args)
+
+
+@attrs.frozen(eq=False)
+class _Windowed:
+    workload: Launchable
+    routine: Routine
+    is_built = True
+
+    @property
+    def scratch_bytes(self) -> int:
+        return self.routine.scratch_bytes
+
+    def build(self) -> Completion[None]:
+        return _BUILT
+
+
+_BUILT = finished(None)
+
+
+class CpuPool(Device):
+    hardware = HOST_CORES
+    import_flags = export_flags = HOST_SOURCES
+
+    def __init__(self, name: str, options: Cpu, system: MemorySystem) -> None:
+        self.name = name
+        threads = options.worker_count
+        self.description = f"{options.type}, {threads} worker{'s' * (threads > 1)}"
+        self.space = system.host
+        self.pieces_in_flight = 2
+        #: Whether work that is cheaper than a hand-off may run on the caller's thread instead.
+        self.allows_inline = options.type in (SchedulerType.THREADS, SchedulerType.OPENMP)
+        self.workers = Workers(name, threads, self._enter_worker)
+        cores = min(threads, options.cores)
+        self.speed = Speed(60e-6, 15e-6, 15e9 * cores**0.5, 3e9 * cores**0.8, 8e9 * cores**0.5)
+        self._options = options
+        self._meter = system.meter
+        self._libraries = LibraryThreads(options.library_threads)
+        self._compile = functools.lru_cache(1024)(
+            lambda workload: _Windowed(workload, prepare(workload, threads))  # pyright: ignore
+        )
+
+    def refusal(self, workload: Launchable) -> str | None:
+        if isinstance(workload, Custom) and workload.definition.cpu is None:
+            return "it has no cpu= implementation"
+        return None
+
+    def estimate(self, workload: Launchable) -> float:
+        if isinstance(workload, Product) and workload.dtype.kind == "f":
+            return super().estimate(workload) / _BLAS_ADVANTAGE + self.speed.command
+        return super().estimate(workload)
+
+    def compile(self, workload: Launchable) -> _Windowed:
+        return self._compile(workload)
+
+    def launch(self, commands: Callable[[], Iterable[Command]], errand: Errand) -> Completion[None]:
+        return Batch(self.workers, self._stages(commands), errand).completion
+
+    def call(self, errand: Errand, function: Callable[..., T], *args: Any) -> Completion[T]:
+        """Calls a function of ours on a worker, unless the errand is cancelled first."""
+        outcome, values = Completion[T](), list[T]()
+
+        def stages() -> Generator[Stage]:
+            yield Stage(1, lambda _: values.append(function(*args)))
+
+        batch = Batch(self.workers, stages(), errand).completion
+        batch.on_done(lambda: outcome.finish(values.pop() if values else None, batch.error))
+        return outcome
+
+    def execute(self, function: Callable[..., T], *args: Any) -> T:
+        """Calls a function for one of the workers: on that worker, or on the user's executor."""
+        executor = self._options.executor
+        return function(*args) if executor is None else executor.submit(function, *args).result()
+
+    def close(self) -> None:
+        self.workers.close()
+        self._libraries.restore()
+
+    def _enter_worker(self) -> None:
+        if self._options.affinity:
+            os.sched_setaffinity(0, self._options.affinity)
+        self._libraries.enter_worker()
+
+    def _stages(self, commands: Callable[[], Iterable[Command]]) -> Generator[Stage]:
+        for command in commands():
+            if isinstance(command, Copy):
+                yield copy_on_host(command, self.name, self._meter)
+                continue
+            self._meter.count_launch()
+            stages = command.executable.routine.stages(
+                [view.array(writable=False) for view in command.inputs],
+                [view.array() for view in command.outputs],
+                command.scalars,
+                command.scratch and command.scratch.array(),
+            )
+            for stage in stages:
+                window = functools.partial(self.execute, self._run_window, command, stage)
+                yield Stage(stage.windows, window)
+
+    def _run_window(self, run: Run, stage: Stage, window: int) -> None:
+        start = now()
+        quietly(stage.run, window)
+        if self._meter.listeners:
+            parameters = describe(run) | {"window": f"{window + 1} of {stage.windows}"}
+            name = run.executable.workload.name
+            self._meter.report_since(start, name, self.name, "compute", parameters)

@@ -1,0 +1,123 @@
+"""What the scheduler asks of a device. Nothing above this asks what kind of device it has."""
+
+import abc
+import math
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from typing import Any, NamedTuple, Protocol, TypeAlias
+
+import attrs
+
+from ..completion import Completion
+from ..memory.source import MemorySource
+from ..memory.space import Errand, MemorySpace, View
+from ..workloads.program import Launchable
+
+
+class Executable(Protocol):
+    """A workload, made ready for one device."""
+
+    @property
+    def workload(self) -> Launchable: ...
+
+    @property
+    def scratch_bytes(self) -> int: ...
+
+    @property
+    def is_built(self) -> bool:
+        """Whether `build` would be done at once."""
+        ...
+
+    def build(self) -> Completion[None]:
+        """Starts whatever slow preparation is left. It must be done before a launch."""
+        ...
+
+
+class Run(NamedTuple):
+    executable: Any
+    inputs: Sequence[View]
+    outputs: Sequence[View]
+    scratch: View | None
+    scalars: Sequence[Any]
+
+
+class Copy(NamedTuple):
+    source: View
+    target: View
+    reason: str
+    #: Whether it is part of a stream, which has been cut to size already.
+    is_piece: bool = False
+
+
+Command: TypeAlias = Run | Copy
+
+
+@attrs.frozen
+class Speed:
+    """A first guess, which placement corrects by measuring."""
+
+    #: Seconds to get any work there and hear back, and for each further command.
+    latency: float
+    command: float
+    bytes_per_second: float
+    additions_per_second: float
+    copied_bytes_per_second: float
+
+
+class Device(abc.ABC):
+    name: str
+    description: str
+    #: Where its working memory is.
+    space: MemorySpace
+    #: The sources that it uses in place, and those as which its memory can be given out.
+    import_flags: MemorySource
+    export_flags: MemorySource
+    #: Equal for devices that compete for the same hardware.
+    hardware: Hashable
+    speed: Speed
+    #: How many pieces of a streamed job keep it busy.
+    pieces_in_flight: int
+    #: The most bytes that one operand of a launch may span.
+    largest_operand: float = math.inf
+
+    def __repr__(self) -> str:
+        return f"<{self.name}: {self.description}>"
+
+    def reaches(self, space: MemorySpace) -> bool:
+        """Whether it computes on memory there without a copy."""
+        return space is self.space
+
+    def owns(self, space: MemorySpace) -> bool:
+        """Whether copies to and from that space are this device's to make."""
+        return False
+
+    def estimate(self, workload: Launchable) -> float:
+        speed = self.speed
+        moving = workload.traffic / speed.bytes_per_second
+        return speed.command + moving + workload.arithmetic / speed.additions_per_second
+
+    @abc.abstractmethod
+    def refusal(self, workload: Launchable) -> str | None:
+        """Why it can't run this workload, if it can't."""
+
+    @abc.abstractmethod
+    def compile(self, workload: Launchable) -> Executable:
+        """Takes a moment at most: the slow part is `Executable.build`."""
+
+    @abc.abstractmethod
+    def launch(self, commands: Callable[[], Iterable[Command]], errand: Errand) -> Completion[None]:
+        """Runs commands in order. It asks for them on its own thread, when their time has come.
+
+        When the completion is done, it touches their memory no more, and holds none of it.
+        """
+
+    @abc.abstractmethod
+    def close(self) -> None:
+        """Blocks until its threads have ended."""
+
+
+def describe(run: Run) -> dict[str, str]:
+    """A launch's parameters, for profiles."""
+    return {
+        "inputs": ", ".join(str(view.info) for view in run.inputs),
+        "outputs": ", ".join(str(view.info) for view in run.outputs),
+    }

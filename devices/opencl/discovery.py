@@ -1,0 +1,103 @@
+"""Finds the OpenCL devices, and says why any is left out."""
+
+import functools
+import os
+import re
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from ...errors import ClosedError, DeviceError
+from .driver import cl, driver_errors, is_cpu
+from .unknown_cpu import name_the_processor
+from .verdicts import Verdict, verdict_on
+
+# The process that first used a driver: drivers' threads and state don't survive a fork.
+_first_user = os.getpid()
+
+
+class Found(NamedTuple):
+    device: Any
+    #: Its platform's position, and its own there.
+    position: tuple[int, int]
+
+    @property
+    def label(self) -> str:
+        platform = self.device.platform.name.strip()
+        return f"{self.device.name.strip()} ({platform} {self.device.driver_version})"
+
+    def verdict(self, fresh: bool = False) -> Verdict:
+        return verdict_on(f"{self.label} {self.device.platform.version}", self.position, fresh)
+
+
+def list_devices() -> list[Found]:
+    """Every device, the most promising first."""
+    if os.getpid() != _first_user:
+        raise ClosedError('OpenCL does not survive a fork: use the "spawn" start method')
+    try:
+        platforms = cl.get_platforms()
+    except cl.Error as error:
+        raise DeviceError(f"no OpenCL driver is installed ({error})") from None
+    found = [
+        Found(device, (platform_index, device_index))
+        for platform_index, platform in enumerate(platforms)
+        for device_index, device in enumerate(_devices_of(platform))
+    ]
+    if not found:
+        raise DeviceError("no OpenCL driver has a device")
+    for each in found:
+        name_the_processor(each.device)
+    return sorted(found, key=_promise, reverse=True)
+
+
+def survey(found: list[Found], fresh: bool = False) -> Iterator[tuple[Found, Verdict]]:
+    """Tries each physical device under one driver after another, until one works."""
+    drivers: dict[str, Found] = {}
+    for each in found:
+        hardware = "the CPU" if is_cpu(each.device) else each.device.name
+        other = drivers.get(hardware)
+        if other is not None and other.position[0] != each.position[0]:
+            yield each, Verdict(f"it is the same hardware as {other.label}")
+            continue
+        verdict = each.verdict(fresh)
+        if verdict.fault is None:
+            drivers[hardware] = each
+        yield each, verdict
+
+
+def choose(match: Any) -> tuple[Any, Found, Verdict]:
+    """The context and the device for one `td.OpenCL` entry."""
+    found = list_devices()
+    if isinstance(match, str):
+        matching = [each for each in found if match.casefold() in each.label.casefold()]
+    elif match is None:
+        matching = found
+    else:
+        matching = [each for each in found if each.device in match.devices]
+    faults: list[str] = []
+    for each, verdict in survey(matching):
+        if verdict.fault is None:
+            is_own = not isinstance(match, str | None)
+            return (match if is_own else context_of(each.device)), each, verdict
+        faults.append(f"{each.label}: {verdict.fault}")
+    reason = "; ".join(faults) or "there are only " + ", ".join(each.label for each in found)
+    raise DeviceError(f"no working OpenCL device fits match={match!r}: {reason}")
+
+
+@functools.cache
+def context_of(device: Any) -> Any:
+    """One for the life of the process, as a GPU's takes a good part of a second to make."""
+    with driver_errors(f"opening {device.name}"):
+        return cl.Context([device])
+
+
+def _devices_of(platform: Any) -> list[Any]:
+    try:
+        return platform.get_devices()
+    except cl.Error:
+        return []
+
+
+def _promise(found: Found) -> tuple[bool, int, list[int]]:
+    device = found.device
+    version = [int(number) for number in re.findall(r"\d+", device.driver_version)]
+    return not is_cpu(device), device.max_compute_units, version

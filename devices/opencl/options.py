@@ -1,0 +1,32 @@
+"""How users ask for an OpenCL device. Importing this loads no driver."""
+
+from typing import Any
+
+import attrs
+
+from ...errors import ValidationError
+from ...validation import check_count
+
+
+@attrs.frozen
+class OpenCL:
+    """An OpenCL device, as an entry of `open_scheduler(devices=[...])`.
+
+    `match` is part of a device's name, or your own `pyopencl.Context`; without it, the best device
+    is taken. `queues` is how many kernels may run at once. `unified=False` treats the device as
+    having separate memory, and `unified=True` insists that it uses the host's in place.
+    """
+
+    match: Any = None
+    queues: int | None = None
+    unified: bool | None = None
+
+    def __attrs_post_init__(self) -> None:
+        if not isinstance(self.match, str | None) and not hasattr(self.match, "devices"):
+            raise ValidationError(
+                f"match must be part of a device's name or a pyopencl.Context, not {self.match!r}"
+            )
+        if self.queues is not None:
+            check_count("queues", self.queues)
+        if self.unified not in (None, False, True):
+            raise ValidationError(f"unified must be None, False or True, not {self.unified!r}")

@@ -1,0 +1,104 @@
+"""Builds kernels off the caller's thread, and keeps the recent ones."""
+
+import functools
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from ...completion import Completion
+from ...errors import ClosedError, DeviceError
+from ...meter import Meter, now
+from ...workers import Workers
+from .driver import build_program, cl, driver_errors
+
+_KEPT = 512
+
+
+class BuiltKernel:
+    """A kernel's arguments are shared state, so setting them and enqueueing happen under a lock."""
+
+    def __init__(self, kernel: Any) -> None:
+        self.kernel = kernel
+        self._lock = threading.Lock()
+
+    def enqueue(
+        self,
+        queue: Any,
+        arguments: Sequence[Any],
+        global_size: tuple[int, ...],
+        local_size: tuple[int, ...] | None,
+        wait_for: Sequence[Any] | None = None,
+    ) -> Any:
+        kernel = self.kernel
+        with self._lock:
+            for position, argument in enumerate(arguments):
+                kernel.set_arg(position, argument)
+            return cl.enqueue_nd_range_kernel(
+                queue, kernel, global_size, local_size, None, wait_for
+            )
+
+
+class Programs:
+    def __init__(self, name: str, context: Any, device: Any, meter: Meter) -> None:
+        self._name = name
+        self._context = context
+        self._device = device
+        self._meter = meter
+        self._builder = Workers(f"{name} build", 1)
+        self._is_closed = False
+        self._lock = threading.Lock()  # so that two callers don't start one build twice
+        self._entries = functools.lru_cache(_KEPT)(_empty_entry)
+
+    def kernel(
+        self,
+        source: str,
+        entry: str,
+        options: Sequence[str],
+        label: str,
+        finish: Callable[[BuiltKernel], object] | None = None,
+    ) -> Completion[BuiltKernel]:
+        """The kernel, built at most once. `finish` is the last step of a fresh build."""
+        with self._lock:
+            builds = self._entries(source, entry)
+            if not builds:
+                builds.append(
+                    self._builder.call(self._build, source, entry, options, label, finish)
+                )
+            return builds[0]
+
+    def has(self, source: str, entry: str) -> bool:
+        return any(build.done for build in self._entries(source, entry))
+
+    def close(self) -> None:
+        self._is_closed = True
+        self._builder.close()
+        self._entries.cache_clear()
+
+    def _build(
+        self,
+        source: str,
+        entry: str,
+        options: Sequence[str],
+        label: str,
+        finish: Callable[[BuiltKernel], object] | None,
+    ) -> BuiltKernel:
+        if self._is_closed:
+            raise ClosedError(f"{self._name} closed before {label} was built")
+        start = now()
+        with driver_errors(f"building {label} on {self._name}"):
+            options = [*options, "-cl-kernel-arg-info"]
+            program = build_program(self._context, self._device, source, options)
+            names = program.get_info(cl.program_info.KERNEL_NAMES).split(";")
+            if entry not in names:
+                found = ", ".join(filter(None, names)) or "none"
+                raise DeviceError(f"the source has no kernel named {entry!r}; it has: {found}")
+            built = BuiltKernel(cl.Kernel(program, entry))
+            if finish is not None:
+                finish(built)
+        self._meter.count_build()
+        self._meter.report_since(start, label, self._name, "build", {})
+        return built
+
+
+def _empty_entry(source: str, entry: str) -> list[Completion[BuiltKernel]]:
+    return []

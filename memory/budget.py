@@ -1,0 +1,173 @@
+"""The memory limit: who holds how much, who waits for more, and what is spilled to make room.
+
+A job reserves all that it needs at once, and holds nothing while it waits. What stands in its way
+is either a running job, which will end, or an idle copy on a device, which can be spilled. So a
+reservation that fits the limit is always granted in the end.
+"""
+
+import threading
+import weakref
+from collections import Counter, OrderedDict, deque
+from collections.abc import Callable, Mapping
+from typing import Protocol
+
+from ..completion import Completion, call_flat
+from ..errors import JobCancelled
+from ..priority import ShareQueue
+from .space import Errand, MemorySpace
+
+Needs = Mapping[MemorySpace, int]
+
+
+class Spillable(Protocol):
+    def is_idle(self, space: MemorySpace) -> bool: ...
+
+    def spill(self, space: MemorySpace) -> Completion[None]:
+        """Saves the bytes on the host, then drops the copy in `space` if it is still idle."""
+        ...
+
+
+class Charge:
+    """The bytes of a copy that stays on a device. They are free again once this is collected."""
+
+    __slots__ = ("_budget", "key")
+
+    def __init__(self, budget: "Budget") -> None:
+        self._budget = budget
+        self.key = object()
+
+    def __del__(self) -> None:
+        self._budget.dropped.append(self.key)  # a finalizer must take no lock
+
+
+class Reservation:
+    """One job's working memory. It is the job's once `completion` succeeds."""
+
+    def __init__(self, budget: "Budget", needs: Needs, errand: Errand) -> None:
+        self.completion = Completion[None]()
+        self.needs = Counter(needs)
+        self.errand = errand
+        self.is_waiting = True
+        self._budget = budget
+
+    def stop(self) -> None:
+        self._budget.refuse(self, JobCancelled("the job was cancelled"))
+
+    def promote(self) -> None:
+        self._budget.enqueue(self)
+
+
+class Budget:
+    """Any thread may call; the lock guards all of the state."""
+
+    def __init__(self, limit: int | None) -> None:
+        self.limit = limit
+        self.peak = 0
+        self.dropped = deque[object]()
+        self._lock = threading.Lock()
+        self._used = Counter[MemorySpace]()
+        self._waiting = ShareQueue[Reservation]()
+        self._next: Reservation | None = None
+        self._is_spilling = False
+        # Copies on devices by their charge's key, the least recently used first.
+        self._copies = OrderedDict[object, tuple[weakref.ref[Spillable], MemorySpace, int]]()
+
+    @property
+    def in_use(self) -> int:
+        with self._lock:
+            self._collect()
+            return self._used.total()
+
+    def could_hold(self, needs: Needs) -> bool:
+        if self.limit is not None and sum(needs.values()) > self.limit:
+            return False
+        return all(nbytes <= space.capacity for space, nbytes in needs.items())
+
+    def reserve(self, needs: Needs, errand: Errand) -> Reservation:
+        reservation = Reservation(self, needs, errand)
+        if needs:
+            self.enqueue(reservation)
+            errand.watch(reservation)
+        else:
+            reservation.is_waiting = False
+            reservation.completion.finish()
+        return reservation
+
+    def release(self, reservation: Reservation) -> None:
+        with self._lock:
+            self._used.subtract(reservation.needs)
+        self.grant()
+
+    def charge(
+        self, owner: Spillable, space: MemorySpace, nbytes: int, reservation: Reservation
+    ) -> Charge:
+        """Turns part of a reservation into a copy that outlasts its job."""
+        charge = Charge(self)
+        with self._lock:
+            reservation.needs[space] -= nbytes
+            self._copies[charge.key] = (weakref.ref(owner), space, nbytes)
+        return charge
+
+    def touch(self, charge: Charge) -> None:
+        with self._lock:
+            self._copies.move_to_end(charge.key)
+
+    def enqueue(self, reservation: Reservation) -> None:
+        self._waiting.push(reservation, reservation.errand.priority)
+        self.grant()
+
+    def refuse(self, reservation: Reservation, error: BaseException) -> None:
+        with self._lock:
+            was_waiting, reservation.is_waiting = reservation.is_waiting, False
+        if was_waiting:
+            reservation.completion.finish(error=error)
+            self.grant()
+
+    def grant(self) -> None:
+        """Serves those who wait, in turn, and starts a spill if the next one doesn't fit."""
+        granted: list[Reservation] = []
+        victim = None
+        with self._lock:
+            self._collect()
+            while (first := self._first()) and self.could_hold(self._used + first.needs):
+                self._used.update(first.needs)
+                self.peak = max(self.peak, self._used.total())
+                first.is_waiting = False
+                granted.append(first)
+            if first and not self._is_spilling:
+                victim = self._choose_victim(first)
+                self._is_spilling = victim is not None
+        calls: list[Callable[[], object]] = [each.completion.finish for each in granted]
+        if first and victim:
+            calls.append(lambda: self._spill(*victim, first))
+        if calls:
+            call_flat(calls)
+
+    def _first(self) -> Reservation | None:
+        while self._next is None or not self._next.is_waiting:
+            self._next = self._waiting.pop()
+            if self._next is None:
+                break
+        return self._next
+
+    def _collect(self) -> None:
+        while self.dropped:
+            _, space, nbytes = self._copies.pop(self.dropped.popleft())
+            self._used[space] -= nbytes
+
+    def _choose_victim(self, reservation: Reservation) -> tuple[Spillable, MemorySpace] | None:
+        for reference, space, _ in self._copies.values():
+            helps = self.limit is not None or space in reservation.needs
+            if helps and (owner := reference()) is not None and owner.is_idle(space):
+                return owner, space
+        return None
+
+    def _spill(self, owner: Spillable, space: MemorySpace, reservation: Reservation) -> None:
+        def spilled() -> None:
+            self._is_spilling = False
+            if spill.error is not None:
+                self.refuse(reservation, spill.error)
+            self.grant()
+
+        spill = owner.spill(space)
+        spill.on_done(spilled)

@@ -1,0 +1,94 @@
+"""Giving a handle's memory to someone else, without a copy."""
+
+import os
+import weakref
+from typing import Any, Self
+
+from ..errors import ClosedError, MemoryExportError
+from .extent import Extent
+from .info import Strides, TensorInfo
+from .source import UNAVAILABLE, MemorySource, as_source
+from .space import DeviceSpace, is_dense
+
+
+class ExportedDescriptor:
+    """A descriptor of your own, and where the tensor is in it. Offset and strides are in bytes."""
+
+    def __init__(self, fd: int, offset: int, info: TensorInfo, strides: Strides) -> None:
+        self.fd = fd
+        self.offset = offset
+        self.info = info
+        self.strides = strides
+        self._close = weakref.finalize(self, os.close, fd)
+
+    def fileno(self) -> int:
+        if not self._close.alive:
+            raise ClosedError("the exported descriptor is closed")
+        return self.fd
+
+    def close(self) -> None:
+        self._close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"<ExportedDescriptor {self.fd}: {self.info} at {self.offset}>"
+
+
+def check_exportable(extent: Extent, source: MemorySource) -> MemorySource:
+    source = as_source(source)
+    if reason := UNAVAILABLE.get(source) or _refusal(extent, source):
+        raise MemoryExportError(f"can't export as {source.name}: {reason}")
+    return source
+
+
+async def export(extent: Extent, source: MemorySource) -> Any:
+    """The caller must have a turn in which nothing writes the storage."""
+    check_exportable(extent, source)  # another export may have come first
+    storage = extent.storage
+    if source is MemorySource.MALLOC:
+        return extent.view(await storage.settle_on_host()).array(storage.writable)
+    if source is MemorySource.CL_BUFFER:
+        space = _device_space(extent)
+        assert space is not None
+        if storage.home is None:
+            await (
+                storage.settle_on_host() if space.shares_host else storage.settle_on_device(space)
+            )
+        check_exportable(extent, source)
+        assert storage.home is not None
+        return space.expose(extent.view(storage.block_in(storage.home)))
+    assert storage.borrowed is not None and storage.borrowed.reopen is not None
+    fd, offset = await storage.system.chores.call(storage.borrowed.reopen)
+    return ExportedDescriptor(fd, offset + extent.offset, extent.info, extent.strides)
+
+
+def _refusal(extent: Extent, source: MemorySource) -> str | None:
+    storage = extent.storage
+    if storage.source is MemorySource.DMA_BUF and source is not MemorySource.DMA_BUF:
+        return "every access to a dma-buf must be bracketed: map it, or export it as DMA_BUF"
+    if source is MemorySource.MALLOC:
+        on_device = isinstance(storage.home, DeviceSpace)
+        return "the memory is an OpenCL buffer: map it to see it on the host" if on_device else None
+    if source is MemorySource.CL_BUFFER:
+        if _device_space(extent) is None:
+            return "no OpenCL device of this scheduler can use the memory where it is"
+        dense = is_dense(extent.info, extent.strides) and extent.info.size
+        return None if dense else "a buffer can't describe a strided or empty tensor"
+    if source is not storage.source:
+        hint = ": allocate it with source=SHARED" if source is MemorySource.SHARED else ""
+        return f"the handle's memory is {storage.source.name}{hint}"
+    return None
+
+
+def _device_space(extent: Extent) -> DeviceSpace | None:
+    storage = extent.storage
+    spaces = storage.system.device_spaces
+    if storage.home is storage.system.host:
+        spaces = [space for space in spaces if space.shares_host]
+    holding = storage.spaces
+    return min(spaces, key=lambda space: space not in holding, default=None)

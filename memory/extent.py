@@ -1,0 +1,90 @@
+"""An extent: one tensor's share of a storage. It is what a handle is, seen from the inside."""
+
+import contextlib
+from collections.abc import AsyncGenerator
+from types import EllipsisType
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ..errors import ValidationError
+from .foreign import PHANTOM_BASE, address_of, phantom
+from .info import Array, Strides, TensorInfo, dense_strides
+from .region import Region, region_at
+from .source import MemorySource
+from .space import HOUSEKEEPING, Block, DeviceSpace, Errand, View, is_dense
+from .storage import Storage
+from .system import MemorySystem
+
+_BASIC_INDICES = (int, np.integer, slice, EllipsisType, type(None))
+
+
+class Extent(NamedTuple):
+    storage: Storage
+    #: In bytes, as are the strides.
+    offset: int
+    info: TensorInfo
+    strides: Strides
+
+    @classmethod
+    def zeros(
+        cls, system: MemorySystem, info: TensorInfo, source: MemorySource = MemorySource.MALLOC
+    ) -> "Extent":
+        strides = dense_strides(info.shape, info.dtype.itemsize)
+        return cls(Storage(system, info.nbytes, source), 0, info, strides)
+
+    @property
+    def is_whole(self) -> bool:
+        return self.info.nbytes == self.storage.nbytes and is_dense(self.info, self.strides)
+
+    def view(self, block: Block) -> View:
+        return View(block, self.offset, self.info, self.strides)
+
+    def regions(self) -> list[Region]:
+        shape, itemsize = self.info.shape, self.info.dtype.itemsize
+        if 0 in shape:
+            return []
+        return [
+            region_at(identity, start + self.offset, shape, self.strides, itemsize)
+            for identity, start in self.storage.names
+        ]
+
+    def storage_regions(self) -> list[Region]:
+        nbytes = self.storage.nbytes
+        return [Region(name, start, start + nbytes) for name, start in self.storage.names if nbytes]
+
+    def part(self, index: Any) -> "Extent":
+        indices: tuple[Any, ...] = index if isinstance(index, tuple) else (index,)  # pyright: ignore[reportUnknownVariableType]
+        for each in indices:
+            if isinstance(each, bool) or not isinstance(each, _BASIC_INDICES):
+                raise ValidationError(
+                    f"a handle's index can be integers, slices, ... and None, not {each!r}:"
+                    " anything else would copy, so do it in a pipeline"
+                )
+        if not any(each is ... for each in indices):
+            indices = (*indices, ...)  # or integers alone would read the element
+        dtype = self.info.dtype
+        part = phantom(self.offset, self.info.shape, self.strides, dtype.itemsize)[indices]
+        offset = address_of(part) - PHANTOM_BASE if part.size else self.offset
+        return Extent(self.storage, offset, TensorInfo(part.shape, dtype), part.strides)
+
+    @contextlib.asynccontextmanager
+    async def on_host(self, write: bool, errand: Errand) -> AsyncGenerator[Array]:
+        """The tensor as an array. The caller must have its turn."""
+        storage, system = self.storage, self.storage.system
+        async with storage.fenced(write, errand):
+            if isinstance(home := storage.home, DeviceSpace):
+                block = await system.chores.call(system.allocate_for_transfers, self.info.nbytes)
+                original, stand_in = self.view(storage.block_in(home)), View.dense(block, self.info)
+                await home.copy(original, stand_in, errand)
+                try:
+                    yield stand_in.array(write)
+                finally:
+                    if write:
+                        await home.copy(stand_in, original, HOUSEKEEPING)
+                return
+            block = await storage.claim_on_host(write)
+            try:
+                yield self.view(block).array(write)
+            finally:
+                storage.unclaim(system.host, write)

@@ -1,0 +1,84 @@
+"""Shares working memory between tensors whose lives can't overlap, in whatever order steps run."""
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from .space import MemorySpace
+
+
+class Life(NamedTuple):
+    """A tensor's need for memory."""
+
+    space: MemorySpace
+    nbytes: int
+    #: The steps that touch it, in order.
+    users: Sequence[int]
+    #: It must last beyond the run, at exactly its own size.
+    is_kept: bool = False
+
+
+class Bin(NamedTuple):
+    space: MemorySpace
+    nbytes: int
+
+
+# Looking at more free bins than this would make planning a wide graph quadratic.
+_CANDIDATES = 16
+
+
+def plan_bins(
+    lives: Mapping[int, Life], predecessors: Sequence[Sequence[int]]
+) -> tuple[list[Bin], dict[int, int]]:
+    """The bins to allocate, and each tensor's bin. Predecessors come before their steps.
+
+    A tensor may move into a bin only if every user of the last tenant is an ancestor of every one
+    of its own users. Being earlier in the list is not enough, as branches overlap.
+    """
+    ancestors: list[int] = []  # sets of steps, as bits
+    for before in predecessors:
+        ancestors.append(_union([ancestors[step] | 1 << step for step in before]))
+    bins: list[Bin] = []
+    bin_of: dict[int, int] = {}
+    # Bins by the last step that uses them, with all of their tenant's users.
+    leaving: dict[int, list[tuple[int, int]]] = {}
+    free: list[tuple[int, int]] = []
+    reached = 0
+    for tensor, life in sorted(lives.items(), key=lambda item: item[1].users[0]):
+        for step in range(reached, life.users[0]):
+            free += leaving.pop(step, ())
+        reached = life.users[0]
+        finished = ancestors[life.users[0]]
+        for user in life.users[1:]:
+            finished &= ancestors[user]
+        fitting = [
+            (index, users)
+            for index, users in free[-_CANDIDATES:]
+            if bins[index].space == life.space
+            and users & finished == users
+            and (not life.is_kept or bins[index].nbytes <= life.nbytes)
+        ]
+        if fitting:
+            chosen = min(fitting, key=lambda entry: _waste(bins[entry[0]].nbytes, life.nbytes))
+            del free[free.index(chosen, max(len(free) - _CANDIDATES, 0))]
+            index = chosen[0]
+            bins[index] = Bin(life.space, max(bins[index].nbytes, life.nbytes))
+        else:
+            index = len(bins)
+            bins.append(Bin(life.space, life.nbytes))
+        bin_of[tensor] = index
+        if not life.is_kept:
+            users = _union([1 << user for user in life.users])
+            leaving.setdefault(life.users[-1], []).append((index, users))
+    return bins, bin_of
+
+
+def _union(sets: Sequence[int]) -> int:
+    union = 0
+    for bits in sets:
+        union |= bits
+    return union
+
+
+def _waste(capacity: int, nbytes: int) -> tuple[bool, int]:
+    """Prefers the smallest bin that fits, then the one that must grow least."""
+    return capacity < nbytes, abs(capacity - nbytes)

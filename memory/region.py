@@ -1,0 +1,138 @@
+"""Regions: the bytes that a tensor touches, under every name that those bytes have."""
+
+import contextlib
+import mmap
+import os
+import weakref
+from collections.abc import Hashable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from .foreign import Origin, Span, address_of, phantom
+from .info import Array, Shape, Strides, reach
+
+#: The identity of this process's address space. A file's is its inode, without the device:
+#: overlay file systems report two for one file, and a false match only adds an ordering.
+ADDRESSES = "addresses"
+
+# Enough for any slices that people write; beyond it, doubt means overlap.
+_OVERLAP_EFFORT = 2000
+
+
+class Region(NamedTuple):
+    identity: Hashable
+    start: int
+    stop: int
+    #: The arguments of `phantom`, or `None` if every byte from `start` to `stop` is touched.
+    layout: tuple[int, Shape, Strides, int] | None = None
+
+    def overlaps(self, other: "Region") -> bool:
+        if self.start >= other.stop or other.start >= self.stop or self.identity != other.identity:
+            return False
+        if self.layout == other.layout or self.covers(other) or other.covers(self):
+            return True
+        try:
+            return np.shares_memory(self._phantom(), other._phantom(), _OVERLAP_EFFORT)  # pyright: ignore
+        except np.exceptions.TooHardError:
+            return True
+
+    def covers(self, other: "Region") -> bool:
+        """True only if every byte of `other` is certainly in this region."""
+        if self.layout is not None:
+            return self == other
+        return (
+            self.start <= other.start
+            and other.stop <= self.stop
+            and self.identity == other.identity
+        )
+
+    def _phantom(self) -> Array:
+        return phantom(*(self.layout or (self.start, (self.stop - self.start,), (1,), 1)))
+
+
+def is_gapless(shape: Shape, strides: Strides, itemsize: int) -> bool:
+    """Whether a layout touches every byte of its reach, with its axes in whatever order."""
+    filled = itemsize
+    for stride, length in sorted(zip(map(abs, strides), shape, strict=True)):
+        if length > 1 and stride:
+            if stride != filled:
+                return False
+            filled *= length
+    return True
+
+
+def region_at(identity: Hashable, first: int, shape: Shape, strides: Strides, size: int) -> Region:
+    """The region of a layout whose first element is at `first`, and whose elements are `size`."""
+    low, high = reach(shape, strides, size)
+    layout = None if is_gapless(shape, strides, size) else (first, shape, strides, size)
+    return Region(identity, first + low, first + high, layout)
+
+
+def regions_of(array: Array) -> list[Region]:
+    if not array.nbytes:
+        return []
+    first = address_of(array)
+    if array.flags.forc:
+        regions = [Region(ADDRESSES, first, first + array.nbytes)]
+    else:
+        regions = [region_at(ADDRESSES, first, array.shape, array.strides, array.itemsize)]
+    if array.base is not None and (origin := origin_of(array)):
+        first -= origin.address
+        regions.append(
+            region_at(origin.identity, first, array.shape, array.strides, array.itemsize)
+        )
+    return regions
+
+
+def any_overlap(these: list[Region], those: list[Region]) -> bool:
+    return any(this.overlaps(that) for this in these for that in those)
+
+
+def owner_of(array: Array) -> object:
+    """The object at the end of an array's chain of bases, or the first span with an origin."""
+    owner: Any = array
+    while True:
+        if isinstance(owner, memoryview):
+            below = owner.obj
+        elif isinstance(owner, Span):
+            below = None if owner.origin else owner.owner
+        else:
+            below = getattr(owner, "base", None)
+        if below is None:
+            return owner
+        owner = below
+
+
+def origin_of(array: Array) -> Origin | None:
+    owner = owner_of(array)
+    if isinstance(owner, Span):
+        return owner.origin
+    return _file_behind(owner) if isinstance(owner, mmap.mmap) else None
+
+
+# Any thread may fill this; two that race find the same answer.
+_files = weakref.WeakKeyDictionary[mmap.mmap, tuple[int, Origin | None]]()
+
+
+def _file_behind(mapping: mmap.mmap) -> Origin | None:
+    """Asks the kernel which file a mapping shows, as two mappings of one file must be ordered."""
+    address = address_of(np.frombuffer(mapping, np.uint8))
+    known = _files.get(mapping)
+    if known is None or known[0] != address:  # `resize` moves a mapping
+        known = _files[mapping] = (address, _find_mapping(address))
+    return known[1]
+
+
+def identity_of_file(fd: int) -> Hashable:
+    return os.fstat(fd).st_ino
+
+
+def _find_mapping(address: int) -> Origin | None:
+    with contextlib.suppress(FileNotFoundError), open("/proc/self/maps", "rb") as maps:
+        for line in maps:
+            extent, _, offset, _, inode = line.split(None, 5)[:5]
+            start, stop = (int(bound, 16) for bound in extent.split(b"-"))
+            if start <= address < stop and int(inode):
+                return Origin(int(inode), start - int(offset, 16))
+    return None

@@ -1,0 +1,122 @@
+"""Memory behind a file descriptor: files, memfds, POSIX shared memory and dma-bufs."""
+
+import fcntl
+import mmap
+import os
+import stat
+import sys
+import weakref
+from typing import Any
+
+import numpy as np
+
+from ...errors import ClosedError, MemoryImportError, OutOfMemoryError
+from ..export import ExportedDescriptor
+from ..foreign import Origin, Span, address_of
+from ..info import Array
+from ..region import identity_of_file
+from ..source import MemorySource
+from ..space import Block, Borrowed, View
+from ..system import MemorySystem
+from . import dma_buf
+
+
+class _Descriptor:
+    """A descriptor of our own, which closes when the last user of the import lets go."""
+
+    def __init__(self, fd: int) -> None:
+        self.fd = fd
+        self.close = weakref.finalize(self, os.close, fd)
+
+    def fileno(self) -> int:
+        return self.fd
+
+    def reopen(self) -> tuple[int, int]:
+        return os.dup(self.fd), 0
+
+
+def borrow(system: MemorySystem, obj: Any, source: MemorySource | None) -> Borrowed | None:
+    try:
+        if (fd := _open(obj)) is None:
+            return None
+    except (OSError, ValueError, OverflowError, ClosedError) as error:
+        cause = "the descriptor is closed, or the file can't be opened"
+        raise MemoryImportError(f"can't import {obj!r}: {cause} ({error})") from error
+    descriptor = _Descriptor(fd)
+    try:
+        borrowed = _map(system, descriptor, source)
+    except BaseException:
+        descriptor.close()  # the traceback would keep it open
+        raise
+    if isinstance(obj, ExportedDescriptor):
+        return borrowed._replace(view=View(borrowed.block, obj.offset, obj.info, obj.strides))
+    return borrowed
+
+
+def allocate(system: MemorySystem, nbytes: int) -> Borrowed:
+    """Zeros that another process can map."""
+    try:
+        descriptor = _Descriptor(os.memfd_create("treadle"))
+        os.ftruncate(descriptor.fd, nbytes)
+    except OSError as error:
+        raise OutOfMemoryError(f"can't create {nbytes:,} shared bytes: {error}") from error
+    return _map(system, descriptor, MemorySource.SHARED)
+
+
+def _open(obj: Any) -> int | None:
+    if isinstance(obj, int | np.integer) and not isinstance(obj, bool):
+        return os.dup(int(obj))  # pyright: ignore[reportUnknownArgumentType]
+    if isinstance(obj, str | os.PathLike):
+        path: Any = obj  # pyright: ignore[reportUnknownVariableType]
+        mode = os.O_RDWR if os.access(path, os.W_OK) else os.O_RDONLY
+        return os.open(path, mode | os.O_NONBLOCK)  # or a named pipe would block
+    segments = sys.modules.get("multiprocessing.shared_memory")
+    if segments and isinstance(obj, segments.SharedMemory):
+        # A mapping of our own lets the owner close theirs whenever they like.
+        return os.dup(obj._fd)
+    if hasattr(obj, "fileno") and not hasattr(obj, "getbuffer"):
+        return os.dup(obj.fileno())
+    return None
+
+
+def _map(system: MemorySystem, descriptor: _Descriptor, source: MemorySource | None) -> Borrowed:
+    fd = descriptor.fd
+    status = os.fstat(fd)
+    if stat.S_IFMT(status.st_mode) not in (stat.S_IFREG, 0):
+        kind = _KINDS.get(stat.S_IFMT(status.st_mode), "device")
+        wanted = "is no dma-buf" if source is MemorySource.DMA_BUF else "has no memory to map"
+        raise MemoryImportError(f"the descriptor is a {kind}, which {wanted}")
+    is_dma_buf = dma_buf.is_dma_buf(fd)
+    if source is MemorySource.DMA_BUF and not is_dma_buf:
+        raise MemoryImportError("the descriptor is no dma-buf: import it as SHARED")
+    nbytes = dma_buf.size_of(fd) if is_dma_buf else status.st_size
+    mapped = _map_whole(fd, nbytes)
+    span = Span(address := address_of(mapped), nbytes, mapped, mapped.flags.writeable)
+    span.origin = Origin(identity_of_file(fd), address)
+    return Borrowed(
+        Block(system.host, np.asarray(span)),
+        nbytes,
+        MemorySource.DMA_BUF if is_dma_buf else MemorySource.SHARED,
+        mapped.flags.writeable,
+        fence=dma_buf.Sync(descriptor) if is_dma_buf else None,
+        reopen=descriptor.reopen,
+    )
+
+
+_KINDS = {stat.S_IFIFO: "pipe", stat.S_IFSOCK: "socket", stat.S_IFDIR: "directory"}
+
+
+def _map_whole(fd: int, nbytes: int) -> Array:
+    if not nbytes:
+        return np.empty(0, np.uint8)
+    writable = fcntl.fcntl(fd, fcntl.F_GETFL) & os.O_ACCMODE != os.O_RDONLY
+    try:
+        try:
+            mapping = mmap.mmap(
+                fd, nbytes, access=mmap.ACCESS_WRITE if writable else mmap.ACCESS_READ
+            )
+        except PermissionError:  # sealed against writing
+            mapping = mmap.mmap(fd, nbytes, access=mmap.ACCESS_READ)
+    except (OSError, ValueError) as error:
+        raise MemoryImportError(f"the descriptor can't be mapped for reading: {error}") from error
+    return np.frombuffer(mapping, np.uint8)

@@ -1,0 +1,54 @@
+"""Linux's dma-buf protocol, as in <linux/dma-buf.h>."""
+
+import errno
+import fcntl
+import os
+import struct
+from typing import Protocol
+
+from ...errors import DeviceError
+
+_IOCTL_SYNC = 0x40086200  # _IOW('b', 0, struct dma_buf_sync)
+_READ, _WRITE, _START, _END = 1, 2, 0, 4
+
+
+class _File(Protocol):
+    def fileno(self) -> int: ...
+
+
+def is_dma_buf(fd: int) -> bool:
+    """Asks for a sync in no direction: a dma-buf rejects the flags, and any other file the call."""
+    try:
+        fcntl.ioctl(fd, _IOCTL_SYNC, struct.pack("Q", 0))
+    except OSError as error:
+        return error.errno == errno.EINVAL
+    return False
+
+
+def size_of(fd: int) -> int:
+    size = os.lseek(fd, 0, os.SEEK_END)
+    os.lseek(fd, 0, os.SEEK_SET)
+    return size
+
+
+class Sync:
+    """Brackets the CPU's access, so that the exporter can wait for its device and flush caches."""
+
+    def __init__(self, file: _File) -> None:
+        self._file = file
+
+    def begin(self, write: bool) -> None:
+        self._sync(_START, write)
+
+    def end(self, write: bool) -> None:
+        self._sync(_END, write)
+
+    def _sync(self, edge: int, write: bool) -> None:
+        flags = struct.pack("Q", edge | _READ | (_WRITE if write else 0))
+        while True:
+            try:
+                fcntl.ioctl(self._file.fileno(), _IOCTL_SYNC, flags)
+                return
+            except OSError as error:
+                if error.errno not in (errno.EINTR, errno.EAGAIN):
+                    raise DeviceError(f"DMA_BUF_IOCTL_SYNC failed: {error}") from error

@@ -1,0 +1,59 @@
+"""Memory that is in this process already: arrays, buffers and DLPack producers."""
+
+import functools
+import os
+from typing import Any
+
+import numpy as np
+
+from ...errors import MemoryExportError, MemoryImportError
+from ..foreign import address_of
+from ..info import Array
+from ..region import identity_of_file, origin_of
+from ..source import MemorySource
+from ..space import Borrowed, View
+from ..system import MemorySystem
+
+
+def borrow_array(system: MemorySystem, obj: Any, source: MemorySource | None) -> Borrowed | None:
+    if not isinstance(obj, np.ndarray):
+        return None
+    array: Any = obj  # pyright: ignore[reportUnknownVariableType]
+    if hasattr(array, "mask"):
+        raise MemoryImportError("a masked array would lose its mask: import its .data or .filled()")
+    view = View.of(array, system.host)
+    memory = view.block.memory
+    borrowed = Borrowed(view.block, memory.size, MemorySource.MALLOC, array.flags.writeable, view)
+    shows_file = getattr(array, "filename", None) and array.mode != "c"
+    if shows_file and source is not MemorySource.MALLOC:
+        reopen = functools.partial(_reopen, array.filename, memory)
+        return borrowed._replace(source=MemorySource.SHARED, reopen=reopen)
+    return borrowed
+
+
+def borrow(system: MemorySystem, obj: Any, source: MemorySource | None) -> Borrowed | None:
+    try:
+        array = np.from_dlpack(obj) if hasattr(obj, "__dlpack__") else _from_buffer(obj)
+    except (BufferError, RuntimeError, ValueError) as error:
+        raise MemoryImportError(f"can't import this {type(obj).__name__}: {error}") from error
+    return borrow_array(system, array, source)
+
+
+def _from_buffer(obj: Any) -> Array | None:
+    try:
+        buffer = memoryview(obj)
+    except TypeError:
+        return None
+    return np.asarray(buffer)
+
+
+def _reopen(filename: str, memory: Array) -> tuple[int, int]:
+    try:
+        fd = os.open(filename, os.O_RDWR if memory.flags.writeable else os.O_RDONLY)
+    except OSError as error:
+        raise MemoryExportError(f"can't open the memmap's file again: {error}") from error
+    origin = origin_of(memory)
+    if origin is None or origin.identity != identity_of_file(fd):
+        os.close(fd)
+        raise MemoryExportError(f"{filename} is no longer the file that the memmap shows")
+    return fd, address_of(memory) - origin.address

@@ -1,0 +1,262 @@
+"""Storage: the one owner of which spaces hold a tensor's valid bytes."""
+
+import contextlib
+import threading
+from collections import Counter
+from collections.abc import AsyncGenerator, Sequence
+
+import numpy as np
+
+from ..completion import Completion, call_flat, finished, spawn
+from ..errors import ClosedError
+from .budget import Charge, Reservation
+from .foreign import Origin, Span, address_of
+from .info import TensorInfo
+from .region import ADDRESSES, origin_of
+from .source import MemorySource
+from .space import (
+    HOUSEKEEPING,
+    Abandonable,
+    Block,
+    Borrowed,
+    DeviceSpace,
+    Errand,
+    MemorySpace,
+    Name,
+    View,
+)
+from .system import MemorySystem
+
+
+class Storage:
+    """Bytes that may move between spaces until someone else can see them. Then they have a home.
+
+    The access log orders conflicting uses, but uses of disjoint parts overlap. So each user claims
+    the copy that it works on, and a writer's claim drops all other copies. The lock guards the
+    copies and the claims; the budget's lock may be held around it, and is never taken under it.
+    """
+
+    def __init__(self, system: MemorySystem, nbytes: int, source: MemorySource) -> None:
+        """Zeros, which take no memory until they are first used."""
+        self.system = system
+        self.nbytes = nbytes
+        self.source = source
+        #: Set for borrowed and exported memory, whose owner may change it between any two jobs.
+        self.home: MemorySpace | None = None
+        self.borrowed: Borrowed | None = None
+        #: A job's result outlives the scheduler.
+        self.is_result = False
+        self._identity = object()
+        self._names: Sequence[Name] | None = ((self._identity, 0),)
+        self._lock = threading.Lock()
+        self._copies: dict[MemorySpace, Block] = {}
+        self._charges: dict[MemorySpace, Charge] = {}
+        self._claims: Counter[MemorySpace] | None = None
+        self._writers = 0
+        self._writers_gone: Completion[None] | None = None
+        self._homecoming: Completion[None] | None = None
+        self._is_released = False
+        system.storages.add(self)
+
+    @classmethod
+    def borrow(cls, system: MemorySystem, borrowed: Borrowed) -> "Storage":
+        storage = cls(system, borrowed.nbytes, borrowed.source)
+        storage.borrowed = borrowed
+        storage.home = borrowed.block.space
+        storage._copies[storage.home] = borrowed.block
+        storage._names = borrowed.names or None
+        return storage
+
+    @property
+    def writable(self) -> bool:
+        return self.borrowed is None or self.borrowed.writable
+
+    @property
+    def names(self) -> Sequence[Name]:
+        if self._names is None:
+            memory = self.block_in(self.system.host).memory
+            names: list[Name] = [(ADDRESSES, address := address_of(memory))]
+            if origin := origin_of(memory):
+                names.append((origin.identity, address - origin.address))
+            self._names = names
+        return self._names
+
+    @property
+    def spaces(self) -> frozenset[MemorySpace]:
+        """Where the bytes are at this instant. Only a claim keeps them there."""
+        with self._lock:
+            return frozenset(self._copies)
+
+    def block_in(self, space: MemorySpace) -> Block:
+        try:
+            return self._copies[space]
+        except KeyError:
+            raise ClosedError("the handle is closed") from None
+
+    def claim(self, space: MemorySpace, write: bool) -> Block | None:
+        """The copy in `space`, for use until `unclaim`; `None` if there isn't one to be had now."""
+        with self._lock:
+            block = self._copies.get(space)
+            if block is None or (write and self._homecoming is not None):
+                return None
+            if self._claims is None:
+                self._claims = Counter()
+            self._claims[space] += 1
+            if write:
+                self._writers += 1
+                self._keep_only(space)
+            charge = self._charges.get(space)
+        if charge is not None:
+            self.system.budget.touch(charge)
+        return block
+
+    def unclaim(self, space: MemorySpace, write: bool) -> None:
+        with self._lock:
+            assert self._claims is not None
+            self._claims[space] -= 1
+            self._writers -= write
+            waiting = None
+            if not self._writers:
+                waiting, self._writers_gone = self._writers_gone, None
+        if waiting is not None:
+            call_flat([waiting.finish])
+
+    def install(self, block: Block, reservation: Reservation, written: bool) -> None:
+        """Keeps the whole copy that a job made on a device, unless it would go stale."""
+        space = block.space
+        charge = self.system.budget.charge(self, space, self.nbytes, reservation)
+        with self._lock:
+            if self.home is None and (written or space not in self._copies):
+                self._copies[space] = block
+                self._charges[space] = charge
+                if written:
+                    self._keep_only(space)
+
+    def fill(self, block: Block, copy_of: Block | None = None) -> None:
+        """Takes a host block, which nobody else has, as the current bytes."""
+        span = Span(address := address_of(block.memory), self.nbytes, block.memory)
+        span.origin = Origin(self._identity, address)  # so that mapped arrays are ordered too
+        with self._lock:
+            # A spill takes no turn, so a close or a job's new copy may have overtaken it.
+            is_stale = copy_of is not None and self._copies.get(copy_of.space) is not copy_of
+            if not is_stale and not self._is_released:
+                self._copies[block.space] = Block(block.space, np.asarray(span))
+
+    def at_rest(self) -> Completion[None]:
+        """Done once the bytes are not on their way to the host."""
+        return self._homecoming or finished(None)
+
+    def bring_to_host(self) -> Completion[None]:
+        """Makes a copy on the host, if there is none. All who ask meanwhile share that one."""
+        with self._lock:
+            if self._homecoming is not None:
+                return self._homecoming
+            if self.system.host in self._copies:
+                return finished(None)
+            homecoming = self._homecoming = Completion[None]()
+            writers_gone = self._writers_gone = Completion[None]() if self._writers else None
+        spawn(self._download(writers_gone)).forward_to(homecoming)
+        return homecoming
+
+    async def claim_on_host(self, write: bool) -> Block:
+        while (block := self.claim(self.system.host, write)) is None:
+            await self.bring_to_host()
+        return block
+
+    async def settle_on_host(self) -> Block:
+        """Gives the bytes a home, as someone will see them. No job may be writing any of them."""
+        await self.bring_to_host()
+        block = self.block_in(self.system.host)
+        self._settle(block, [(ADDRESSES, address_of(block.memory))])
+        return block
+
+    async def settle_on_device(self, space: DeviceSpace) -> None:
+        """As `settle_on_host`."""
+        if space not in self.spaces:
+            await self.bring_to_host()
+        source = self._copies.get(space) or self.block_in(self.system.host)
+        target = await self.system.chores.call(space.allocate_to_give, self.nbytes)
+        await space.copy(self._bytes(source), self._bytes(target.block), HOUSEKEEPING)
+        await self.at_rest()
+        self._settle(target.block, target.names)
+
+    def is_idle(self, space: MemorySpace) -> bool:
+        with self._lock:
+            return space in self._charges and not (self._claims and self._claims[space])
+
+    def spill(self, space: MemorySpace) -> Completion[None]:
+        return spawn(self._spill(space))
+
+    @contextlib.asynccontextmanager
+    async def fenced(self, write: bool, errand: Errand) -> AsyncGenerator[None]:
+        """Brackets an access in whatever the memory's owner requires."""
+        fence = self.borrowed and self.borrowed.fence
+        if fence is None:
+            yield
+            return
+        crossing, begun = Abandonable[None](), self.system.fences.call(fence.begin, write)
+
+        def arrive() -> None:
+            if not crossing.completion.finish(error=begun.error) and begun.error is None:
+                self.system.fences.call(fence.end, write)  # the job was cancelled meanwhile
+
+        begun.on_done(arrive)
+        errand.watch(crossing)
+        await crossing.completion
+        try:
+            yield
+        finally:
+            await self.system.fences.call(fence.end, write)
+
+    def release(self) -> None:
+        """Lets go of all memory but a result's. Unmapping may be slow, so never on a loop."""
+        with self._lock:
+            self._is_released = True
+            self._names = self._names or ()
+            self.borrowed = None
+            self._keep_only(self.system.host if self.is_result else None)
+
+    def _settle(self, block: Block, names: Sequence[Name]) -> None:
+        with self._lock:
+            if self.home is None:
+                self.home = block.space
+                self._names = (*self.names, *names)
+                self._copies = {block.space: block}
+                self._charges = {}
+
+    def _keep_only(self, space: MemorySpace | None) -> None:
+        if len(self._copies) > 1 or space not in self._copies:
+            self._copies = {s: block for s, block in self._copies.items() if s is space}
+            self._charges = {s: charge for s, charge in self._charges.items() if s is space}
+
+    def _bytes(self, block: Block) -> View:
+        return View.dense(block, TensorInfo(self.nbytes, np.uint8))
+
+    async def _download(self, writers_gone: Completion[None] | None) -> None:
+        try:
+            if writers_gone is not None:
+                await writers_gone
+            if self._is_released:
+                raise ClosedError("the handle is closed")
+            source = next(iter(self._copies.values()), None)
+            target = await self.system.chores.call(self._allocate_on_host, source is None)
+            if source is not None:
+                assert isinstance(source.space, DeviceSpace)
+                await source.space.copy(self._bytes(source), self._bytes(target), HOUSEKEEPING)
+            self.fill(target, source)
+        finally:
+            self._homecoming = None
+
+    def _allocate_on_host(self, zeroed: bool) -> Block:
+        block = self.system.allocate_for_transfers(self.nbytes)
+        if zeroed:
+            block.memory.fill(0)
+        return block
+
+    async def _spill(self, space: MemorySpace) -> None:
+        with contextlib.suppress(ClosedError):
+            await self.bring_to_host()
+        with self._lock:
+            is_claimed = self._claims and self._claims[space]
+            if self.system.host in self._copies and space in self._charges and not is_claimed:
+                del self._copies[space], self._charges[space]

@@ -1,0 +1,91 @@
+"""What all the memory of one scheduler shares."""
+
+import os
+import weakref
+from collections.abc import Hashable
+from typing import TYPE_CHECKING
+
+from ..completion import Waiter
+from ..errors import ClosedError, ValidationError
+from ..meter import Meter
+from ..workers import Workers
+from .budget import Budget
+from .host import HostSpace
+from .order import AccessLog, Turn
+from .pool import Janitor
+from .space import Block, DeviceSpace
+
+if TYPE_CHECKING:
+    from .storage import Storage
+
+# Smaller transfers are bound by latency, which pinning doesn't help.
+_SMALLEST_PINNED = 256 << 10
+
+_open_systems = weakref.WeakSet["MemorySystem"]()
+
+
+def _disown_after_fork() -> None:
+    for system in _open_systems:
+        system.closed_because = (
+            "the scheduler belongs to the process that forked this one, and neither its threads nor"
+            ' OpenCL survive a fork: use the "spawn" start method, and open a scheduler there'
+        )
+
+
+os.register_at_fork(after_in_child=_disown_after_fork)
+
+
+class MemorySystem:
+    def __init__(self, waiter: Waiter, memory_limit: int | None) -> None:
+        self.waiter = waiter
+        self.meter = Meter()
+        self.log = AccessLog()
+        self.budget = Budget(memory_limit)
+        self.janitor = Janitor()
+        self.host = HostSpace(self.janitor, memory_limit)
+        self.device_spaces: list[DeviceSpace] = []
+        #: For slow work of our own, which must not queue behind users' functions.
+        self.chores = Workers("chore", 4)
+        #: For waits on other people's devices, which must not hold up the chores.
+        self.fences = Workers("fence", 8)
+        self.storages = weakref.WeakSet["Storage"]()
+        #: The maps that each task has open. Only that task changes its entry.
+        self.open_maps: dict[Hashable, list[Turn]] = {}
+        self.closed_because: str | None = None
+        _open_systems.add(self)
+
+    def check_open(self) -> None:
+        if self.closed_because is not None:
+            raise ClosedError(self.closed_because)
+
+    def allocate_for_transfers(self, nbytes: int) -> Block:
+        """Host memory that is pinned, if a device would gain from that."""
+        if nbytes >= _SMALLEST_PINNED:
+            for space in self.device_spaces:
+                if (pinned := space.allocate_pinned(nbytes)) is not None:
+                    return Block(self.host, pinned)
+        return self.host.allocate(nbytes)
+
+    def held_up_by_own_maps(self) -> set[Turn]:
+        """The turns that the calling task would wait for in vain."""
+        maps = self.open_maps.get(self.waiter.current_task())
+        return self.log.held_up_by(maps) if maps else set()
+
+    def check_can_wait_for(self, turn: Turn) -> None:
+        if self.open_maps and turn in self.held_up_by_own_maps():
+            raise_own_map_conflict()
+
+    def close(self) -> None:
+        """Blocks. Every job must have ended."""
+        for storage in list(self.storages):
+            storage.release()
+        self.fences.close()
+        self.chores.close()
+        self.janitor.close()
+
+
+def raise_own_map_conflict() -> None:
+    raise ValidationError(
+        "this call would wait for ever: it needs memory that this same task has mapped."
+        " Leave the `async with handle.map(...)` block first"
+    )

@@ -1,0 +1,53 @@
+"""Priorities, and the queue that serves them in shares."""
+
+import enum
+import itertools
+from collections import deque
+from typing import Generic, TypeVar
+
+T = TypeVar("T")
+
+
+class Priority(enum.IntEnum):
+    """When all three have work waiting they are served 12:3:1, so none starves."""
+
+    LOW = 0
+    MEDIUM = 1
+    HIGH = 2
+
+
+_SHARES = (*(([Priority.HIGH] * 4 + [Priority.MEDIUM]) * 3), Priority.LOW)
+
+
+class ShareQueue(Generic[T]):
+    """First in, first out within a priority. Deques are atomic, so any thread may call."""
+
+    def __init__(self) -> None:
+        self._queues = low, medium, high = deque[T](), deque[T](), deque[T]()
+        self._turns = itertools.cycle([(self._queues[due], high, medium, low) for due in _SHARES])
+
+    def __bool__(self) -> bool:
+        return any(self._queues)
+
+    def push(self, item: T, priority: Priority) -> None:
+        self._queues[priority].append(item)
+
+    def push_near_front(self, item: T, priority: Priority, behind: int) -> None:
+        self._queues[priority].insert(behind, item)
+
+    def remove(self, item: T, priority: Priority) -> bool:
+        """Whether it was still there. Unlike the other calls, this needs the owner's lock."""
+        try:
+            self._queues[priority].remove(item)
+        except ValueError:
+            return False
+        return True
+
+    def pop(self) -> T | None:
+        for queue in next(self._turns):
+            if queue:
+                try:
+                    return queue.popleft()
+                except IndexError:  # another thread was quicker
+                    continue
+        return None

@@ -1,0 +1,90 @@
+"""Bounds the number of jobs. A job takes its slot at submission, and frees it when it is done."""
+
+import threading
+from typing import TYPE_CHECKING
+
+from ..completion import Completion
+from ..errors import Busy
+from ..memory.system import MemorySystem, raise_own_map_conflict
+from ..priority import Priority, ShareQueue
+
+if TYPE_CHECKING:
+    from .ticket import Ticket
+
+
+class Admission:
+    """The lock guards the count and the queue. `pending` changes by atomic calls alone."""
+
+    def __init__(self, system: MemorySystem, slots: int, option: str) -> None:
+        self.pending: set[Ticket] = set()
+        self._system = system
+        self._slots = slots
+        self._option = option
+        self._lock = threading.Lock()
+        self._taken = 0
+        self._waiting = ShareQueue[Completion[None]]()
+        self._waiting_count = 0
+        self._drained: Completion[None] | None = None
+
+    def try_take(self) -> bool:
+        with self._lock:
+            if self._taken >= self._slots or self._drained is not None:
+                return False
+            self._taken += 1
+            return True
+
+    async def take(self, priority: Priority, wait: bool) -> None:
+        self._system.check_open()
+        if not wait:
+            raise Busy(f"all {self._option}={self._slots} slots are taken, and wait=False")
+        if self._system.open_maps:
+            stuck = self._system.held_up_by_own_maps()
+            if len(stuck.intersection(self.pending.copy())) >= self._slots:
+                raise_own_map_conflict()
+        granted = Completion[None]()
+        with self._lock:
+            self._taken += 1
+            if self._taken - self._waiting_count <= self._slots:
+                return
+            self._waiting_count += 1
+            self._waiting.push(granted, priority)
+        try:
+            await self._system.waiter.wait(granted)
+        except BaseException:
+            self._withdraw(granted, priority)
+            raise
+
+    def leave(self, ticket: "Ticket") -> None:
+        self.pending.discard(ticket)
+        self.release()
+
+    def release(self) -> None:
+        """Frees a slot, or hands it straight to someone who waits."""
+        with self._lock:
+            self._taken -= 1
+            wakes = self._drained if not self._taken else None
+            if self._waiting_count:
+                self._waiting_count -= 1
+                wakes = self._waiting.pop()
+        if wakes is not None:
+            wakes.finish()
+
+    def drain(self) -> Completion[None]:
+        """Done once every slot is free. Those who wait get theirs, and find the scheduler closed."""
+        with self._lock:
+            drained = self._drained = Completion[None]()
+            waiting = [self._waiting.pop() for _ in range(self._waiting_count)]
+            self._waiting_count = 0
+            is_empty = not self._taken
+        for each in [*waiting, drained if is_empty else None]:
+            if each is not None:
+                each.finish()
+        return drained
+
+    def _withdraw(self, granted: Completion[None], priority: Priority) -> None:
+        with self._lock:
+            if was_waiting := self._waiting.remove(granted, priority):
+                self._waiting_count -= 1
+                self._taken -= 1
+        if not was_waiting:
+            self.release()

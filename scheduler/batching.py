@@ -1,0 +1,209 @@
+"""`batched`: concurrent calls of one shape, stacked into one job."""
+
+import math
+import numbers
+import threading
+from collections.abc import Hashable, Sequence
+from typing import Any, Generic, TypeVar
+
+import attrs
+import numpy as np
+from trio.lowlevel import enable_ki_protection
+
+from ..completion import Bell
+from ..errors import ValidationError
+from ..memory.info import Array
+from ..memory.region import regions_of
+from ..meter import now
+from ..validation import check_count
+from .admission import Admission
+from .core import Core, check_function
+from .leaves import leaves_of, map_leaves
+from .options import Options
+from .submission import abandon, run
+from .ticket import Ticket
+
+T = TypeVar("T", covariant=True)
+
+_BATCHES_WAITING = 32
+#: Copying more than this is left to the pool, as it would hold up a loop.
+_LARGEST_INLINE_COPY = 1 << 20
+
+
+@attrs.define(eq=False)
+class _Caller:
+    arrays: Sequence[Array]
+    #: Rung when it becomes its batch's leader, when that is full, and when the job has ended.
+    news: Bell = attrs.field(factory=Bell)
+
+
+@attrs.define(eq=False)
+class _Batch:
+    key: Hashable
+    deadline: float
+    #: The first is the leader, whose task submits the job. If it is cancelled, the next takes over.
+    callers: list[_Caller] = attrs.field(factory=list[_Caller])
+    #: Those who are in the job, by row, once there is one.
+    rows: dict[_Caller, int] = attrs.field(factory=dict[_Caller, int])
+    ticket: Ticket | None = None
+
+
+class Batched(Generic[T]):
+    """Its callers' own tasks do all the work. The lock guards the batches and their callers."""
+
+    def __init__(
+        self,
+        core: Core,
+        work: Any,
+        options: Options,
+        max_size: int,
+        max_delay: Any,
+        max_waiting: int | None,
+    ) -> None:
+        check_function(work)
+        check_count("max_size", max_size)
+        if not isinstance(max_delay, numbers.Real) or not 0 <= float(max_delay) < math.inf:
+            raise ValidationError(f"max_delay must be a number of seconds, not {max_delay!r}")
+        max_waiting = max_size * _BATCHES_WAITING if max_waiting is None else max_waiting
+        check_count("max_waiting", max_waiting)
+        if options.out is not None or options.writes:
+            raise ValidationError(
+                "out and writes name one job's arrays, so they don't go with batched"
+            )
+        self._core = core
+        self._work = work
+        self._options = options
+        self._max_size = max_size
+        self._max_delay = float(max_delay)
+        self._room = Admission(core.system, max_waiting, "max_waiting")
+        self._lock = threading.Lock()
+        self._open: dict[Hashable, _Batch] = {}
+
+    @enable_ki_protection
+    async def __call__(self, *args: Any) -> T:
+        """Takes arrays and numbers. Cancelling it, or a bad input, spares the rest of the batch."""
+        core = self._core
+        core.check_caller()
+        core.system.check_open()
+        caller = _Caller(_as_arrays(args))
+        await core.frontend.raise_if_cancelled()
+        if not self._room.try_take():
+            await self._room.take(self._options.priority, self._options.wait)
+        try:
+            if core.system.log.is_being_written([r for a in caller.arrays for r in regions_of(a)]):
+                caller.arrays = await run(core, _copies, (caller.arrays,), core.default_options)
+            return await self._share(self._join(caller), caller)
+        finally:
+            self._room.release()
+
+    def _join(self, caller: _Caller) -> _Batch:
+        key = tuple((array.shape, array.dtype) for array in caller.arrays)
+        with self._lock:
+            if (batch := self._open.get(key)) is None:
+                batch = self._open[key] = _Batch(key, now() + self._max_delay)
+            batch.callers.append(caller)
+            if len(batch.callers) >= self._max_size:
+                self._seal(batch)
+                batch.callers[0].news.ring()
+        return batch
+
+    def _seal(self, batch: _Batch) -> None:
+        if self._open.get(batch.key) is batch:
+            del self._open[batch.key]
+
+    async def _share(self, batch: _Batch, caller: _Caller) -> Any:
+        frontend = self._core.frontend
+        try:
+            while True:
+                news = caller.news.next()
+                if batch.ticket is not None:
+                    if batch.ticket.completion.done:
+                        break
+                    await frontend.wait(news)
+                elif batch.callers[0] is not caller:
+                    await frontend.wait(news)
+                elif self._open.get(batch.key) is batch and (delay := batch.deadline - now()) > 0:
+                    await frontend.wait_at_most(news, delay)
+                else:
+                    await self._submit(batch)
+        except BaseException:
+            await self._leave(batch, caller)
+            raise
+        ticket = batch.ticket
+        if ticket.failure is None:
+            return await self._row(ticket.value, batch.rows[caller], len(batch.rows))
+        error = ticket.failure.take()
+        if len(batch.rows) == 1:
+            raise error
+        # Any one of the inputs may be to blame, so each is tried alone.
+        alone = await run(
+            self._core, self._work, tuple(a[None] for a in caller.arrays), self._options
+        )
+        return await self._row(alone, 0, 1)
+
+    async def _submit(self, batch: _Batch) -> None:
+        """If this raises, the leader leaves with the error, and the next one tries again."""
+        core = self._core
+        if not core.admission.try_take():  # the batch goes on filling meanwhile
+            await core.admission.take(self._options.priority, self._options.wait)
+        with self._lock:
+            self._seal(batch)
+            callers = list(batch.callers)
+        stacked = tuple(
+            np.stack(column) for column in zip(*(c.arrays for c in callers), strict=True)
+        )
+        ticket = core.submit(self._work, stacked, self._options, keeps=False)
+        batch.rows = {caller: row for row, caller in enumerate(callers)}
+        batch.ticket = ticket
+        for caller in callers:
+            ticket.completion.on_done(caller.news.ring)
+
+    async def _leave(self, batch: _Batch, caller: _Caller) -> None:
+        with self._lock:
+            batch.callers.remove(caller)
+            if batch.callers:
+                batch.callers[0].news.ring()
+                return
+            self._seal(batch)
+        if batch.ticket is not None:
+            await abandon(self._core, [batch.ticket])
+
+    async def _row(self, result: Any, row: int, size: int) -> Any:
+        if sum(leaf.nbytes for leaf in leaves_of(result)) // size > _LARGEST_INLINE_COPY:
+            copy = self._core.system.chores.call(_row_of, result, row, size)
+            await self._core.frontend.wait(copy)
+            return copy.unwrap()
+        return _row_of(result, row, size)
+
+
+def _as_arrays(args: Sequence[Any]) -> list[Array]:
+    if not args:
+        raise ValidationError("a batched call needs at least one array to stack")
+    for position, argument in enumerate(args):
+        is_plain = isinstance(argument, np.ndarray | np.generic | numbers.Number | list | tuple)
+        if not is_plain or hasattr(argument, "mask"):
+            raise ValidationError(
+                f"argument {position} is a {type(argument).__name__}, but a batched call stacks"
+                " plain arrays and numbers: bind anything else with functools.partial"
+            )
+    return [np.asarray(argument) for argument in args]
+
+
+def _copies(arrays: Sequence[Array]) -> list[Array]:
+    return [array.copy() for array in arrays]
+
+
+def _row_of(result: Any, row: int, size: int) -> Any:
+    def pick(array: Any) -> Array:
+        if array.shape[:1] != (size,):
+            raise ValidationError(
+                f"batched work must return one row for each call, but for {size} calls"
+                f" it returned shape {array.shape}"
+            )
+        return array[row, ...].copy()
+
+    if leaves_of(result):
+        return map_leaves(result, pick)
+    if isinstance(result, list) and len(result) == size:  # pyright: ignore
+        return result[row]  # pyright: ignore
+    raise ValidationError(f"batched work must return arrays, or a list of {size} results")

@@ -1,0 +1,166 @@
+"""The scheduler for plain threads: the same calls, without `await`."""
+
+import contextlib
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from contextlib import AbstractAsyncContextManager, AbstractContextManager
+from typing import Any, Generic, Literal, Self, TypeVar, Unpack, overload
+
+from ..devices.cpu.options import Cpu
+from ..devices.opencl.options import OpenCL
+from ..memory.handle import BaseHandle
+from ..memory.info import Array
+from ..memory.manager import WorkingMemoryManager
+from ..memory.source import MemorySource
+from .api import DEFAULT_MAX_JOBS, Scheduler, SchedulerBase, open_core
+from .frontends.on_threads import ThreadFrontend, complete
+from .job import BaseJob, ticket_of
+from .options import JobOptions
+from .planning.explanation import Explanation
+from .streams import Outcome, Stream
+
+T = TypeVar("T")
+T_co = TypeVar("T_co", covariant=True)
+
+
+class BlockingJob(BaseJob, Generic[T_co]):
+    """A `Job` whose waits block."""
+
+    __slots__ = ()
+
+    def wait(self) -> None:
+        complete(self._wait())
+
+    def result(self) -> T_co:
+        return complete(self._result())
+
+    def __getitem__(self, key: Any) -> "BlockingJob[Any]":
+        return BlockingJob(self._ticket, (*self._path, key))
+
+
+class BlockingHandle(BaseHandle):
+    """An `ITensorHandle` whose waits block."""
+
+    __slots__ = ()
+
+    def map(self, mode: Literal["r", "w", "rw"] = "rw") -> AbstractContextManager[Array]:
+        return _entered(self._map(mode))
+
+    def export(self, source: MemorySource = MemorySource.MALLOC) -> Any:
+        return complete(self._export(source))
+
+    def close(self) -> None:
+        complete(self._close())
+
+    aclose = close
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+
+class BlockingScheduler(SchedulerBase):
+    """`Scheduler` for code without an event loop. Any thread may use it, except its own workers.
+
+    Use it in a `with` block, or call `close`. Ctrl-C cancels a call, as cancelling a task would.
+    """
+
+    def __init__(
+        self,
+        devices: Sequence[Cpu | OpenCL] | None = None,
+        memory_limit: int | None = None,
+        max_jobs: int = DEFAULT_MAX_JOBS,
+    ) -> None:
+        core = complete(open_core(ThreadFrontend(), devices, memory_limit, max_jobs))
+        super().__init__(core)
+        self._scheduler = Scheduler(core)
+        self.memory = WorkingMemoryManager(core.system, core.select, BlockingHandle)
+
+    def run(self, work: Callable[..., T], /, *args: Any, **options: Unpack[JobOptions]) -> T:
+        return complete(self._scheduler.run(work, *args, **options))
+
+    def submit(
+        self, work: Callable[..., T], /, *args: Any, **options: Unpack[JobOptions]
+    ) -> BlockingJob[T]:
+        job = complete(self._scheduler.submit(work, *args, **options))
+        return BlockingJob(*ticket_of(job))
+
+    @overload
+    def map(
+        self,
+        work: Callable[[Any], T] | Sequence[Callable[[Any], Any]],
+        items: Iterable[Any],
+        *,
+        ordered: bool = ...,
+        outcomes: Literal[False] = ...,
+        ahead: int | None = ...,
+        **options: Unpack[JobOptions],
+    ) -> AbstractContextManager[Iterator[T]]: ...
+    @overload
+    def map(
+        self,
+        work: Callable[[Any], T] | Sequence[Callable[[Any], Any]],
+        items: Iterable[Any],
+        *,
+        ordered: bool = ...,
+        outcomes: Literal[True],
+        ahead: int | None = ...,
+        **options: Unpack[JobOptions],
+    ) -> AbstractContextManager[Iterator[Outcome[T]]]: ...
+    @contextlib.contextmanager
+    def map(self, work: Any, items: Any, **options: Any) -> Generator[Iterator[Any]]:
+        with _entered(self._scheduler.map(work, items, **options)) as stream:
+            yield _Results(stream)
+
+    def batched(
+        self,
+        work: Callable[..., T],
+        *,
+        max_size: int = 32,
+        max_delay: float = 0.002,
+        max_waiting: int | None = None,
+        **options: Unpack[JobOptions],
+    ) -> Callable[..., T]:
+        call = self._scheduler.batched(
+            work, max_size=max_size, max_delay=max_delay, max_waiting=max_waiting, **options
+        )
+        return lambda *args: complete(call(*args))  # pyright: ignore
+
+    def explain(
+        self, work: Callable[..., Any], /, *args: Any, **options: Unpack[JobOptions]
+    ) -> Explanation:
+        return complete(self._scheduler.explain(work, *args, **options))
+
+    def close(self) -> None:
+        """Waits for the jobs. Errors that nobody looked at are then raised as a group."""
+        self._core.check_caller()
+        complete(self._core.close(after_error=False))
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *exception: object) -> None:
+        complete(self._core.close(after_error=kind is not None))
+
+
+class _Results(Iterator[T]):
+    def __init__(self, stream: Stream[T]) -> None:
+        self._stream = stream
+
+    def __next__(self) -> T:
+        try:
+            return complete(anext(self._stream))
+        except StopAsyncIteration:
+            raise StopIteration from None
+
+
+@contextlib.contextmanager
+def _entered(manager: AbstractAsyncContextManager[T]) -> Generator[T]:
+    entered = [complete(manager.__aenter__())]
+    try:
+        yield entered.pop()
+    except BaseException as error:
+        complete(manager.__aexit__(type(error), error, error.__traceback__))
+        raise
+    complete(manager.__aexit__(None, None, None))

@@ -1,0 +1,216 @@
+"""The one scheduler behind every front end: it admits jobs, and opens and closes all else."""
+
+import contextvars
+import functools
+import inspect
+import threading
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+from ..completion import Completion, carry_on, spawn
+from ..devices.cpu.device import CpuPool
+from ..devices.cpu.options import Cpu
+from ..devices.device import Device
+from ..devices.opencl.options import OpenCL
+from ..devices.roster import open_devices
+from ..errors import UnsupportedError, ValidationError
+from ..memory.system import MemorySystem
+from ..workloads.pipeline import Recordable
+from .admission import Admission
+from .calling import FunctionCall
+from .failures import Failures
+from .frontends.frontend import Frontend
+from .function_job import FunctionJob
+from .intake import Intake
+from .leaves import ATOMS
+from .operands import Operands
+from .options import Options
+from .pipeline_job import PipelineJob
+from .planning.placement import Placement
+from .planning.planner import Choice, Planner
+from .ticket import Ticket, cancel_together
+
+T = TypeVar("T")
+
+_NO_KEYWORDS: dict[str, Any] = {}
+
+
+class Core:
+    def __init__(
+        self,
+        frontend: Frontend,
+        entries: Sequence[Cpu | OpenCL] | None,
+        memory_limit: int | None,
+        max_jobs: int,
+    ) -> None:
+        """Blocks, while drivers load."""
+        self.frontend = frontend
+        self.system = MemorySystem(frontend, memory_limit)
+        try:
+            self.devices, self.pool, _ = open_devices(entries, self.system)
+        except BaseException:
+            self.system.close()
+            raise
+        self.admission = Admission(self.system, max_jobs, "max_jobs")
+        self.failures = Failures()
+        self.planner = Planner(self.system, self.devices)
+        self.placement = Placement(self.devices)
+        self.operands = Operands(self.system)
+        self.default_options = Options(self.planner.choice(None))
+        self._warned: set[tuple[str, int]] = set()
+
+    def check_caller(self) -> None:
+        if (reason := self.frontend.refusal()) is not None:
+            self.system.check_open()
+            raise ValidationError(reason)
+
+    def select(self, device: Any) -> Sequence[Device]:
+        return self.planner.choice(device).devices
+
+    def pool_for(self, choice: Choice) -> CpuPool | None:
+        if choice.is_free:
+            return self.pool
+        return next((device for device in choice.devices if isinstance(device, CpuPool)), None)
+
+    def inline_pool(self, choice: Choice) -> CpuPool | None:
+        pool = self.pool if choice.is_free else choice.devices[0]
+        return pool if isinstance(pool, CpuPool) and pool.allows_inline else None
+
+    def warn_once(self, message: str, filename: str, line: int) -> None:
+        if (filename, line) not in self._warned:
+            warnings.warn_explicit(message, RuntimeWarning, filename, line)
+            self._warned.add((filename, line))
+
+    def submit(self, work: Any, args: tuple[Any, ...], options: Options, keeps: bool) -> Ticket:
+        """Starts a job in the slot that the caller has taken, or frees that and raises."""
+        try:
+            self.system.check_open()
+            ticket, intake = self.prepare(work, args, options, keeps)
+        except BaseException:
+            self.admission.release()
+            raise
+        self.admission.pending.add(ticket)
+        if intake is None:
+            ticket.begin()
+            return ticket
+        pool = ticket.inline_pool() if type(ticket) is PipelineJob else None
+        log = self.system.log
+        # What is over before anyone else can submit needs no place in an empty log.
+        is_instant = pool and not intake.needs and log.is_empty and self.frontend.is_one_thread
+        if not is_instant:
+            ticket.reads, ticket.writes = intake.regions()
+            ticket.needs = intake.needs
+            for need in intake.needs:
+                need.add_dependent(ticket)
+            if not log.enter(ticket, intake.needs):
+                return ticket
+        if pool and type(ticket) is PipelineJob:
+            ticket.run_inline(pool)
+        else:
+            ticket.begin()
+        return ticket
+
+    def prepare(
+        self, work: Any, args: tuple[Any, ...], options: Options, keeps: bool
+    ) -> tuple[Ticket, Intake | None]:
+        """A job that has no place yet, and what it depends on, if anything."""
+        kwargs = _NO_KEYWORDS
+        if type(work) is functools.partial:  # its arrays are arguments like any others
+            work, args, kwargs = work.func, (*work.args, *args), work.keywords
+        records = isinstance(work, Recordable)
+        intake = None
+        is_bare = not (kwargs or options.after or options.writes) and options.out is None
+        if records or not (is_bare and ATOMS.issuperset(map(type, args))):
+            intake = Intake(self.system, options)
+            args = intake.take_all(args)
+            kwargs = kwargs and intake.take(kwargs)
+            intake.check_writes()
+            if records:
+                return PipelineJob(self, work, args, kwargs, intake, options, keeps), intake
+        name = check_function(work)
+        if (pool := self.pool_for(options.choice)) is None:
+            allowed = ", ".join(device.name for device in options.choice.devices)
+            raise UnsupportedError(
+                f"{name} is a plain function, which only the CPU pool (td.Cpu) runs, and this job"
+                f" may only use {allowed}. If it is made of NumPy calls, mark it @td.pipeline"
+            )
+        written, outs = (intake.written, intake.outs) if intake else ((), ())
+        call = FunctionCall(pool, work, args, kwargs, contextvars.copy_context(), written, outs)
+        ticket = FunctionJob(self, name, options.priority, call)
+        ticket.out = options.out
+        return ticket, intake
+
+    def cancel_all(self) -> None:
+        cancel_together(list(self.admission.pending))
+
+    async def close(self, after_error: bool) -> None:
+        """Waits for the jobs, or cancels them. Whatever happens, they have ended afterwards."""
+        system = self.system
+        if system.closed_because is not None:
+            return
+        system.closed_because = "the scheduler is closed"
+        if after_error or not self.admission.pending.isdisjoint(system.held_up_by_own_maps()):
+            self.cancel_all()
+        try:
+            await in_thread(self.frontend, self._shut_down, self.cancel_all)
+        finally:
+            unseen = self.failures.take_unseen()
+        if unseen and not after_error:
+            raise BaseExceptionGroup("jobs failed, and nobody asked for their results", unseen)
+
+    def _shut_down(self) -> None:
+        self.admission.drain().block()
+        try:
+            results = [each for each in list(self.system.storages) if each.is_result]
+            for fetch in [storage.bring_to_host() for storage in results]:
+                fetch.block()
+        finally:
+            for device in self.devices:
+                device.close()
+            self.planner.forget()
+            self.system.close()
+
+
+async def in_thread(
+    frontend: Frontend, function: Callable[[], T], cancel: Callable[[], object] = carry_on
+) -> T:
+    """Calls a blocking function on a thread of its own, which is gone when this returns."""
+    outcome = Completion[T]()
+
+    async def call() -> T:
+        return function()
+
+    thread = threading.Thread(target=lambda: spawn(call()).forward_to(outcome), name="treadle")
+    thread.start()
+    try:
+        await frontend.wait(outcome, cancel)
+    finally:
+        if outcome.done:
+            thread.join()
+    return outcome.unwrap()
+
+
+def is_recordable(work: Any) -> bool:
+    return isinstance(work.func if type(work) is functools.partial else work, Recordable)
+
+
+def check_function(work: Any) -> str:
+    """Its name."""
+    code = getattr(work, "__code__", None)
+    if not callable(work):
+        if inspect.iscoroutine(work):
+            work.close()
+        raise ValidationError(
+            f"work must be callable, not {type(work).__name__}:"
+            " write run(function, argument), not run(function(argument))"
+        )
+    name = getattr(work, "__name__", None) or type(work).__name__
+    if code is not None and code.co_flags & _ASYNC:
+        raise ValidationError(
+            f"work must not be async, as it runs on a thread: await {name} itself"
+        )
+    return name
+
+
+_ASYNC = inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR

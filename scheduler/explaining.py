@@ -1,0 +1,64 @@
+"""Says what a job would do, without running it."""
+
+from typing import Any
+
+import numpy as np
+
+from ..errors import ValidationError
+from .core import Core
+from .intake import resolve
+from .job import BaseJob, ticket_of
+from .leaves import map_leaves
+from .options import Options
+from .pipeline_job import PipelineJob
+from .planning.explanation import Explanation, explain_call, explain_plan
+from .tensors import Pending
+
+
+async def explain(core: Core, work: Any, args: tuple[Any, ...], options: Options) -> Explanation:
+    core.check_caller()
+    core.system.check_open()
+    await core.frontend.checkpoint()
+    job, _ = core.prepare(work, map_leaves(args, _known), options, keeps=False)
+    pool = core.pool_for(options.choice)
+    if not isinstance(job, PipelineJob):
+        assert pool is not None
+        return explain_call(job.name, pool, "a plain function")
+    if job.fallback is not None:
+        plain, why = job.fallback
+        return explain_call(job.name, plain.pool, f"a plain function, because of {why}")
+    call = job.recording
+    if call is None:
+        raise ValidationError(
+            "an argument is a job whose result has no shape yet: wait for it first"
+        )
+    call.tensors = [_stand_in(tensor) for tensor in call.tensors]
+    if pool := job.inline_pool():
+        return explain_call(job.name, pool, "inline with NumPy, which costs less than a hand-off")
+
+    choice = options.choice
+    if choice.is_free:
+        choice = core.planner.free_choice(core.placement.retired)
+    ports = core.operands.ports(*job.operands(), keeps_results=False)
+    planning = core.system.chores.call(core.planner.plan, call.dataflow, ports, choice)
+    await core.frontend.wait(planning)
+    plans = planning.unwrap()
+    plan = core.placement.choose(plans)
+    basis = "the earliest finish" if len(plans) > 1 else "the only choice"
+    why = f"{basis if choice.is_free else 'as device= asks'}; {core.placement.why(plan)}"
+    rivals = [(rival, core.placement.why(rival)) for rival in plans if rival is not plan]
+    return explain_plan(job.name, plan, why, rivals, core.pool)
+
+
+def _known(leaf: Any) -> Any:
+    """A finished job's result, whose type the recorder can see."""
+    if isinstance(leaf, BaseJob):
+        ticket, _ = ticket_of(leaf)
+        if ticket.completion.done and ticket.failure is None:
+            return resolve(leaf)
+    return leaf
+
+
+def _stand_in(tensor: Any) -> Any:
+    """Where a result will be isn't known before it exists, so assume the host."""
+    return np.empty(tensor.info.shape, tensor.info.dtype) if isinstance(tensor, Pending) else tensor

@@ -1,0 +1,98 @@
+"""What a front end supplies."""
+
+import abc
+import threading
+from collections import deque
+from collections.abc import Awaitable, Callable, Hashable
+from contextlib import AbstractAsyncContextManager
+from typing import Any
+
+from ...completion import Completion
+from ...meter import now
+
+# A task that submits without pause lets the others run this often. Doing so every time would cost
+# more than the submission, as each pass through the loop also hands the GIL to a worker.
+_BURST_SECONDS = 0.001
+
+
+class Frontend(abc.ABC):
+    """A `Waiter`, and the little else that the scheduler needs from its caller's world."""
+
+    #: Whether every call comes from one thread.
+    is_one_thread: bool
+
+    @abc.abstractmethod
+    async def wait(
+        self, completion: Completion[Any], cancel: Callable[[], object] | None = None
+    ) -> None:
+        """See `Waiter.wait`."""
+
+    @abc.abstractmethod
+    async def wait_at_most(self, completion: Completion[Any], seconds: float) -> None: ...
+
+    @abc.abstractmethod
+    def current_task(self) -> Hashable: ...
+
+    @abc.abstractmethod
+    def refusal(self) -> str | None:
+        """Why the calling thread may not use the scheduler, if it may not."""
+
+    async def raise_if_cancelled(self) -> None:  # noqa: B027
+        """Only trio can have a cancellation pending in a task that is running."""
+
+    async def pause(self) -> None:  # noqa: B027
+        """Lets other tasks run. Under trio, it raises no cancellation."""
+
+    def is_pause_due(self) -> bool:
+        return False
+
+    async def checkpoint(self) -> None:
+        await self.raise_if_cancelled()
+        await self.pause()
+
+    @abc.abstractmethod
+    def background(self, task: Callable[[], Awaitable[None]]) -> AbstractAsyncContextManager[None]:
+        """Runs a task, which must raise no error, during the block, and cancels it at the end."""
+
+
+class LoopFrontend(Frontend):
+    """Completions reach the loop in batches: one wake-up serves all that arrive before it runs."""
+
+    is_one_thread = True
+
+    def __init__(self, call_soon_threadsafe: Callable[[Callable[[], object]], object]) -> None:
+        self._call_soon = call_soon_threadsafe
+        self._thread = threading.get_ident()
+        self._calls = deque[Callable[[], object]]()
+        self._is_scheduled = False
+        self._paused_at = 0.0
+
+    def refusal(self) -> str | None:
+        if threading.get_ident() == self._thread:
+            return None
+        return (
+            "this scheduler belongs to the event loop that opened it;"
+            " td.BlockingScheduler can be used from any thread"
+        )
+
+    def is_pause_due(self) -> bool:
+        if (moment := now()) - self._paused_at < _BURST_SECONDS:
+            return False
+        self._paused_at = moment
+        return True
+
+    def post(self, call: Callable[[], object]) -> None:
+        """Any thread may call. The flag is cleared before the deque is read, so none is missed."""
+        self._calls.append(call)
+        if not self._is_scheduled:
+            self._is_scheduled = True
+            try:
+                self._call_soon(self._run_posted)
+            except RuntimeError:  # the loop has ended, and nobody is waiting
+                self._calls.clear()
+
+    def _run_posted(self) -> None:
+        self._is_scheduled = False
+        calls = self._calls
+        while calls:
+            calls.popleft()()

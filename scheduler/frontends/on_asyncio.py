@@ -1,0 +1,69 @@
+"""Waiting under asyncio."""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncGenerator, Awaitable, Callable, Hashable
+from typing import Any
+
+from ...completion import Completion, carry_on
+from .frontend import LoopFrontend
+
+
+class AsyncioFrontend(LoopFrontend):
+    def __init__(self) -> None:
+        self._loop = asyncio.get_running_loop()
+        super().__init__(self._loop.call_soon_threadsafe)
+
+    async def wait(
+        self, completion: Completion[Any], cancel: Callable[[], object] | None = None
+    ) -> None:
+        cancellation = None
+        while not completion.done:
+            try:
+                await self._wait_once(completion)
+            except asyncio.CancelledError as raised:
+                if cancel is None:
+                    raise
+                cancellation = raised
+                cancel()
+        if cancellation is not None:
+            raise cancellation
+
+    async def wait_at_most(self, completion: Completion[Any], seconds: float) -> None:
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(seconds):
+                await self.wait(completion)
+
+    def current_task(self) -> Hashable:
+        return asyncio.current_task()
+
+    async def pause(self) -> None:
+        await asyncio.sleep(0)
+
+    @contextlib.asynccontextmanager
+    async def background(self, task: Callable[[], Awaitable[None]]) -> AsyncGenerator[None]:
+        ended = Completion[None]()
+        running = asyncio.ensure_future(task())
+        running.add_done_callback(lambda _: ended.finish())
+        try:
+            yield
+        finally:
+            running.cancel()
+            await self.wait(ended, carry_on)
+
+    async def _wait_once(self, completion: Completion[Any]) -> None:
+        future = self._loop.create_future()
+
+        def wake() -> None:
+            if not future.done():
+                future.set_result(None)
+
+        def arrive() -> None:
+            self.post(wake)
+
+        completion.on_done(arrive)
+        try:
+            await future
+        except BaseException:
+            completion.forget(arrive)
+            raise

@@ -1,0 +1,72 @@
+"""The job of a plain function: one call on the CPU pool."""
+
+from typing import TYPE_CHECKING, Any
+
+from ..priority import Priority
+from .calling import (
+    FunctionCall,
+    call_plainly,
+    call_with_arrays,
+    call_with_handles,
+    resolve_arguments,
+)
+from .leaves import ATOMS, leaves_of
+from .tensors import Held
+from .ticket import Ticket
+
+if TYPE_CHECKING:
+    from .core import Core
+
+
+class FunctionJob(Ticket):
+    """It is claimed only when a worker takes it, so it can be cancelled or promoted until then."""
+
+    __slots__ = ("_call", "_is_queued")
+
+    def __init__(self, core: "Core", name: str, priority: Priority, call: FunctionCall) -> None:
+        super().__init__(core, name, priority)
+        self._call: FunctionCall | None = call
+        self._is_queued = False
+
+    def begin(self) -> None:
+        if (call := self._call) is None:
+            return
+        if (self.needs or self.spoiled) and self.obstacle():
+            self.start()
+        else:
+            self._is_queued = True
+            call.pool.workers.push(self.start, self.priority)
+
+    def promoted(self) -> None:
+        if self._is_queued:
+            self.begin()
+        super().promoted()
+
+    def let_go(self) -> None:
+        self._call = None
+
+    def run(self) -> None:
+        self._is_queued = False
+        value = error = None
+        try:
+            value = self._invoke()
+        except BaseException as raised:
+            error = raised
+        if value is not _LATER:
+            self.conclude(value, error)
+
+    def _invoke(self) -> Any:
+        """A frame of its own, so that the arguments have been let go when the job settles."""
+        call = self._call
+        assert call is not None
+        args, kwargs = resolve_arguments(call.args, call.kwargs) if self.needs else call[2:4]
+        if not (kwargs or call.outs) and ATOMS.issuperset(map(type, args)):
+            return call_plainly(self, call, args, kwargs)
+        call = call._replace(args=args, kwargs=kwargs)
+        if any(isinstance(leaf, Held) for leaf in leaves_of((args, kwargs, call.outs))):
+            self.settle_after(call_with_handles(self, call))
+            return _LATER
+        return call_with_arrays(self, call, {})
+
+
+_LATER = object()

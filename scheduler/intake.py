@@ -1,0 +1,189 @@
+"""Takes in a job's arguments: what it reads and writes, and which jobs it depends on."""
+
+import contextlib
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import numpy as np
+
+from ..errors import ValidationError
+from ..memory.foreign import address_of
+from ..memory.handle import BaseHandle, extent_of
+from ..memory.info import Tensor, TensorInfo
+from ..memory.layout import overlaps_itself
+from ..memory.region import Region, any_overlap, regions_of
+from ..memory.system import MemorySystem
+from .job import BaseJob, Job, follow, ticket_of
+from .leaves import leaves_of, map_leaves
+from .options import Options
+from .tensors import Held, Pending
+from .ticket import Ticket
+
+_COMMON = (np.ndarray, Job)
+
+
+class Intake:
+    """After `take`, handles are `Held`, and a job is its result or `Pending` outputs if possible."""
+
+    __slots__ = (
+        "_system",
+        "_unmatched",
+        "_written",
+        "is_known",
+        "needs",
+        "outs",
+        "read",
+        "written",
+    )
+
+    def __init__(self, system: MemorySystem, options: Options) -> None:
+        self._system = system
+        #: Arrays, and `Held` tensors.
+        self.read: list[Any] = []
+        self.written: list[Any] = []
+        self.outs: Sequence[Any] = ()
+        self.needs: list[Ticket] = []
+        #: Whether the types of all the arguments are known yet.
+        self.is_known = True
+        self._written: set[Hashable] | None = None
+        for job in options.after:
+            if not isinstance(job, BaseJob):
+                raise ValidationError(f"after must list jobs from submit, not {job!r}")
+            self._depend_on(job)
+        if options.writes:
+            targets = [self._target("writes", each) for each in options.writes]
+            self._written = {_layout_of(each) for each in targets}
+            self._unmatched = set(self._written)
+        if options.out is not None:
+            self.outs = self._check_outs(options.out)
+
+    def take(self, value: Any) -> Any:
+        return map_leaves(value, self._take_leaf)
+
+    def take_all(self, args: tuple[Any, ...]) -> tuple[Any, ...]:
+        take = self._take_leaf
+        return tuple([take(a) if type(a) in _COMMON else map_leaves(a, take) for a in args])
+
+    def check_writes(self) -> None:
+        if self._written and self._unmatched:
+            raise ValidationError(
+                "writes names an array or handle that is not among the arguments."
+                " Closures are not tracked, so pass it as an argument"
+            )
+
+    def regions(self) -> tuple[list[Region], list[Region]]:
+        reads = [region for tensor in self.read for region in regions(tensor)]
+        writes = [region for tensor in (*self.written, *self.outs) for region in regions(tensor)]
+        return reads, writes
+
+    def _take_leaf(self, leaf: Any) -> Any:
+        if isinstance(leaf, BaseJob):
+            return self._take_job(leaf)
+        if isinstance(leaf, BaseHandle):
+            leaf = Held(extent_of(leaf, self._system))
+        self.read.append(leaf)
+        if self._written and (layout := _layout_of(leaf)) in self._written:
+            self._unmatched.discard(layout)
+            self.written.append(leaf)
+            if isinstance(leaf, Held):
+                leaf.is_written = True
+        return leaf
+
+    def _take_job(self, job: BaseJob) -> Any:
+        ticket, path = self._depend_on(job)
+        if ticket.out is not None:
+            return self.take(_pick(job, ticket.out, path))
+        if ticket.is_delivered:
+            return self.take(_pick(job, ticket.value, path))
+        if ticket.preview is not None:
+            with contextlib.suppress(TypeError):  # an index into an output has to wait for it
+                outputs = _pick(job, ticket.preview, path)
+                return map_leaves(outputs, lambda each: Pending(each.info, each.index, ticket))
+        self.is_known = False
+        return job
+
+    def _depend_on(self, job: BaseJob) -> tuple[Ticket, tuple[Any, ...]]:
+        ticket, path = ticket_of(job)
+        if ticket.core.system is not self._system:
+            raise ValidationError(f"{job!r} belongs to another scheduler: pass its result instead")
+        self.needs.append(ticket)
+        return ticket, path
+
+    def _target(self, option: str, target: Any) -> Any:
+        if isinstance(target, BaseHandle):
+            extent = extent_of(target, self._system)
+            tensor, writable = Held(extent, is_written=True), extent.storage.writable
+        elif isinstance(target, np.ndarray):
+            tensor, writable = target, target.flags.writeable  # pyright: ignore
+        else:
+            raise ValidationError(f"{option} takes arrays and handles, not {type(target).__name__}")
+        if not writable:
+            raise ValidationError(f"{option} names memory that is read-only")
+        return tensor  # pyright: ignore[reportUnknownVariableType]
+
+    def _check_outs(self, out: Any) -> list[Any]:
+        given: Any = out.values() if isinstance(out, dict) else out  # pyright: ignore
+        several = isinstance(out, tuple | list | dict)
+        outs = [self._target("out", each) for each in (given if several else [out])]
+        taken: list[Region] = []
+        for each in outs:
+            if hasattr(each, "mask"):
+                raise ValidationError("out can't be a masked array, whose mask would go stale")
+            strides = each.extent.strides if isinstance(each, Held) else each.strides
+            if overlaps_itself(info_of(each), strides):
+                raise ValidationError("out has elements that share memory, as a broadcast's do")
+            if len(outs) > 1:
+                if any_overlap(own := regions(each), taken):
+                    raise ValidationError("the arrays in out overlap each other")
+                taken += own
+        return outs
+
+
+def info_of(tensor: Any) -> TensorInfo:
+    return tensor.info if isinstance(tensor, Tensor) else TensorInfo(tensor.shape, tensor.dtype)
+
+
+def regions(tensor: Any) -> list[Region]:
+    return tensor.extent.regions() if isinstance(tensor, Held) else regions_of(tensor)
+
+
+def resolve(leaf: Any) -> Any:
+    """What a leaf stands for, once the jobs that it depends on have succeeded."""
+    if isinstance(leaf, Pending):
+        assert leaf.ticket is not None
+        return leaves_of(leaf.ticket.value)[leaf.index]
+    if isinstance(leaf, BaseJob):
+        ticket, path = ticket_of(leaf)
+        return follow(ticket.value, path)
+    return leaf
+
+
+def match_outs(out: Any, outs: Sequence[Any], results: Any) -> list[Any]:
+    """The tensors of `out` in the order of the results, each of which it must fit."""
+    leaves = leaves_of(results)
+    if isinstance(out, dict) and isinstance(results, dict):
+        by_key: dict[Any, Any] = dict(zip(out, outs, strict=True))  # pyright: ignore
+        if by_key.keys() != results.keys():
+            raise ValidationError(
+                f"out has keys {list(by_key)}, but the result has {list(results)}"
+            )  # pyright: ignore
+        outs = [by_key[key] for key in results]  # pyright: ignore
+    if len(outs) != len(leaves):
+        raise ValidationError(f"out has {len(outs)} arrays, but the work returns {len(leaves)}")
+    for target, result in zip(map(info_of, outs), map(info_of, leaves), strict=True):
+        if target.shape != result.shape or not np.can_cast(result.dtype, target.dtype, "equiv"):
+            raise ValidationError(f"out is {target}, but the result's shape and dtype are {result}")
+    return list(outs)
+
+
+def _pick(job: BaseJob, value: Any, path: tuple[Any, ...]) -> Any:
+    try:
+        return follow(value, path)
+    except (IndexError, KeyError):
+        raise ValidationError(f"{job!r} names an output that the job doesn't have") from None
+
+
+def _layout_of(tensor: Any) -> Hashable:
+    if isinstance(tensor, Held):
+        return tensor.extent
+    return address_of(tensor), tensor.shape, tensor.strides, tensor.dtype

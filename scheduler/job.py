@@ -1,0 +1,114 @@
+"""Jobs, as users see them."""
+
+from typing import Any, Generic, NoReturn, TypeVar
+
+from ..completion import spawn
+from ..memory.region import regions_of
+from .leaves import Promised, leaves_of, map_leaves
+from .tensors import Held
+from .ticket import Ticket
+
+T = TypeVar("T", covariant=True)
+
+
+class BaseJob(Promised):
+    """All of a job but the spelling of its waits."""
+
+    __slots__ = ("_path", "_ticket")
+
+    def __init__(self, ticket: Ticket, path: tuple[Any, ...] = ()) -> None:
+        self._ticket = ticket
+        self._path = path
+
+    @property
+    def done(self) -> bool:
+        """Whether it has ended, in any way. If so, it touches no memory any more."""
+        return self._ticket.completion.done
+
+    def cancel(self) -> None:
+        """Stops it, and the jobs that depend on it, unless it is done.
+
+        A running function finishes first, and a built-in workload its current window.
+        """
+        self._ticket.cancel()
+
+    def __iter__(self) -> NoReturn:
+        raise TypeError("a job can't be unpacked: use job[0], job[1], or unpack its result")
+
+    def __repr__(self) -> str:
+        ticket = self._ticket
+        state = "pending" if not self.done else "done" if ticket.failure is None else "failed"
+        return f"<Job {ticket.name}{''.join(f'[{key!r}]' for key in self._path)}, {state}>"
+
+    async def _wait(self) -> None:
+        ticket = self._ticket
+        core = ticket.core
+        if ticket.completion.done:
+            await core.frontend.raise_if_cancelled()
+            if core.frontend.is_pause_due():
+                await core.frontend.pause()
+        else:
+            core.check_caller()
+            core.system.check_can_wait_for(ticket)
+            await core.frontend.wait(ticket.completion)
+
+    async def _result(self) -> Any:
+        await self._wait()
+        return follow(await _deliver(self._ticket), self._path)
+
+
+class Job(BaseJob, Generic[T]):
+    """Submitted work. As an argument of another job, it stands for its result."""
+
+    __slots__ = ()
+
+    async def wait(self) -> None:
+        """Waits until it is done, without raising its error. Cancelling only stops the waiting."""
+        await self._wait()
+
+    async def result(self) -> T:
+        """Its result, or its error. Cancelling only stops the waiting."""
+        return await self._result()
+
+    def __getitem__(self, key: Any) -> "Job[Any]":
+        """The same job, standing for one of its outputs."""
+        return Job(self._ticket, (*self._path, key))
+
+
+def ticket_of(job: BaseJob) -> tuple[Ticket, tuple[Any, ...]]:
+    return job._ticket, job._path  # pyright: ignore[reportPrivateUsage]
+
+
+def follow(value: Any, path: tuple[Any, ...]) -> Any:
+    for key in path:
+        value = value[key]
+    return value
+
+
+async def _deliver(ticket: Ticket) -> Any:
+    """Hands a settled job's result to the user, who may change it from now on."""
+    if ticket.failure is not None:
+        ticket.failure.raise_()
+    if ticket.is_delivered or ticket.out is not None:
+        return ticket.value
+    if held := [leaf for leaf in leaves_of(ticket.value) if isinstance(leaf, Held)]:
+        for fetch in [spawn(each.extent.storage.settle_on_host()) for each in held]:
+            await ticket.core.frontend.wait(fetch)
+            fetch.unwrap()
+    if not ticket.is_delivered:
+        if held:
+            ticket.value = map_leaves(ticket.value, _as_array)
+        if ticket.dependents:
+            arrays = [leaf for leaf in leaves_of(ticket.value) if hasattr(leaf, "flags")]
+            regions = [region for array in arrays for region in regions_of(array)]
+            for dependent in list(ticket.dependents):
+                ticket.core.system.log.add_reads(dependent, regions)
+        ticket.is_delivered = True
+    return ticket.value
+
+
+def _as_array(leaf: Any) -> Any:
+    if not isinstance(leaf, Held):
+        return leaf
+    storage = leaf.extent.storage
+    return leaf.extent.view(storage.block_in(storage.system.host)).array()

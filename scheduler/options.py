@@ -1,0 +1,65 @@
+"""The options of one job."""
+
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple, TypedDict
+
+from ..devices.device import Device
+from ..errors import ValidationError
+from ..priority import Priority
+from .planning.planner import Choice, Planner
+
+if TYPE_CHECKING:
+    from .job import BaseJob
+
+
+class JobOptions(TypedDict, total=False):
+    #: Jobs that must succeed first.
+    after: "Sequence[BaseJob] | BaseJob | None"
+    #: An array or handle, or a tuple of them, to put the results in. The job then returns it.
+    out: Any
+    #: The array or handle arguments that the work changes.
+    writes: Sequence[Any] | None
+    priority: Priority
+    #: If false, raise `Busy` instead of waiting for room.
+    wait: bool
+    #: A name, or "opencl" for any such device; or a list, in order of preference.
+    device: str | Device | Sequence[str | Device] | None
+
+
+class Options(NamedTuple):
+    """`JobOptions`, checked as far as they can be without the arguments."""
+
+    choice: Choice
+    priority: Priority = Priority.MEDIUM
+    wait: bool = True
+    after: Sequence[Any] = ()
+    out: Any = None
+    writes: Sequence[Any] = ()
+
+
+def parse_options(given: Mapping[str, Any], planner: Planner) -> Options:
+    for name in given:
+        if name not in JobOptions.__optional_keys__:
+            raise ValidationError(
+                f"{name!r} is not an option; they are {', '.join(JobOptions.__annotations__)}."
+                f" To pass a keyword to the work, use functools.partial(work, {name}=...)"
+            )
+    priority, wait = given.get("priority", Priority.MEDIUM), given.get("wait", True)
+    if not isinstance(priority, Priority):
+        raise ValidationError(f"priority must be td.Priority.HIGH, MEDIUM or LOW, not {priority!r}")
+    if not isinstance(wait, bool):
+        raise ValidationError(f"wait must be True or False, not {wait!r}")
+    return Options(
+        planner.choice(given.get("device")),
+        priority,
+        wait,
+        _several(given.get("after")),
+        given.get("out"),
+        _several(given.get("writes")),
+    )
+
+
+def _several(value: Any) -> Sequence[Any]:
+    if isinstance(value, list | tuple | set | frozenset):
+        return tuple(value)  # pyright: ignore
+    return () if value is None else (value,)

@@ -1,0 +1,242 @@
+"""The job of a pipeline: record, fuse, plan, place, dispatch."""
+
+import contextvars
+import logging
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from ..devices.cpu.device import CpuPool, quietly
+from ..devices.device import Device
+from ..errors import DeviceError, OutOfMemoryError, UnsupportedError, ValidationError
+from ..memory.extent import Extent
+from ..memory.info import Array
+from ..memory.space import View
+from ..meter import now
+from ..workloads.custom import Custom
+from ..workloads.dataflow import Call, in_order
+from ..workloads.pipeline import NotRecordable, Recordable
+from .calling import FunctionCall, call_with_handles, resolve_arguments
+from .dispatch import Dispatch, Moved
+from .intake import Intake, match_outs, resolve
+from .operands import Operand, as_array_at_hand
+from .options import Options
+from .planning.plan import Plan
+from .planning.planner import Choice
+from .tensors import Held, Pending
+from .ticket import Ticket
+
+if TYPE_CHECKING:
+    from .core import Core
+
+logger = logging.getLogger("treadle")
+
+#: Work that takes NumPy fewer nanoseconds than this costs less than handing it to a device.
+_INLINE_COST = 120_000
+
+
+class PipelineJob(Ticket):
+    __slots__ = ("_call", "_fallback", "_keeps_results", "_options", "_outs", "_source")
+
+    def __init__(
+        self,
+        core: "Core",
+        work: Recordable,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        intake: Intake,
+        options: Options,
+        keeps_results: bool,
+    ) -> None:
+        """With `keeps_results`, they stay on their device until someone asks for them."""
+        super().__init__(core, work.name, options.priority)
+        self.out = options.out
+        self._options: Any = options
+        self._keeps_results = keeps_results
+        self._outs = intake.outs
+        self._source: Any = (work, args, kwargs, contextvars.copy_context(), intake.written)
+        self._call: Call | None = None
+        self._fallback: tuple[FunctionCall, str] | None = None
+        if intake.is_known:
+            self._record(args, kwargs)
+
+    @property
+    def recording(self) -> Call | None:
+        return self._call
+
+    @property
+    def fallback(self) -> tuple[FunctionCall, str] | None:
+        """The plain call that replaces a body which couldn't be recorded, and why."""
+        return self._fallback
+
+    def begin(self) -> None:
+        self.start()
+
+    def let_go(self) -> None:
+        self._call = self._fallback = self._source = self._options = None
+        self._outs = ()
+
+    def run(self) -> None:
+        self.settle_after(self._run())
+
+    def inline_pool(self) -> CpuPool | None:
+        """The pool on whose behalf the job may run on the spot, if it is that cheap."""
+        call = self._call
+        if call is None or call.dataflow.cost > _INLINE_COST:
+            return None
+        pool = self.core.inline_pool(self._options.choice)
+        tensors = (*call.tensors, *self._outs)
+        return pool if all(as_array_at_hand(each) is not None for each in tensors) else None
+
+    def run_inline(self, pool: CpuPool) -> None:
+        """Runs on the caller's thread, if its turn has come."""
+        if not self.claim():
+            return
+        if (self.needs or self.spoiled) and (failure := self.obstacle()):
+            self.settle(failure)
+            return
+        value = error = None
+        try:
+            value = self._evaluate(pool)
+        except Exception as raised:
+            error = raised
+        except BaseException:
+            self.settle(self._cancellation())
+            raise
+        self.conclude(value, error)
+
+    def operands(self) -> tuple[list[View | Extent], list[Operand]]:
+        call, operands = self._call, self.core.operands
+        assert call is not None
+        roots = call.dataflow.roots
+        outputs: list[Operand] = [operands.of(out) for out in self._outs]
+        outputs += [root.info for root in roots[len(outputs) :]]
+        return [operands.of(tensor) for tensor in call.tensors], outputs
+
+    def _record(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        work, _, _, context, written = self._source
+        try:
+            self._call = call = work.record(args, kwargs)
+        except NotRecordable as refusal:
+            why = f"{refusal.filename}:{refusal.lineno}: {refusal.reason}"
+            pool = self.core.pool_for(self._options.choice)
+            if pool is None:
+                raise UnsupportedError(
+                    f"{self.name} can't be recorded, so only the CPU pool could run it: {why}"
+                ) from None
+            self.core.warn_once(
+                f"{self.name} runs as a plain function, unfused, because of {why}",
+                refusal.filename,
+                refusal.lineno,
+            )
+            plain = FunctionCall(
+                pool, work.function, args, kwargs, context, written, self._outs, True
+            )
+            self._fallback = plain, why
+            return
+        outputs = call.dataflow.outputs
+        if written and any(isinstance(node.workload, Custom) for node in in_order(outputs)):
+            raise ValidationError("a td.workload can't change its arguments: use out=, not writes=")
+        if self._keeps_results or self._outs:
+            preview = call.assemble([Pending(node.info, i) for i, node in enumerate(outputs)])
+            if self._outs:
+                self._outs = match_outs(self.out, self._outs, preview)
+            else:
+                self.preview = preview
+
+    async def _run(self) -> Any:
+        if self._call is None and self._fallback is None:
+            # The body is the user's code, so it goes where their functions go.
+            pool = self.core.pool
+            recorded = pool.call(self, self._record_late) if pool else None
+            await (recorded or self.core.system.chores.call(self._record_late))
+        if self._fallback is not None:
+            plain = self._fallback[0]
+            args, kwargs = resolve_arguments(plain.args, plain.kwargs)
+            return await call_with_handles(self, plain._replace(args=args, kwargs=kwargs))
+        call = self._call
+        assert call is not None
+        if self.needs:
+            call.tensors = [resolve(tensor) for tensor in call.tensors]
+        if pool := self.inline_pool():
+            return await pool.call(self, self._evaluate, pool)
+        return await self._place_and_dispatch(call)
+
+    def _record_late(self) -> None:
+        _, args, kwargs, context, _ = self._source
+        context.run(self._record, *resolve_arguments(args, kwargs))
+
+    def _evaluate(self, pool: CpuPool) -> Any:
+        call, meter, start = self._call, self.core.system.meter, now()
+        assert call is not None
+        arrays: list[Any] = [
+            t if type(t) is np.ndarray else as_array_at_hand(t) for t in call.tensors
+        ]
+        results = quietly(call.dataflow.evaluate, arrays, call.scalars)
+        meter.count_launch()
+        if meter.listeners:
+            meter.report_since(start, self.name, pool.name, "compute", {"inline": "yes"})
+        value = self._assemble(call, results)
+        for out, result in zip(self._outs, results, strict=False):
+            np.copyto(out, result)
+        return value
+
+    async def _place_and_dispatch(self, call: Call) -> Any:
+        core, choice = self.core, self._options.choice
+        inputs, outputs = self.operands()
+        failed = frozenset[Device]()
+        while True:
+            if choice.is_free:
+                choice = core.planner.free_choice(core.placement.retired | failed)
+            plans = await self._plans(call, inputs, outputs, choice)
+            booking = core.placement.book(core.placement.choose(plans), plans)
+            dispatch = Dispatch(self, booking, [*inputs, *outputs], call.scalars)
+            results = None
+            try:
+                results = await dispatch.run()
+            except Moved:
+                for each in (*inputs, *outputs):
+                    if isinstance(each, Extent):
+                        await self.until(each.storage.at_rest())
+            except (DeviceError, OutOfMemoryError) as error:
+                culprit = dispatch.culprit
+                if culprit is not None and isinstance(error, DeviceError):
+                    core.placement.blame(culprit, error)
+                others = [plan for plan in plans if culprit not in plan.devices]
+                if culprit is None or self.has_written or not (choice.is_free and others):
+                    raise
+                logger.info("running %s elsewhere, as %s", self.name, error)
+                failed |= {culprit}
+            finally:
+                core.placement.end(booking, succeeded=results is not None)
+            if results is not None:
+                return await self._conclude_checks(call, results)
+
+    async def _plans(
+        self,
+        call: Call,
+        inputs: Sequence[View | Extent],
+        outputs: Sequence[Operand],
+        choice: Choice,
+    ) -> Sequence[Plan]:
+        core = self.core
+        keeps = self._keeps_results and bool(core.system.device_spaces)
+        request = call.dataflow, core.operands.ports(inputs, outputs, keeps), choice
+        return core.planner.known(*request) or await self.until(
+            core.system.chores.call(core.planner.plan, *request)
+        )
+
+    async def _conclude_checks(self, call: Call, results: list[Any]) -> Any:
+        for index in range(len(call.dataflow.outputs), len(results)):
+            if isinstance(flag := results[index], Held):
+                results[index] = flag.extent.view(
+                    await flag.extent.storage.settle_on_host()
+                ).array()
+        return self._assemble(call, results)
+
+    def _assemble(self, call: Call, results: Sequence[Array]) -> Any:
+        if call.dataflow.checks:
+            call.dataflow.raise_failed_check(results)
+            results = results[: len(call.dataflow.outputs)]
+        return self.out if self._outs else call.assemble(results)

@@ -1,0 +1,284 @@
+"""Builds one plan: it follows each buffer from space to space, and adds the copies needed."""
+
+import math
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from ...devices.device import Device
+from ...memory.info import Strides, TensorInfo, dense_strides
+from ...memory.space import MemorySpace
+from ...workloads.program import Launchable, Program, Step
+from .plan import Launch, Place, Plan, Port, Transfer
+from .sequence import Sequencer
+
+
+class Site(NamedTuple):
+    """What there is to plan for."""
+
+    host: MemorySpace
+    devices: Sequence[Device]
+
+
+class Held(NamedTuple):
+    """A buffer's bytes, which are valid once these operations are done."""
+
+    place: Place
+    ready: frozenset[int] = frozenset()
+
+
+class Builder:
+    def __init__(
+        self, site: Site, program: Program, ports: Sequence[Port], devices: Sequence[Device]
+    ) -> None:
+        """`devices` has one entry for each step."""
+        self.site = site
+        self.program = program
+        self.ports = ports
+        self.devices = devices
+        self.sequence = Sequencer(len(ports))
+        self.held: dict[int, list[Held]] = {}
+        self.kept: dict[int, int] = {}
+        self.piece_count = 0
+        self._homes: dict[int, MemorySpace] = {}
+        self._downloads: set[int] = set()
+        # Parts of one storage may be written in only one space at a time.
+        self._is_mixed = len({device.space for device in devices}) > 1
+
+    def add_whole(self, step: Step, device: Device) -> None:
+        inputs = [self.readable(buffer, device) for buffer in step.inputs]
+        outputs = [self.writable(buffer, step, device) for buffer in step.outputs]
+        after = [index for each in (*inputs, *outputs) for index in each.ready]
+        places = [tuple(each.place for each in group) for group in (inputs, outputs)]
+        self.wrote(step.outputs, [self.launch(step.workload, device, *places, after=after)])
+
+    def launch(
+        self,
+        workload: Launchable,
+        device: Device,
+        inputs: Sequence[Place],
+        outputs: Sequence[Place],
+        *,
+        after: Iterable[int],
+        piece: int | None = None,
+    ) -> int:
+        executable = device.compile(workload)
+        scratch = None
+        if executable.scratch_bytes:
+            scratch = self.sequence.new_place(
+                device.space, TensorInfo(executable.scratch_bytes, "u1")
+            )
+        launch = Launch(executable, tuple(inputs), tuple(outputs), scratch)
+        return self.sequence.add(device, launch, after, piece)
+
+    def wrote(self, buffers: Iterable[int], operations: Iterable[int]) -> None:
+        for buffer in buffers:
+            (held,) = self.held[buffer]
+            self.held[buffer] = [Held(held.place, held.ready.union(operations))]
+
+    def locate(self, buffer: int, device: Device) -> list[Held]:
+        if buffer not in self.held:
+            self.held[buffer] = [Held(self.port_place(buffer, device))]
+        return self.held[buffer]
+
+    def usable(self, buffer: int, device: Device) -> Held | None:
+        found = self.locate(buffer, device)
+        return next((each for each in found if not self.obstacle(buffer, each.place, device)), None)
+
+    def readable(self, buffer: int, device: Device) -> Held:
+        if held := self.usable(buffer, device):
+            return held
+        source = self.locate(buffer, device)[-1]
+        reason = self.obstacle(buffer, source.place, device) or ""
+        target = self.new_home(buffer, device)
+        self.held[buffer].append(held := self._copy(source, target, device, reason))
+        return held
+
+    def writable(self, buffer: int, step: Step, device: Device) -> Held:
+        if buffer in self.held:  # an earlier step wrote another part of it
+            self.held[buffer] = [held := self.readable(buffer, device)]
+            return held
+        if self.is_port(buffer) and not self.output_obstacle(buffer, step, device):
+            place = self.port_place(buffer, device)
+        else:
+            place = self.new_home(buffer, device)
+        self.held[buffer] = [held := Held(place)]
+        return held
+
+    def is_port(self, buffer: int) -> bool:
+        return buffer < len(self.ports)
+
+    def may_keep(self, buffer: int, space: MemorySpace) -> bool:
+        return (
+            self.is_port(buffer) and self.ports[buffer].is_keepable and space is not self.site.host
+        )
+
+    def new_home(self, buffer: int, device: Device) -> Place:
+        info = self.program.buffers[buffer].info
+        place = self.sequence.new_place(device.space, info, self.layout(buffer))
+        if buffer < self.program.input_count and self.may_keep(buffer, device.space):
+            self.kept.setdefault(buffer, place.slot)
+        return place
+
+    def layout(self, buffer: int) -> Strides:
+        """The byte strides that the program's kernels expect."""
+        info, strides = self.program.buffers[buffer].info, self.program.buffers[buffer].strides
+        strides = dense_strides(info.shape) if strides is None else strides
+        return tuple(stride * info.dtype.itemsize for stride in strides)
+
+    def port_place(self, buffer: int, device: Device) -> Place:
+        """The port itself, which the plan thereby uses."""
+        place = self.peek(buffer, device)
+        self._homes[buffer] = place.space
+        return place
+
+    def obstacle(self, buffer: int, place: Place, device: Device) -> str | None:
+        """Why the device can't compute on the buffer at this place."""
+        if not device.reaches(place.space):
+            return f"{device.name} can't address {place.space.name} memory"
+        if not self.is_port(place.slot):
+            return None
+        if misfit := self.ports[place.slot].misfit:
+            return misfit
+        return None if self.has_layout(buffer, place) else "it is laid out for another device"
+
+    def has_layout(self, buffer: int, place: Place) -> bool:
+        pairs = zip(place.info.shape, place.strides, self.layout(buffer), strict=True)
+        return not place.info.size or all(length == 1 or a == b for length, a, b in pairs)
+
+    def output_obstacle(self, buffer: int, step: Step, device: Device) -> str | None:
+        if reason := self.obstacle(buffer, self.peek(buffer, device), device):
+            return reason
+        return None if self.may_overwrite(buffer, step) else "it overlaps an input"
+
+    def may_overwrite(self, output: int, step: Step) -> bool:
+        """Whether the step may write a port while the inputs that share its bytes are in use."""
+        for shared, is_same in self.ports[output].overlaps:
+            users = [each for each in self.program.steps if shared in each.inputs]
+            writers = [each for each in self.program.steps if output in each.outputs]
+            if users and not (is_same and users == writers == [step]):
+                return False
+            pairs = [
+                (i, o)
+                for i, read in enumerate(step.inputs)
+                for o, written in enumerate(step.outputs)
+                if (read, written) == (shared, output)
+            ]
+            if not all(step.workload.may_share(*pair) for pair in pairs):
+                return False
+        return True
+
+    def finish(self, fallbacks: Sequence[str], serial: bool) -> Plan:
+        computed = range(len(self.sequence.entries))
+        for buffer in range(self.program.input_count, len(self.ports)):
+            self._deliver(buffer, computed)
+        tasks, bins, bin_of = self.sequence.finish(self.kept.values(), serial)
+        homes = tuple(self._homes.get(index) for index in range(len(self.ports)))
+        fetches = tuple(
+            index
+            for index, (port, home) in enumerate(zip(self.ports, homes, strict=True))
+            if home is not None and home not in port.spaces and not port.is_fresh
+        )
+        estimate = self.sequence.seconds() + sum(self._fetch_seconds(index) for index in fetches)
+        steps = zip(self.devices, self.program.steps, strict=True)
+        kind = (
+            tuple((device.description, step.workload.structure) for device, step in steps),
+            tuple(port.spaces for port in self.ports),
+            round(math.log2(1 + sum(step.workload.traffic for step in self.program.steps))),
+        )
+        return Plan(
+            tasks=tasks,
+            input_count=self.program.input_count,
+            homes=homes,
+            fetches=fetches,
+            kept=self.kept,
+            downloads=frozenset(self._downloads),
+            bins=tuple(bins),
+            bin_of=bin_of,
+            piece_count=self.piece_count,
+            fallbacks=tuple(fallbacks),
+            estimate=estimate,
+            kind=hash(kind),
+        )
+
+    def transfer(
+        self,
+        transfer: Transfer,
+        device: Device,
+        after: Iterable[int],
+        piece: int | None = None,
+    ) -> int:
+        source, target = transfer.source, transfer.target
+        if source.space is not self.site.host and self.is_port(target.slot):
+            self._downloads.add(target.slot)
+        owner = self._owner(source.space) or self._owner(target.space) or device
+        return self.sequence.add(owner, transfer, after, piece)
+
+    def peek(self, buffer: int, device: Device) -> Place:
+        port, info = self.ports[buffer], self.program.buffers[buffer].info
+        space = self._homes.get(buffer) or home_of(
+            port, device, self.site.host, self._is_mixed and buffer >= self.program.input_count
+        )
+        strides = port.strides or dense_strides(info.shape, info.dtype.itemsize)
+        return Place(buffer, space, 0, info, strides)
+
+    def _deliver(self, buffer: int, computed: range) -> None:
+        """Gets an output from where it was computed to where it belongs."""
+        found = self.held.get(buffer)
+        if not found or found[0].place.slot == buffer:
+            return
+        held = found[0]
+        if self.may_keep(buffer, held.place.space) and held.place.info.size:
+            self.kept[buffer] = held.place.slot
+            self._homes.pop(buffer, None)
+            return
+        device = self.sequence.entries[max(held.ready)].device
+        target = self.port_place(buffer, device)
+        reason = self.obstacle(buffer, target, device) or "it overlaps an input"
+        if self.ports[buffer].overlaps:
+            held = Held(held.place, frozenset(computed))
+        self._copy(held, target, device, reason)
+
+    def _copy(self, source: Held, target: Place, device: Device, reason: str) -> Held:
+        place, ready = source
+        if not place.info.size:
+            return Held(target, ready)
+        spaces = {place.space, target.space}
+        if len(spaces) == 2 and self.site.host not in spaces:
+            stopover = self.sequence.new_place(self.site.host, place.info)
+            place, ready = self._copy(source, stopover, device, reason)
+        transfer = Transfer(*_in_memory_order(place, target, self.is_port(target.slot)), reason)
+        return Held(target, frozenset([self.transfer(transfer, device, ready)]))
+
+    def _owner(self, space: MemorySpace) -> Device | None:
+        return next((device for device in self.site.devices if device.owns(space)), None)
+
+    def _fetch_seconds(self, port: int) -> float:
+        owners = filter(None, map(self._owner, self.ports[port].spaces))
+        nbytes = self.program.buffers[port].info.nbytes
+        return sum(d.speed.latency + nbytes / d.speed.copied_bytes_per_second for d in owners)
+
+
+def home_of(
+    port: Port, device: Device, host: MemorySpace, prefer_host: bool = False
+) -> MemorySpace:
+    """The space in which a device had best find a port."""
+    if port.is_fresh or (port.is_movable and prefer_host):
+        return host
+    for space in (device.space, *port.spaces):
+        if space in port.spaces and device.reaches(space):
+            return space
+    return host if port.is_movable else next(iter(port.spaces))
+
+
+def _in_memory_order(source: Place, target: Place, lead_by_source: bool) -> tuple[Place, Place]:
+    """The same copy, with its axes in the order in which our own side of it is dense."""
+    shape, dtype = source.info.shape, source.info.dtype
+    leader = source if lead_by_source else target
+    axes = [axis for axis, stride in enumerate(target.strides) if stride and shape[axis] > 1]
+    axes.sort(key=lambda axis: -abs(leader.strides[axis]))
+    info = TensorInfo([shape[axis] for axis in axes], dtype)
+    source, target = (
+        place._replace(info=info, strides=tuple(place.strides[axis] for axis in axes))
+        for place in (source, target)
+    )
+    return source, target

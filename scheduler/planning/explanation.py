@@ -1,0 +1,86 @@
+"""A plan in words."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+
+import attrs
+
+from ...devices.device import Device
+from .plan import Launch, Place, Plan, Transfer
+
+
+@attrs.frozen(repr=False)
+class Explanation:
+    """What `explain` returns. Print it."""
+
+    name: str
+    #: `None` for work that is one call on the pool.
+    plan: Plan | None
+    lines: Sequence[str]
+
+    def __str__(self) -> str:
+        return "\n".join([self.name, *(f"  {line}" for line in self.lines)])
+
+    __repr__ = __str__
+
+
+def explain_call(name: str, device: Device, why: str) -> Explanation:
+    return Explanation(name, None, [f"on {device.name}: {why}", "working memory: none"])
+
+
+def explain_plan(
+    name: str, plan: Plan, why: str, rivals: Sequence[tuple[Plan, str]], pool: Device | None
+) -> Explanation:
+    lines = [f"on {_where(plan)}: {why}"]
+    lines += [f"not on {_where(rival)}: {reason}" for rival, reason in rivals]
+    lines += plan.fallbacks
+    if plan.piece_count:
+        lines.append(f"streamed in {plan.piece_count} pieces")
+    lines += [f"fetch {_port(plan, port)} to the host, if a device has it" for port in plan.fetches]
+    repeats = Counter(_operations(plan, pool))
+    lines += [line + f" (x{count})" * (count > 1) for line, count in repeats.items()]
+    for port, slot in plan.kept.items():
+        lines.append(f"{_port(plan, port)} stays on {plan.bins[plan.bin_of[slot]].space.name}")
+    needs = [f"{nbytes:,} bytes on {space.name}" for space, nbytes in plan.needs.items()]
+    lines.append(f"working memory: {', '.join(needs) or 'none'}")
+    return Explanation(name, plan, lines)
+
+
+def _where(plan: Plan) -> str:
+    return (
+        " and ".join(device.name for device in plan.devices) or "no device, as nothing is computed"
+    )
+
+
+def _port(plan: Plan, slot: int) -> str:
+    if slot < plan.input_count:
+        return f"input {slot}"
+    return f"output {slot - plan.input_count}" if slot < len(plan.homes) else "a tensor"
+
+
+def _operations(plan: Plan, pool: Device | None) -> Iterator[str]:
+    """Each edge is direct (the device's own memory), export (another's, in place) or copy."""
+    operations = [(task.device, each) for task in plan.tasks for each in task.operations]
+    transfers = [each for _, each in operations if isinstance(each, Transfer)]
+    uploaded = {each.target.slot for each in transfers}
+    downloaded = {each.source.slot for each in transfers}
+    makers: dict[int, Device] = {}
+
+    def edge(place: Place, device: Device, copied: set[int]) -> str:
+        maker = makers.get(place.slot, pool)
+        is_direct = maker is device or device.owns(place.space)
+        is_copied = place.slot in copied and place.slot >= len(plan.homes)
+        return f"{place.info} ({'copy' if is_copied else 'direct' if is_direct else 'export'})"
+
+    for device, operation in operations:
+        if isinstance(operation, Launch):
+            makers |= {
+                each.slot: device for each in operation.outputs if each.slot >= len(plan.homes)
+            }
+            inputs = ", ".join(edge(place, device, uploaded) for place in operation.inputs)
+            outputs = ", ".join(edge(place, device, downloaded) for place in operation.outputs)
+            yield f"kernel {operation.executable.workload.name} on {device.name}: {inputs} -> {outputs}"
+        else:
+            source, target = operation.source, operation.target
+            what = f"{_port(plan, min(source.slot, target.slot))}, {source.info.nbytes:,} bytes"
+            yield f"copy {what}, {source.space.name} -> {target.space.name}: {operation.reason}"

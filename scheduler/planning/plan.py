@@ -1,0 +1,136 @@
+"""A plan: immutable launches and copies over numbered slots. It runs on any tensors that fit it."""
+
+import functools
+from collections import Counter
+from collections.abc import Hashable, Mapping
+from typing import NamedTuple, TypeAlias
+
+import attrs
+
+from ...completion import Completion, spawn
+from ...devices.device import Device, Executable
+from ...memory.info import Strides, TensorInfo
+from ...memory.planner import Bin
+from ...memory.space import MemorySpace
+
+
+class Port(NamedTuple):
+    """All that planning knows about one of a job's inputs or outputs, besides its type."""
+
+    #: Where its bytes are: nowhere, for a fresh result or a handle that was never used.
+    spaces: frozenset[MemorySpace]
+    #: In bytes; `None` is C order.
+    strides: Strides | None = None
+    #: Why no device can compute on it as it lies.
+    misfit: str | None = None
+    #: Whether it may be brought to the host.
+    is_movable: bool = False
+    #: Whether a device's copy of it may stay there after the job.
+    is_keepable: bool = False
+    is_fresh: bool = False
+    #: For an output, the inputs that share bytes with it, and whether each is the very same view.
+    overlaps: tuple[tuple[int, bool], ...] = ()
+
+
+class Place(NamedTuple):
+    """A tensor in a slot. The first slots are the ports; the rest are working memory."""
+
+    slot: int
+    space: MemorySpace
+    #: In bytes from the slot's first element, as are the strides.
+    offset: int
+    info: TensorInfo
+    strides: Strides
+
+
+class Launch(NamedTuple):
+    executable: Executable
+    inputs: tuple[Place, ...]
+    outputs: tuple[Place, ...]
+    scratch: Place | None
+
+
+class Transfer(NamedTuple):
+    source: Place
+    target: Place
+    reason: str
+    is_piece: bool = False
+
+
+Operation: TypeAlias = Launch | Transfer
+
+
+class Task(NamedTuple):
+    """Operations that one device runs in order. Tasks overlap unless one is after another."""
+
+    device: Device
+    operations: tuple[Operation, ...]
+    after: frozenset[int]
+
+
+@attrs.frozen(eq=False)
+class Plan:
+    tasks: tuple[Task, ...]
+    input_count: int
+    #: For each port, the space in which the plan uses it, if it does.
+    homes: tuple[MemorySpace | None, ...]
+    #: The ports that must be brought to the host first.
+    fetches: tuple[int, ...]
+    #: For each port that stays on a device afterwards, its slot.
+    kept: Mapping[int, int]
+    #: The fresh results that a device downloads into, which are better pinned.
+    downloads: frozenset[int]
+    bins: tuple[Bin, ...]
+    bin_of: Mapping[int, int]
+    piece_count: int
+    #: Why some workloads aren't on a device that was preferred.
+    fallbacks: tuple[str, ...]
+    #: A first guess at its seconds.
+    estimate: float
+    #: Equal for plans whose first guesses are wrong in the same way.
+    kind: Hashable
+    _built: list[Completion[None]] = attrs.field(factory=list[Completion[None]], init=False)
+
+    @functools.cached_property
+    def devices(self) -> tuple[Device, ...]:
+        """Those that compute, or else those that copy."""
+        computing = [
+            task for task in self.tasks if any(type(each) is Launch for each in task.operations)
+        ]
+        return tuple(dict.fromkeys(task.device for task in computing or self.tasks))
+
+    @functools.cached_property
+    def needs(self) -> Mapping[MemorySpace, int]:
+        needs = Counter[MemorySpace]()
+        for space, nbytes in self.bins:
+            needs[space] += nbytes
+        return +needs
+
+    @functools.cached_property
+    def followers(self) -> tuple[tuple[int, ...], ...]:
+        followers: list[list[int]] = [[] for _ in self.tasks]
+        for index, task in enumerate(self.tasks):
+            for earlier in task.after:
+                followers[earlier].append(index)
+        return tuple(map(tuple, followers))
+
+    @functools.cached_property
+    def executables(self) -> tuple[Executable, ...]:
+        operations = (each for task in self.tasks for each in task.operations)
+        return tuple(dict.fromkeys(each.executable for each in operations if type(each) is Launch))
+
+    @property
+    def is_built(self) -> bool:
+        """Whether it can start at once, or has failed to build. Asking builds nothing."""
+        if not self._built and all(executable.is_built for executable in self.executables):
+            self.build()
+        return bool(self._built) and self._built[0].done
+
+    def build(self) -> Completion[None]:
+        if not self._built:
+            self._built.append(spawn(self._build()))
+        return self._built[0]
+
+    async def _build(self) -> None:
+        for build in [executable.build() for executable in self.executables]:
+            await build

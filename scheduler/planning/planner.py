@@ -1,0 +1,102 @@
+"""Turns a job's `device=` into preferences, and remembers the plans that come of them."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from ...devices.device import Device
+from ...errors import UnsupportedError, ValidationError
+from ...memory.system import MemorySystem
+from ...workloads.dataflow import Dataflow
+from .builder import Site
+from .candidates import Preference, plan_candidates
+from .plan import Plan, Port
+
+_KEPT_PLANS = 1024
+
+
+class Choice(NamedTuple):
+    """What a job's `device=` allows."""
+
+    devices: tuple[Device, ...]
+    preferences: tuple[Preference, ...]
+    #: Whether the scheduler may go elsewhere when a device fails.
+    is_free: bool = False
+
+
+class Planner:
+    def __init__(self, system: MemorySystem, devices: Sequence[Device]) -> None:
+        self._system = system
+        self._site = Site(system.host, devices)
+        self._choose = functools.lru_cache(64)(self._choose_anew)
+        self.free_choice = functools.lru_cache(16)(self._free_choice)
+        self._anywhere = self.free_choice(frozenset())
+        # Any thread may fill or trim this: a lost entry costs only planning again.
+        self._plans: dict[tuple[Dataflow, tuple[Port, ...], Choice], Sequence[Plan]] = {}
+
+    def choice(self, device: Any) -> Choice:
+        if device is None:
+            return self._anywhere
+        if isinstance(device, list | tuple) and device:
+            return self._choose(tuple(map(self._name_of, device)))  # pyright: ignore
+        return self._choose(self._name_of(device))
+
+    def known(self, dataflow: Dataflow, ports: tuple[Port, ...], choice: Choice) -> Sequence[Plan]:
+        return self._plans.get((dataflow, ports, choice), ())
+
+    def plan(self, dataflow: Dataflow, ports: tuple[Port, ...], choice: Choice) -> Sequence[Plan]:
+        """It takes as long as the graph is large, so never call it on a loop."""
+        if not (plans := self.known(dataflow, ports, choice)):
+            budget = self._system.budget
+            plans = plan_candidates(self._site, budget, dataflow, ports, choice.preferences)
+            if len(self._plans) >= _KEPT_PLANS:
+                for key in list(self._plans)[: _KEPT_PLANS // 4]:
+                    self._plans.pop(key, None)
+            self._plans[dataflow, ports, choice] = plans
+        return plans
+
+    def forget(self) -> None:
+        self._plans.clear()
+
+    def _free_choice(self, avoided: frozenset[Device]) -> Choice:
+        devices = tuple(device for device in self._site.devices if device not in avoided)
+        devices = devices or tuple(self._site.devices)
+        preferences = [
+            Preference((first, *(other for other in devices if other is not first)))
+            for first in devices
+        ]
+        on_host = tuple(device for device in devices if device.space is self._site.host)
+        if len(on_host) > 1:  # between these, changing device costs no copy
+            preferences.append(Preference(on_host, by_speed=True))
+        return Choice(devices, tuple(preferences), is_free=True)
+
+    def _choose_anew(self, names: str | tuple[str, ...]) -> Choice:
+        wanted = [names] if isinstance(names, str) else names
+        devices = tuple(
+            dict.fromkeys(
+                device
+                for name in wanted
+                for device in self._site.devices
+                if name in (device.name, device.name.partition(":")[0])
+            )
+        )
+        if not devices:
+            raise UnsupportedError(
+                f"device={names!r} asks for a device that this scheduler doesn't have: {self._known()}."
+                " `treadle devices` says what was found"
+            )
+        if isinstance(names, str):
+            return Choice(devices, tuple(Preference((device,)) for device in devices))
+        return Choice(devices, (Preference(devices),))
+
+    def _name_of(self, device: Any) -> str:
+        name = device.name if isinstance(device, Device) else device
+        kinds = ["cpu", "opencl"]
+        if not isinstance(name, str) or name not in kinds + [d.name for d in self._site.devices]:
+            raise ValidationError(
+                f"device must be a name, or a list of names, not {device!r}: {self._known()}"
+            )
+        return name
+
+    def _known(self) -> str:
+        return "it has " + ", ".join(repr(device.name) for device in self._site.devices)

@@ -1,0 +1,137 @@
+"""Collects a plan's operations, groups them into tasks, and gives their slots memory."""
+
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from ...devices.device import Device
+from ...memory.info import Strides, TensorInfo, dense_strides, reach
+from ...memory.planner import Bin, Life, plan_bins
+from ...memory.space import MemorySpace
+from .plan import Launch, Operation, Place, Task
+
+#: Work that is briefer than this gains less from overlapping than a task of its own costs.
+_BRIEF_SECONDS = 0.001
+
+
+class _Entry(NamedTuple):
+    device: Device
+    operation: Operation
+    after: frozenset[int]
+    #: For a piece of a stream, its first operation: the piece is one task.
+    piece: int | None
+
+
+class Sequencer:
+    def __init__(self, port_count: int) -> None:
+        self.entries: list[_Entry] = []
+        self._port_count = port_count
+        self._slots: list[tuple[MemorySpace, int]] = []
+
+    def new_place(
+        self, space: MemorySpace, info: TensorInfo, strides: Strides | None = None
+    ) -> Place:
+        """Working memory for a tensor with these byte strides."""
+        strides = dense_strides(info.shape, info.dtype.itemsize) if strides is None else strides
+        low, high = reach(info.shape, strides, info.dtype.itemsize)
+        self._slots.append((space, high - low))
+        return Place(self._port_count + len(self._slots) - 1, space, -low, info, strides)
+
+    def add(
+        self, device: Device, operation: Operation, after: Iterable[int], piece: int | None = None
+    ) -> int:
+        self.entries.append(_Entry(device, operation, frozenset(after), piece))
+        return len(self.entries) - 1
+
+    def seconds(self) -> float:
+        latency = max((entry.device.speed.latency for entry in self.entries), default=0.0)
+        return latency + sum(_seconds(entry) for entry in self.entries)
+
+    def finish(
+        self, kept: Iterable[int], serial: bool
+    ) -> tuple[tuple[Task, ...], list[Bin], dict[int, int]]:
+        """With `serial`, no branches overlap, which lets more slots share their memory."""
+        groups, afters = self._group()
+        if serial:
+            afters = [{index - 1} if index else set[int]() for index in range(len(groups))]
+        predecessors: list[list[int]] = []
+        for group, after in zip(groups, afters, strict=True):
+            predecessors.append([groups[task][-1] for task in after])
+            predecessors.extend([earlier] for earlier in group[:-1])
+        bins, bin_of = plan_bins(self._lives(frozenset(kept)), predecessors)
+        tasks = tuple(
+            Task(
+                self.entries[group[0]].device,
+                tuple(self.entries[index].operation for index in group),
+                frozenset(after),
+            )
+            for group, after in zip(groups, afters, strict=True)
+        )
+        return tasks, bins, bin_of
+
+    def _group(self) -> tuple[list[list[int]], list[set[int]]]:
+        """Runs of consecutive operations, and the runs that each waits for."""
+        followers: list[set[int]] = [set() for _ in self.entries]
+        for index, entry in enumerate(self.entries):
+            for earlier in entry.after:
+                followers[earlier].add(index)
+        groups: list[list[int]] = []
+        afters: list[set[int]] = []
+        task_of: list[int] = []
+        waiting: set[int] = set()  # the operations that wait for the last group
+        all_brief = False
+        for index, entry in enumerate(self.entries):
+            after = {task_of[earlier] for earlier in entry.after}
+            is_brief = _is_brief(entry)
+            last = len(groups) - 1
+            previous = self.entries[index - 1]
+            if not groups or previous.device is not entry.device or previous.piece != entry.piece:
+                joins = False
+            elif entry.piece is not None:
+                joins = True
+            else:  # only if that holds up nothing that could have run meanwhile
+                adds_no_wait = after <= afters[last] | {last}
+                joins = adds_no_wait and ((is_brief and all_brief) or waiting == {index})
+            if not joins:
+                groups.append([])
+                afters.append(set())
+                waiting, all_brief = set(), True
+            groups[-1].append(index)
+            task_of.append(len(groups) - 1)
+            afters[-1] |= after - {task_of[-1]}
+            waiting.discard(index)
+            waiting |= followers[index]
+            all_brief &= is_brief
+        return groups, afters
+
+    def _lives(self, kept: frozenset[int]) -> dict[int, Life]:
+        users: dict[int, list[int]] = {}
+        for index, entry in enumerate(self.entries):
+            for place in places_of(entry.operation):
+                if place.slot >= self._port_count:
+                    users.setdefault(place.slot, []).append(index)
+        return {
+            slot: Life(*self._slots[slot - self._port_count], steps, slot in kept)
+            for slot, steps in users.items()
+        }
+
+
+def places_of(operation: Operation) -> Sequence[Place]:
+    if isinstance(operation, Launch):
+        scratch = [operation.scratch] if operation.scratch else []
+        return [*operation.inputs, *operation.outputs, *scratch]
+    return operation.source, operation.target
+
+
+def _seconds(entry: _Entry) -> float:
+    device, operation = entry.device, entry.operation
+    if isinstance(operation, Launch):
+        return device.estimate(operation.executable.workload)
+    return (
+        device.speed.command + operation.source.info.nbytes / device.speed.copied_bytes_per_second
+    )
+
+
+def _is_brief(entry: _Entry) -> bool:
+    operation = entry.operation
+    is_known = not isinstance(operation, Launch) or operation.executable.workload.built_in
+    return is_known and _seconds(entry) < _BRIEF_SECONDS

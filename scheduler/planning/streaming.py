@@ -1,0 +1,174 @@
+"""Sends a step through a device in pieces, so that its copies overlap and its memory is small."""
+
+import functools
+from collections import deque
+from collections.abc import Sequence
+
+from ...devices.device import Device
+from ...memory.info import TensorInfo, dense_strides
+from ...memory.space import is_dense
+from ...workloads.pieces import Piece, Window, cut
+from ...workloads.program import Step
+from .builder import Builder, Held
+from .plan import Place, Transfer
+
+
+def add_streamed(
+    builder: Builder, step: Step, device: Device, piece_bytes: int, depth: int
+) -> None:
+    """Adds the step with `depth` pieces in flight, or whole if it can't be cut or needn't be."""
+    operands = (*step.inputs, *step.outputs)
+    staged = {
+        position: reason
+        for position, buffer in enumerate(operands)
+        if (reason := _staging_reason(builder, step, buffer, device))
+    }
+    infos = [builder.program.buffers[operands[position]].info for position in staged]
+    is_worth_it = sum(info.nbytes for info in infos) > piece_bytes
+    found = cut(step.workload, piece_bytes, frozenset(staged)) if is_worth_it else None
+    if found is None:
+        builder.add_whole(step, device)
+        return
+
+    stream = _Stream(builder, step, device, staged, found.pieces, found.temporaries)
+    ends = deque[int]()
+    for piece in found.pieces:
+        ends.append(stream.add(piece, [ends[-depth]] if len(ends) >= depth else []))
+    if found.finish is not None:
+        ends.append(stream.add(found.finish, list(ends)))
+    builder.piece_count += len(found.pieces)
+    builder.wrote(step.outputs, ends)
+
+
+def _staging_reason(builder: Builder, step: Step, buffer: int, device: Device) -> str | None:
+    """Why an operand must pass through the pieces' own memory, if it must and can."""
+    host = builder.site.host
+    if buffer in step.inputs or buffer in builder.held:
+        place = builder.locate(buffer, device)[0].place
+        if place.space is not host or builder.usable(buffer, device):
+            return None
+        reason = builder.obstacle(buffer, place, device)
+    elif not builder.is_port(buffer):
+        return None if device.space is host else "it is too large to stay on the device"
+    else:
+        place = builder.peek(buffer, device)
+        is_free = builder.may_overwrite(buffer, step) and place.space is host
+        reason = is_free and builder.obstacle(buffer, place, device)
+        if builder.may_keep(buffer, device.space):
+            return None
+    # Windows count in the kernel's elements, so the operand must be laid out as it expects.
+    return reason if reason and builder.has_layout(buffer, place) else None
+
+
+class _Stream:
+    def __init__(
+        self,
+        builder: Builder,
+        step: Step,
+        device: Device,
+        staged: dict[int, str],
+        pieces: Sequence[Piece],
+        temporaries: Sequence[TensorInfo],
+    ) -> None:
+        self._builder = builder
+        self._device = device
+        self._reasons = staged
+        self._new_place = functools.partial(builder.sequence.new_place, device.space)
+        self._operands = [
+            self._open(step, position, buffer)
+            for position, buffer in enumerate((*step.inputs, *step.outputs))
+        ]
+        self._operands += [Held(self._new_place(info)) for info in temporaries]
+        # Inputs that stay on the device: their windows go straight to their places there.
+        self._residences = {
+            position: builder.new_home(buffer, device)
+            for position, buffer in enumerate(step.inputs)
+            if position in staged
+            and builder.may_keep(buffer, device.space)
+            and self._tiles(position, pieces)
+        }
+        # What every piece reads is uploaded once.
+        common = set(pieces[0].inputs).intersection(*(piece.inputs for piece in pieces))
+        self._shared = {
+            window: self._upload(window, [], None)
+            for window in pieces[0].inputs
+            if window in common and window.shape is not None
+        }
+
+    def add(self, piece: Piece, after: list[int]) -> int:
+        """Adds a piece as one task, and returns its last operation."""
+        builder, first = self._builder, len(self._builder.sequence.entries)
+        inputs = [
+            self._operands[window.operand]
+            if window.shape is None
+            else self._shared.get(window) or self._upload(window, after, first)
+            for window in piece.inputs
+        ]
+        outputs = [
+            self._operands[window.operand].place
+            if window.shape is None
+            else self._new_place(self._on_host(window).info)
+            for window in piece.outputs
+        ]
+        ready = [index for each in inputs for index in each.ready]
+        ready += [
+            index for window in piece.outputs for index in self._operands[window.operand].ready
+        ]
+        places = [each.place for each in inputs]
+        last = builder.launch(
+            piece.workload, self._device, places, outputs, after=after + ready, piece=first
+        )
+        for window, place in zip(piece.outputs, outputs, strict=True):
+            if window.shape is not None:
+                download = Transfer(
+                    place, self._on_host(window), self._reasons[window.operand], True
+                )
+                last = builder.transfer(download, self._device, [last], first)
+        return last
+
+    def _open(self, step: Step, position: int, buffer: int) -> Held:
+        builder, device = self._builder, self._device
+        is_input = position < len(step.inputs)
+        if position not in self._reasons:
+            return (
+                builder.readable(buffer, device)
+                if is_input
+                else builder.writable(buffer, step, device)
+            )
+        if not builder.is_port(buffer) and buffer not in builder.held:
+            info = builder.program.buffers[buffer].info
+            builder.held[buffer] = [Held(builder.sequence.new_place(builder.site.host, info))]
+        return builder.locate(buffer, device)[0]
+
+    def _on_host(self, window: Window) -> Place:
+        assert window.shape is not None
+        whole = self._operands[window.operand].place
+        size = whole.info.dtype.itemsize
+        return whole._replace(
+            offset=whole.offset + window.offset * size,
+            info=TensorInfo(window.shape, whole.info.dtype),
+            strides=tuple(stride * size for stride in window.strides),
+        )
+
+    def _upload(self, window: Window, after: list[int], piece: int | None) -> Held:
+        source = self._on_host(window)
+        if residence := self._residences.get(window.operand):
+            strides = dense_strides(source.info.shape, source.info.dtype.itemsize)
+            target = residence._replace(offset=source.offset, info=source.info, strides=strides)
+        else:
+            target = self._new_place(source.info)
+        upload = Transfer(source, target, self._reasons[window.operand], piece is not None)
+        ready = [*after, *self._operands[window.operand].ready]
+        return Held(target, frozenset([self._builder.transfer(upload, self._device, ready, piece)]))
+
+    def _tiles(self, operand: int, pieces: Sequence[Piece]) -> bool:
+        """Whether the operand's windows are runs that cover each of its bytes once."""
+        windows = [each for piece in pieces for each in piece.inputs if each.operand == operand]
+        if len(set(windows)) == 1 and len(windows) == len(pieces):
+            del windows[1:]
+        covered = 0
+        for place in sorted(map(self._on_host, windows), key=lambda place: place.offset):
+            if place.offset != covered or not is_dense(place.info, place.strides):
+                return False
+            covered += place.info.nbytes
+        return covered == self._operands[operand].place.info.nbytes

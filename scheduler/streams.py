@@ -1,0 +1,241 @@
+"""`map`: a stream of items through stages, a bounded number at a time."""
+
+import contextlib
+from collections import deque
+from collections.abc import AsyncGenerator, AsyncIterable, Iterable, Iterator
+from typing import Any, Generic, NamedTuple, Self, TypeVar
+
+import attrs
+from trio.lowlevel import enable_ki_protection
+
+from ..completion import Bell
+from ..errors import ClosedError, JobCancelled, ValidationError
+from ..memory.system import raise_own_map_conflict
+from ..validation import check_count
+from .core import Core, check_function, is_recordable
+from .job import Job
+from .options import Options
+from .submission import abandon, admit
+from .ticket import Ticket
+
+T = TypeVar("T", covariant=True)
+
+
+@attrs.frozen
+class Outcome(Generic[T]):
+    """What became of one item: its `value`, or else its `error`."""
+
+    item: Any
+    value: T | None = None
+    error: Exception | None = None
+
+
+@attrs.define(eq=False)
+class _Flight:
+    item: Any
+    #: One for each stage that could be submitted.
+    tickets: list[Ticket] = attrs.field(factory=list[Ticket])
+    #: Why the next stage couldn't.
+    error: Exception | None = None
+
+
+class _Stage(NamedTuple):
+    work: Any
+    options: Options
+
+
+class Stream(Generic[T]):
+    """The results of a `map`, for one task to iterate over.
+
+    Only `_landed` and the bell are touched by the threads on which jobs end.
+    """
+
+    def __init__(
+        self, core: Core, stages: list[_Stage], ordered: bool, outcomes: bool, ahead: int
+    ) -> None:
+        self._core = core
+        self._stages = stages
+        self._ordered = ordered
+        self._outcomes = outcomes
+        self._ahead = ahead
+        self._flights: dict[_Flight, None] = {}  # in the order of the items
+        self._landed = deque[_Flight]()  # in the order in which they may be given out
+        self._items: Iterator[Any] | None = None
+        self._is_exhausted = False
+        self._source_error: Exception | None = None
+        self._is_closed = False
+        self._news = Bell()
+        self._room = Bell()
+
+    def __aiter__(self) -> Self:
+        return self
+
+    @enable_ki_protection
+    async def __anext__(self) -> T:
+        if self._is_closed:
+            raise ClosedError("the stream is closed: read it inside its `with` block")
+        frontend = self._core.frontend
+        await frontend.raise_if_cancelled()
+        if frontend.is_pause_due():
+            await frontend.pause()
+        while True:
+            news = self._news.next()
+            await self._take_items()
+            if self._landed and _has_ended(self._landed[0]):
+                return await self._give(self._landed[0])
+            if self._is_exhausted and not self._flights:
+                error, self._source_error = self._source_error, None
+                raise error or StopAsyncIteration
+            if self._core.system.open_maps and self._flights:
+                self._check_can_wait()
+            await frontend.wait(news)
+
+    def start(self, items: Iterable[Any]) -> None:
+        self._items = iter(items)
+
+    async def feed(self, items: AsyncIterable[Any]) -> None:
+        """A task of its own, so that a slow source doesn't hold back results that are ready."""
+        try:
+            async for item in items:
+                await self._launch(item)
+                while len(self._flights) >= self._ahead:
+                    await self._core.frontend.wait(self._room.next())
+                if self._is_exhausted:
+                    break
+        except Exception as error:
+            self._source_error = error
+        self._is_exhausted = True
+        self._news.ring()
+
+    async def close(self) -> None:
+        self._is_closed = True
+        await self._drop_the_rest()
+
+    async def _take_items(self) -> None:
+        while (
+            self._items is not None and not self._is_exhausted and len(self._flights) < self._ahead
+        ):
+            try:
+                item = next(self._items)
+            except StopIteration:
+                self._is_exhausted = True
+            except Exception as error:  # the items before it still get their results
+                self._is_exhausted, self._source_error = True, error
+            else:
+                await self._launch(item)
+
+    async def _launch(self, item: Any) -> None:
+        flight = _Flight(item)
+        self._flights[flight] = None
+        if self._ordered:
+            self._landed.append(flight)
+        flight.error = _UNFINISHED
+        argument = item
+        try:
+            for work, options in self._stages:
+                keeps = len(flight.tickets) < len(self._stages) - 1
+                flight.tickets.append(await admit(self._core, work, (argument,), options, keeps))
+                argument = Job[Any](flight.tickets[-1])
+            flight.error = None
+        except Exception as error:
+            flight.error = error
+        finally:
+            if flight.error is _UNFINISHED:  # the task was cancelled between two stages
+                flight.error = JobCancelled("the wait to submit this item was cancelled")
+            if flight.tickets:
+                flight.tickets[-1].completion.on_done(lambda: self._land(flight))
+            else:
+                self._land(flight)
+
+    def _land(self, flight: _Flight) -> None:
+        if not self._ordered:
+            self._landed.append(flight)
+        self._news.ring()
+
+    async def _give(self, flight: _Flight) -> Any:
+        value, error = None, flight.error
+        if flight.tickets and (failure := flight.tickets[-1].failure) is not None:
+            error = failure.take()
+        elif error is None:
+            value = flight.tickets[-1].value
+        self._landed.popleft()
+        del self._flights[flight]
+        self._room.ring()
+        if self._outcomes and isinstance(error, Exception | None):
+            return Outcome(flight.item, value, error)
+        if error is not None:
+            await self._drop_the_rest()
+            raise error
+        return value
+
+    async def _drop_the_rest(self) -> None:
+        self._is_exhausted = True
+        tickets = [ticket for flight in self._flights for ticket in flight.tickets]
+        try:
+            await abandon(self._core, tickets)
+        finally:
+            for ticket in tickets:  # these results were declined, and so were their errors
+                if ticket.failure is not None:
+                    ticket.failure.take()
+            self._source_error = None
+            self._flights.clear()
+            self._landed.clear()
+
+    def _check_can_wait(self) -> None:
+        stuck = self._core.system.held_up_by_own_maps()
+        awaited = list(self._flights)[: 1 if self._ordered else None]
+        if all(not stuck.isdisjoint(flight.tickets) for flight in awaited):
+            raise_own_map_conflict()
+
+
+_UNFINISHED = Exception()
+
+
+def _has_ended(flight: _Flight) -> bool:
+    if flight.error is _UNFINISHED:
+        return False
+    return not flight.tickets or flight.tickets[-1].completion.done
+
+
+@contextlib.asynccontextmanager
+@enable_ki_protection
+async def open_stream(
+    core: Core,
+    work: Any,
+    items: Any,
+    options: Options,
+    ordered: bool,
+    outcomes: bool,
+    ahead: int | None,
+) -> AsyncGenerator[Stream[Any]]:
+    core.system.check_open()
+    if ahead is None:
+        ahead = 2 * (core.pool.workers.count if core.pool else 1) + 2 * len(core.devices)
+    check_count("ahead", ahead)
+    if not isinstance(items, Iterable | AsyncIterable):
+        raise ValidationError(f"items must be an iterable or async iterable, not {items!r}")
+    stream = Stream[Any](core, _stages(core, work, options), ordered, outcomes, ahead)
+    async with contextlib.AsyncExitStack() as stack:
+        stack.push_async_callback(stream.close)
+        if isinstance(items, AsyncIterable):
+            await stack.enter_async_context(core.frontend.background(lambda: stream.feed(items)))  # pyright: ignore
+        else:
+            stream.start(items)  # pyright: ignore[reportUnknownArgumentType]
+        yield stream
+
+
+def _stages(core: Core, work: Any, options: Options) -> list[_Stage]:
+    works: list[Any] = list(work) if isinstance(work, list | tuple) else [work]  # pyright: ignore
+    if not works:
+        raise ValidationError("work must have at least one stage")
+    if options.out is not None or options.writes:
+        raise ValidationError("out and writes name one job's arrays, so they don't go with map")
+    # `device=` is about the pipelines: among them, a plain function can only mean the pool.
+    on_pool = options._replace(choice=core.default_options.choice)
+    has_pipeline = any(map(is_recordable, works))
+    for each in works:
+        check_function(each)
+    return [
+        _Stage(each, on_pool if has_pipeline and not is_recordable(each) else options)
+        for each in works
+    ]

@@ -1,0 +1,53 @@
+"""Submitting and running, in the caller's task."""
+
+from typing import Any
+
+from ..completion import all_of, carry_on
+from .core import Core
+from .options import Options
+from .ticket import Ticket, cancel_together
+
+
+async def admit(
+    core: Core, work: Any, args: tuple[Any, ...], options: Options, keeps: bool
+) -> Ticket:
+    """With `keeps`, results stay on their device until someone asks for them."""
+    core.check_caller()
+    core.system.check_open()
+    await core.frontend.raise_if_cancelled()
+    if not core.admission.try_take():
+        await core.admission.take(options.priority, options.wait)
+    return core.submit(work, args, options, keeps)
+
+
+async def submit(core: Core, work: Any, args: tuple[Any, ...], options: Options) -> Ticket:
+    ticket = await admit(core, work, args, options, True)
+    if core.frontend.is_pause_due():
+        try:
+            await core.frontend.pause()
+        except BaseException:  # the caller will never see this job
+            await abandon(core, [ticket])
+            raise
+    return ticket
+
+
+async def run(core: Core, work: Any, args: tuple[Any, ...], options: Options) -> Any:
+    ticket = await admit(core, work, args, options, False)
+    try:
+        if ticket.completion.done:
+            await core.frontend.pause()
+        else:
+            core.system.check_can_wait_for(ticket)
+            await core.frontend.wait(ticket.completion, ticket.cancel)
+    except BaseException:
+        await abandon(core, [ticket])
+        raise
+    if ticket.failure is not None:
+        ticket.failure.raise_()
+    return ticket.value
+
+
+async def abandon(core: Core, tickets: list[Ticket]) -> None:
+    """Cancels jobs, and waits until they have ended even if the caller is cancelled again."""
+    cancel_together(tickets)
+    await core.frontend.wait(all_of([ticket.completion for ticket in tickets]), carry_on)

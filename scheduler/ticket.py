@@ -1,0 +1,199 @@
+"""A job from the inside: waiting, ready, running, settled. `settle` releases everything."""
+
+import functools
+import threading
+from collections.abc import Callable, Coroutine, Sequence
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from ..completion import Completion, call_flat, spawn
+from ..errors import JobCancelled
+from ..memory.failure import Failure
+from ..memory.order import Turn
+from ..memory.space import Abandonable, Stoppable
+from ..priority import Priority
+
+if TYPE_CHECKING:
+    from .core import Core
+
+T = TypeVar("T")
+
+# Guards every ticket's claim and what it watches. Nothing else is done under it.
+_lock = threading.Lock()
+
+
+class Ticket(Turn):
+    """Whoever claims it first, to run it or to abort it, is the one who settles it."""
+
+    __slots__ = (
+        "_is_claimed",
+        "_watched",
+        "completion",
+        "core",
+        "dependents",
+        "failure",
+        "has_written",
+        "is_cancelled",
+        "is_delivered",
+        "name",
+        "needs",
+        "out",
+        "preview",
+        "value",
+    )
+
+    def __init__(self, core: "Core", name: str, priority: Priority) -> None:
+        super().__init__(priority)
+        self.core = core
+        self.name = name
+        self.completion = Completion[None]()
+        #: The jobs that it depends on, by argument or `after`; and those that wait on it so.
+        self.needs: Sequence[Ticket] = ()
+        self.dependents: set[Ticket] | None = None
+        self.out: Any = None
+        #: Stand-ins for its outputs, arranged like them, if their types are known beforehand.
+        self.preview: Any = None
+        #: Its result, in which tensors that stay on a device are `Held`, until it is delivered.
+        self.value: Any = None
+        self.failure: Failure | None = None
+        self.is_delivered = False
+        self.is_cancelled = False
+        #: Whether it has started on the caller's memory.
+        self.has_written = False
+        self._is_claimed = False
+        self._watched: set[Stoppable] | None = None
+
+    def run(self) -> None:
+        """Does the work, or sets it going. It is called once, and `settle` must follow."""
+        raise NotImplementedError
+
+    def let_go(self) -> None:
+        """Drops every reference to the arguments."""
+
+    def claim(self) -> bool:
+        with _lock:
+            was_claimed, self._is_claimed = self._is_claimed, True
+        return not was_claimed
+
+    def add_dependent(self, dependent: "Ticket") -> None:
+        with _lock:
+            if self.dependents is None:
+                self.dependents = set()
+            self.dependents.add(dependent)
+
+    def obstacle(self) -> Failure | None:
+        """The failure of a job that it depends on, or that spoiled what it reads."""
+        if self.is_cancelled:
+            return self._cancellation()
+        for need in self.needs:
+            if need.failure is not None:
+                return need.failure
+        return self.spoiled_input() if self.spoiled else None
+
+    def start(self) -> None:
+        if self.claim():
+            if (failure := self.obstacle()) is None:
+                self.run()
+            else:
+                self.settle(failure)
+
+    def abort(self, failure: Failure) -> bool:
+        if claimed := self.claim():
+            self.settle(failure)
+        return claimed
+
+    def cancel(self) -> None:
+        if self.is_over:
+            return
+        with _lock:
+            self.is_cancelled = True
+            watched = list(self._watched or ())
+        if not self.abort(self._cancellation()):
+            for work in watched:
+                work.stop()
+
+    def watch(self, work: Stoppable) -> None:
+        with _lock:
+            if self._watched is None:
+                self._watched = set()
+            self._watched.add(work)
+            is_cancelled = self.is_cancelled
+        work.completion.on_done(functools.partial(self._unwatch, work))
+        if is_cancelled:
+            work.stop()
+
+    def stop_watched(self) -> None:
+        for work in self._watching():
+            work.stop()
+
+    def promoted(self) -> None:
+        for work in self._watching():
+            work.promote()
+
+    def until(self, shared: Completion[T]) -> Completion[T]:
+        """A wait that cancelling this job ends, while what it waits for goes on."""
+        if shared.done:
+            return shared
+        self.watch(wait := Abandonable[T]())
+        shared.forward_to(wait.completion)
+        return wait.completion
+
+    def settle_after(self, coroutine: Coroutine[Any, Any, Any]) -> None:
+        outcome = spawn(coroutine)
+        outcome.on_done(lambda: self.conclude(outcome.value, outcome.error))
+
+    def conclude(self, value: Any, error: BaseException | None) -> None:
+        """Settles a job that ran."""
+        if error is None:
+            self.has_written = False  # nothing is left half done
+        if self.is_cancelled and (error is None or isinstance(error, JobCancelled)):
+            self.settle(self._cancellation())
+        elif error is not None:
+            self.settle(self.core.failures.add(self.name, error))
+        else:
+            self.value = value
+            self.settle(None)
+
+    def settle(self, failure: Failure | None) -> None:
+        self.failure = failure
+        self.let_go()
+        for need in self.needs:
+            assert need.dependents is not None
+            need.dependents.discard(self)
+        self.needs = ()
+        # An error spoils what the job should have written; a cancellation, only what it began on.
+        spoils = failure is not None and (
+            self.has_written or type(failure.error) is not JobCancelled
+        )
+        core = self.core
+        calls = core.system.log.leave(
+            self, wrote=failure is None, failure=failure if spoils else None
+        )
+        core.admission.leave(self)
+        self.completion.finish()
+        if failure is not None and self.dependents:
+            aborts: list[Callable[[], object]] = [
+                functools.partial(each.abort, failure) for each in list(self.dependents)
+            ]
+            calls = aborts + calls
+        if calls:
+            call_flat(calls)
+
+    def _cancellation(self) -> Failure:
+        return Failure(JobCancelled(f"the job {self.name} was cancelled"))
+
+    def _watching(self) -> list[Stoppable]:
+        with _lock:
+            return list(self._watched or ())
+
+    def _unwatch(self, work: Stoppable) -> None:
+        with _lock:
+            assert self._watched is not None
+            self._watched.discard(work)
+
+
+def cancel_together(tickets: Sequence[Ticket]) -> None:
+    """All are marked first, or cancelling one would let the next one start."""
+    for ticket in tickets:
+        ticket.is_cancelled = not ticket.is_over
+    for ticket in tickets:
+        ticket.cancel()

@@ -1,0 +1,102 @@
+"""A bounded set of threads that serve a queue by priority."""
+
+import functools
+import logging
+import threading
+from collections.abc import Callable
+from queue import SimpleQueue
+from typing import Any, TypeVar
+
+from .completion import Completion
+from .priority import Priority, ShareQueue
+
+T = TypeVar("T")
+
+logger = logging.getLogger("treadle")
+
+#: Work that comes back for another window queues behind this many others: enough that short jobs
+#: pass a long one, and few enough that a backlog finishes in order.
+_INTERLEAVED = 3
+
+
+class WorkerThread(threading.Thread):
+    """Marks Treadle's own threads, on which waiting for a job could deadlock."""
+
+
+class Workers:
+    """Threads start as the first calls arrive, so workers that nothing uses cost nothing."""
+
+    def __init__(self, name: str, count: int, setup: Callable[[], object] | None = None) -> None:
+        self.count = count
+        self._calls = ShareQueue[Callable[[], object]]()
+        # One true for each queued call, then one false for each thread.
+        self._signals = SimpleQueue[bool]()
+        self._setup = setup
+        self._started: list[WorkerThread] = []
+        self._unstarted = [
+            WorkerThread(target=self._serve, name=f"treadle {name} {index}", daemon=True)
+            for index in reversed(range(count))
+        ]
+        self._start_lock = threading.Lock()
+        self._is_closed = False
+
+    @property
+    def has_backlog(self) -> bool:
+        return not self._signals.empty()
+
+    def push(self, call: Callable[[], object], priority: Priority, resumed: bool = False) -> None:
+        """Queues a call, which must deal with its own errors."""
+        if self._is_closed:  # a map that outlived its scheduler is being released
+            call()
+            return
+        if resumed:
+            self._calls.push_near_front(call, priority, _INTERLEAVED)
+        else:
+            self._calls.push(call, priority)
+        self._signals.put(True)
+        if self._unstarted:
+            self._start_thread()
+
+    def call(self, function: Callable[..., T], *args: Any) -> Completion[T]:
+        completion: Completion[T] = Completion()
+        self.push(functools.partial(_complete, completion, [function, *args]), Priority.MEDIUM)
+        return completion
+
+    def close(self) -> None:
+        """Blocks until what is queued has run and the threads have ended."""
+        with self._start_lock:
+            self._is_closed = True
+            self._unstarted.clear()
+        for _ in self._started:
+            self._signals.put(False)
+        for thread in self._started:
+            thread.join()
+
+    def _start_thread(self) -> None:
+        with self._start_lock:
+            if self._unstarted:
+                self._started.append(self._unstarted.pop())
+                self._started[-1].start()
+
+    def _serve(self) -> None:
+        if self._setup is not None:
+            self._setup()
+        wait, pop = self._signals.get, self._calls.pop
+        while wait():
+            while (call := pop()) is None:  # it slipped past while `pop` looked elsewhere
+                pass
+            try:
+                call()
+            except BaseException:
+                logger.exception("internal error on %s", threading.current_thread().name)
+            del call  # an idle thread must not keep a job's arrays alive
+
+
+def _complete(completion: Completion[Any], call: list[Any]) -> None:
+    value = error = None
+    try:
+        value = call[0](*call[1:])
+    except BaseException as raised:
+        error = raised
+    call.clear()  # whoever wakes may expect the arguments to have been let go
+    completion.finish(value, error)
