@@ -8,10 +8,13 @@ from typing import Any, ClassVar, TypeAlias
 import attrs
 import numpy as np
 
+from ..errors import ValidationError
 from ..memory.info import Array, TensorInfo
 
 #: The parts of a call that a workload may ask for, in `Workload.reads`.
 ARRAYS, SCALARS = 0, 1
+#: The most axes that NumPy broadcasts.
+MAX_RANK = 32
 
 #: Nanoseconds that NumPy takes for a call, and for a byte of plain elementwise work.
 CALL_COST = 700.0
@@ -76,6 +79,8 @@ def apply(workload: Workload, *operands: Node) -> Node:
         if len(_nodes) >= _MAX_NODES:
             _nodes.clear()
         info = workload.infer(*[operand.info for operand in operands])
+        if info.ndim > MAX_RANK:
+            raise ValidationError(f"an array can have at most {MAX_RANK} axes, not {info.ndim}")
         node = _nodes[key] = Node(workload, operands, info)
     return node
 

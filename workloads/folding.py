@@ -27,8 +27,11 @@ def fold(operation: Operation, array: Array, axes: tuple[int, ...]) -> Array:
     ufunc = FOLDS[operation]
     if not array.dtype.isnative:
         array = array.astype(array.dtype.newbyteorder("="))
-    if array.size <= _SMALL and _is_tight(ufunc, array, axes):
-        return np.asarray(ufunc.reduce(array, axes, array.dtype, keepdims=True))
+    if array.size <= _SMALL:
+        if _is_tight(ufunc, array, axes):
+            return np.asarray(ufunc.reduce(array, axes, array.dtype, keepdims=True))
+        if array.itemsize < 8:
+            return ufunc.reduce(array, axes, np.float64, keepdims=True).astype(array.dtype)
 
     order = sorted(range(array.ndim), key=lambda axis: -abs(array.strides[axis]))
     dense = work = np.ascontiguousarray(array.transpose(order))

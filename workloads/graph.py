@@ -15,8 +15,8 @@ from .elementwise import CAST, ERF, SATURATE, UFUNCS, WHERE, Operation
 from .pipeline import Recordable
 from .primitives import Input
 from .recorder import NotRecordable, Tracer, record
-from .recorder.recording import active, current, shared_dataflow
-from .recorder.structure import Slot, items_of, replace_leaves
+from .recorder.recording import active, current, native, shared_dataflow
+from .recorder.structure import Slot, items_of, kind_of, replace_leaves
 from .recorder.tracer import fresh, node_of
 
 R = TypeVar("R")
@@ -92,7 +92,8 @@ class Graph(Recordable, Generic[R]):
         elif (others := items_of(given)) is None or _keys(given) != _keys(traced):
             self._reject(place, f"a {type(traced).__name__} of {len(parts)}", "something else")
         else:
-            others = [given[key] for key in traced] if type(traced) is dict else others
+            if kind_of(given) is dict:
+                others = [given[key] for key in traced]
             for part, other in zip(parts, others, strict=True):
                 self._collect(place, part, other, tensors)
 
@@ -104,7 +105,7 @@ class Graph(Recordable, Generic[R]):
 
 
 def _keys(container: Any) -> object:
-    return container.keys() if type(container) is dict else len(container)  # pyright: ignore
+    return container.keys() if kind_of(container) is dict else len(container)
 
 
 def _same_value(traced: Any, given: Any) -> bool:
@@ -122,7 +123,7 @@ def _info_of(value: Any) -> TensorInfo | None:
         shape, dtype = value.shape, value.dtype
     else:
         return None
-    return TensorInfo(shape, dtype if dtype.isnative else dtype.newbyteorder("="))
+    return TensorInfo(shape, native(dtype))
 
 
 @attrs.frozen

@@ -20,7 +20,8 @@ PRODUCT_DTYPES: frozenset[DType] = frozenset(map(np.dtype, ["f4", "f8", "i4", "i
 #: The floats that NumPy computes with in software, and that sums would stall in.
 HALF_DTYPES: frozenset[DType] = frozenset([BFLOAT16, np.dtype("f2")])
 
-_HALF_COST = 6.0
+#: Nanoseconds for each element of a 16-bit float.
+_HALF_COST = 4.0
 
 
 def broadcast_shapes(name: str, *shapes: Shape) -> Shape:

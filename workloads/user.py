@@ -12,7 +12,7 @@ from .dataflow import Constant, Node, apply
 from .hints import Hints
 from .pipeline import Pipeline
 from .recorder import Tracer
-from .recorder.recording import active
+from .recorder.recording import active, native
 from .recorder.structure import replace_leaves
 from .recorder.tracer import fresh_array, node_of
 
@@ -62,7 +62,7 @@ class UserWorkload(Pipeline[..., Any]):
         if isinstance(value, Tensor):
             raise ValidationError(f"only a scheduler can run {self.name} on handles or jobs")
         array = value.array if isinstance(value, Constant) else np.asarray(value)
-        return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
+        return array.astype(native(array.dtype), copy=False)
 
     def _require_no_tracer(self, value: Any) -> Any:
         if isinstance(value, Tracer):
@@ -98,16 +98,18 @@ def workload(
     `cpu(*arguments, *outputs)` fills the outputs, and `opencl` takes the same in the same order.
     `hints` lets the CPU pool split the work into windows.
     """
-    for option, value, kind, wanted in (
-        ("cpu", cpu, Callable, "a function"),
-        ("opencl", opencl, Kernel, "a td.Kernel(source, name)"),
-        ("hints", hints, Hints, "a td.Hints"),
-    ):
-        if value is not None and not isinstance(value, kind):  # pyright: ignore
-            raise ValidationError(f"{option} must be {wanted}, not {value!r}")
-    if not callable(infer):
-        raise ValidationError(f"infer must be a function, not {infer!r}")
+    _require("infer", infer, "a function", callable(infer))
+    _require("cpu", cpu, "a function", cpu is None or callable(cpu))
+    _require(
+        "opencl", opencl, "a td.Kernel(source, name)", opencl is None or type(opencl) is Kernel
+    )
+    _require("hints", hints, "a td.Hints", hints is None or type(hints) is Hints)
     if cpu is None and opencl is None:
         raise ValidationError("a workload needs an implementation: give cpu=, opencl= or both")
     name = name or (opencl.name if opencl else getattr(cpu, "__name__", "workload"))
     return UserWorkload(Definition(str(name), infer, cpu, opencl, hints))
+
+
+def _require(option: str, value: object, wanted: str, fits: bool) -> None:
+    if not fits:
+        raise ValidationError(f"{option} must be {wanted}, not {value!r}")

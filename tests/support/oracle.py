@@ -32,7 +32,7 @@ def evaluate(work, *args):
 
 
 def checker(run):
-    """`check(function, *args, tolerance=None)`, which compares `run(pipeline, *args)` with NumPy."""
+    """`check(function, *args, tolerance=None)`: compares `run(pipeline, *args)` with NumPy."""
 
     def check(function, *args, tolerance=None):
         with np.errstate(all="ignore"):

@@ -69,7 +69,7 @@ def _line(draw, values):
     x, name = values[number], f"v[{number}]"
     other = f"v[{draw(st.integers(0, len(values) - 1))}]"
     operand = pick(other, other, "3", "-2", "0.1", "np.float32(1.5)", "np.int8(7)", "True")
-    is_float = x.dtype in FLOATS
+    is_float = x.dtype.kind not in "biu"
     axes = tuple(draw(st.permutations(range(x.ndim))))
     some_axes = axes[: draw(st.integers(0, x.ndim))]
     match pick("cast", "unary", "binary", "binary", "where", "view", "view", "copy", "reduce"):
@@ -93,7 +93,7 @@ def _line(draw, values):
                 f"np.broadcast_to({name}, {(2, *x.shape)})",
             )
         case "copy":
-            key = draw(hnp.basic_indices(x.shape, max_dims=5))
+            key = draw(hnp.basic_indices(x.shape))
             return pick(
                 f"np.tile({name}, {tuple(draw(st.lists(st.integers(1, 3), max_size=3)))})",
                 f"np.concatenate([{name}, {name}], {pick(None, *axes)})",

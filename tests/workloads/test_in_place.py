@@ -25,6 +25,7 @@ def out_arguments(x):
     np.add(y, 1, out=y, where=x > 0)
     np.negative(x[0], out=y[2:4])
     np.add(1, 2, out=y[5])
+    np.copyto(y[0], x[1], where=x[2] > 0)
     return y
 
 

@@ -1,6 +1,7 @@
 """NumPy's functions and methods, each against NumPy itself."""
 
 import copy
+import warnings
 
 import numpy as np
 import pytest
@@ -71,9 +72,8 @@ def test_views(check):
 
 
 def test_basic_indexing(check):
-    keys = np.s_[
-        1, -1, 1:3, ::-1, (1, 2, 3), (..., 0), (None, 1, ..., None), 9:, (), np.int64(2)
-    ] + tuple([np.s_[3:0:-2, 1::3, -2:], np.s_[:, 4:1, :]])
+    keys = [*np.s_[1, -1, 1:3, ::-1, 9:], (1, 2, 3), (..., 0), (None, 1, ..., None), ()]
+    keys += [np.int64(2), np.s_[3:0:-2, 1::3, -2:], np.s_[:, 4:1, :]]
     check(lambda x: ([x[key] for key in keys], list(x[:2]), x[len(x) - 1]), X)
 
 
@@ -145,6 +145,19 @@ def test_norms_running_sums_and_ufunc_methods(check):
         return norms, np.linalg.norm(i), running, methods, x.var(0, ddof=1)
 
     check(body, X, COUNTS, tolerance=1e-5)
+
+
+def test_reductions_that_skip_nans_or_take_weights(check):
+    holes = np.where(X > 2, np.nan, X)
+    holes[0] = np.nan
+
+    def body(x, i):
+        skipping = [f(x, 1) for f in (np.nansum, np.nanmean, np.nanmax, np.nanmin)]
+        averages = np.average(i, 0), np.average(i, 1, [1, 2, 3, 4, 5]), np.average(x, 2, x * x)
+        return skipping, np.nanmax(i), np.nanmean(i), averages
+
+    with warnings.catch_warnings(action="ignore", category=RuntimeWarning):
+        check(body, holes, COUNTS, tolerance=1e-5)
 
 
 def test_empty_reductions(check):

@@ -182,6 +182,11 @@ def test_a_leaked_tracer_says_so(use):
         use(kept[0])
 
 
+def test_rank_is_limited():
+    with pytest.raises(ValidationError, match="at most 32 axes"):
+        evaluate(lambda x: x + 1, np.ones((1,) * 33))
+
+
 def test_a_runaway_body_is_stopped():
     def body(x):
         while True:

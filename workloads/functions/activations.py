@@ -15,6 +15,10 @@ def _logistic(x: Any) -> Any:
     return 1 / (1 + np.exp(-x))
 
 
+def _below_zero(x: Array, instead: Array) -> Array:
+    return np.where(x < 0, instead, x)
+
+
 def _ramp(x: Any, alpha: float, beta: float) -> Any:
     return np.clip(x * float(alpha) + float(beta), 0, 1)
 
@@ -30,14 +34,14 @@ def relu(x: ArrayLike) -> Array:
 def leaky_relu(x: ArrayLike, alpha: float = 0.01) -> Array:
     """`x`, or `alpha * x` where that is negative."""
     wide, dtype = as_float(x)
-    return np.where(wide < 0, wide * float(alpha), wide).astype(dtype, copy=False)
+    return _below_zero(wide, wide * float(alpha)).astype(dtype, copy=False)
 
 
 @array_function
 def elu(x: ArrayLike, alpha: float = 1.0) -> Array:
     """`x`, or `alpha * (exp(x) - 1)` where that is negative."""
     wide, dtype = as_float(x)
-    return np.where(wide < 0, np.expm1(wide) * float(alpha), wide).astype(dtype, copy=False)
+    return _below_zero(wide, np.expm1(wide) * float(alpha)).astype(dtype, copy=False)
 
 
 @array_function
@@ -93,4 +97,5 @@ def gelu(x: ArrayLike, approximate: bool = False) -> Array:
         share = _logistic(math.sqrt(8 / math.pi) * (wide + 0.044715 * wide * wide * wide))
     else:
         share = 0.5 * (1 + erf(wide * math.sqrt(0.5)))
-    return (wide * share).astype(dtype, copy=False)
+    # Below -9 the true result is negligible, but x would magnify the rounding error of the share.
+    return (np.maximum(wide, -9) * share).astype(dtype, copy=False)

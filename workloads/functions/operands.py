@@ -11,6 +11,7 @@ from ..dataflow import Constant, apply
 from ..elementwise import Operation
 from ..primitives import Elementwise
 from ..recorder import Tracer, lift
+from ..recorder.recording import native
 from ..recorder.reductions import widened
 from ..recorder.refusals import MISTAKES, as_validation_error
 from ..recorder.tracer import fresh, node_of
@@ -39,7 +40,7 @@ def as_array(value: Any) -> Any:
     if isinstance(value, Tensor):
         raise ValueError(f"a {type(value).__name__} must be an argument of a pipeline")
     array = np.asarray(value)
-    return array.astype(computable(array.dtype.newbyteorder("=")), copy=False)
+    return array.astype(computable(native(array.dtype)), copy=False)
 
 
 def computable(dtype: Any) -> DType:

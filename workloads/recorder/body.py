@@ -3,15 +3,15 @@
 import operator
 import traceback
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
-from ...memory.info import Tensor
+from ...memory.info import Array, Tensor
 from ..dataflow import Call, Constant, Node
 from .recording import Recording, active
 from .refusals import NotRecordable, definition_line, users_line
-from .structure import Slot, Template, replace_leaves
+from .structure import Slot, Template, items_of, replace_leaves
 from .tracer import ReadOnlyTracer, Tracer, node_of
 
 _ONLY = operator.itemgetter(0)
@@ -27,12 +27,12 @@ def record(function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, 
         elif isinstance(value, Tracer):
             value.recording.refuse("it starts another recording with one of its arrays")
         elif isinstance(value, np.ndarray):
-            array: Any = value
+            array = cast(Array, value)
             recording.require_plain(array)
             shape, dtype = array.shape, array.dtype
         else:
             return value
-        return ReadOnlyTracer(recording, recording.add_input(value, shape, dtype))  # pyright: ignore[reportUnknownArgumentType]
+        return ReadOnlyTracer(recording, recording.add_input(cast(object, value), shape, dtype))
 
     token = active.set(recording)
     try:
@@ -54,8 +54,9 @@ def _outputs(
 ) -> tuple[tuple[Node, ...], Callable[[Sequence[Any]], Any]]:
     if isinstance(result, Tracer):
         return (node_of(result),), _ONLY
-    if type(result) is tuple and result and all(isinstance(item, Tracer) for item in result):  # pyright: ignore[reportUnknownVariableType]
-        return tuple(map(node_of, result)), tuple  # pyright: ignore[reportUnknownArgumentType]
+    items = items_of(result)
+    if items and type(result) is tuple and all(isinstance(item, Tracer) for item in items):
+        return tuple(map(node_of, items)), tuple
     outputs: list[Node] = []
 
     def slot(value: Any) -> Slot:

@@ -3,7 +3,6 @@
 import functools
 import math
 import operator
-from collections.abc import Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -15,8 +14,9 @@ from ..primitives import Take, View
 from . import nodes
 from .dispatch import implements
 from .recording import current
+from .structure import kind_of
 from .tracer import ReadOnlyTracer, Tracer, as_tracer, fresh, node_of
-from .ufuncs import require
+from .ufuncs import require, store
 
 #: A slice as `(start, stop, step)`, since slices can't be hashed; an int, `None` or `...`.
 Entry: TypeAlias = Any
@@ -28,15 +28,14 @@ def _parse(key: Any) -> tuple[list[Entry], dict[int, Any]]:
     """The key's entries, and the arrays among them by position. Those are entered as `:`."""
     entries: list[Entry] = []
     arrays: dict[int, Any] = {}
-    items: Sequence[Any] = key if type(key) is tuple else (key,)
-    for item in items:
-        if type(item) is int or item is None or item is ...:
+    for item in key if kind_of(key) is tuple else (key,):
+        if kind_of(item) is int or item is None or item is ...:
             entries.append(item)
-        elif type(item) is slice:
+        elif kind_of(item) is slice:
             ends: tuple[Any, ...] = (item.start, item.stop, item.step)
             entries.append(tuple([end if end is None else operator.index(end) for end in ends]))
-        elif isinstance(item, np.integer) and not isinstance(item, Tracer):
-            entries.append(operator.index(item))  # pyright: ignore[reportUnknownArgumentType]
+        elif issubclass(kind_of(item), np.integer):
+            entries.append(operator.index(item))
         else:
             array = arrays[len(entries)] = _as_index_array(item)
             entries += [_ALL] * (array.ndim if array.dtype == nodes.BOOL else 1)
@@ -44,7 +43,7 @@ def _parse(key: Any) -> tuple[list[Entry], dict[int, Any]]:
 
 
 def _as_index_array(item: Any) -> Any:
-    array: Any = item if isinstance(item, Tracer | np.ndarray) else np.asarray(item)
+    array: Any = item if issubclass(kind_of(item), Tracer | np.ndarray) else np.asarray(item)
     if array is not item and array.size == 0:
         array = array.astype(np.int64)
     if array.dtype.kind not in "biu":
@@ -151,11 +150,11 @@ def _in_range(index: Any, length: int, axis: int) -> Any:
         return index
     outside = (index < -length) | (index >= length)
     message = f"an index is out of bounds for axis {axis} with size {length}"
-    if isinstance(index, Tracer) and length:
+    if issubclass(kind_of(index), Tracer) and length:
         require(outside, IndexError, message)
     elif index.size and (length == 0 or outside.any()):
         raise IndexError(message)
-    return np.where(outside, 0, np.where(index < 0, index + length, index))
+    return np.where(outside, 0, index + (index < 0) * length)
 
 
 @implements(np.take)
@@ -163,7 +162,7 @@ def take(x: Any, indices: Any, axis: int | None = None, *, mode: str = "raise") 
     if axis is None:
         x, axis = x.ravel(), 0
     axis = normalize_axis_index(axis, x.ndim)
-    if isinstance(indices, int | np.integer | np.bool_) and not isinstance(indices, Tracer):
+    if issubclass(kind_of(indices), int | np.bool_):
         indices = np.int64(indices)
     indices = _as_index_array(indices)
     if mode not in ("raise", "wrap", "clip"):
@@ -186,13 +185,14 @@ def take_along_axis(x: Any, indices: Any, axis: int | None = -1) -> Tracer:
         raise ValueError(f"indices must have the array's {x.ndim} axes, not {indices.ndim}")
     if indices.dtype.kind not in "iu":
         raise IndexError(f"indices must be integers, not {indices.dtype}")
-    grid = dict(enumerate(np.indices(x.shape, sparse=True)))
+    shape: Shape = x.shape
+    grid: dict[int, Any] = dict(enumerate(np.indices(shape, sparse=True)))
     return fresh(_gather(x.node, grid | {axis: indices}, 0))
 
 
 def assigned(value: Any, dtype: DType) -> Node:
     """`value`, converted as assignment to an array of `dtype` converts it."""
-    if isinstance(value, int | float | list | tuple) and not isinstance(value, Tracer):
+    if issubclass(kind_of(value), int | float | list | tuple):
         value = np.array(value, dtype)
     return nodes.cast(node_of(value), dtype)
 
@@ -227,6 +227,15 @@ def set_item(x: Tracer, key: Any, value: Any) -> None:
         x.recording.refuse("it assigns a value for each element of a mask")
     mask = nodes.reshape(node_of(mask), (*mask.shape, *[1] * len(row)))
     target.write(nodes.select(mask, _fit(node, row), target.node))
+
+
+@implements(np.copyto)
+def copy_to(dst: Any, src: Any, *, where: Any = True) -> None:
+    if not isinstance(dst, Tracer):
+        current().refuse("it writes into an ordinary array")
+    if type(src) in (int, float):
+        src = np.result_type(dst.dtype, src).type(src)
+    store(dst, fresh(_fit(node_of(src), dst.shape)), mask=where)
 
 
 @implements(np.ndarray.fill)

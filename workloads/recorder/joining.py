@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
-from ...memory.info import as_shape
+from ...memory.info import Array, as_shape
 from ..dataflow import Node
 from ..primitives import View
 from . import nodes
@@ -86,7 +86,7 @@ def repeat(x: Any, repeats: Any, axis: int | None = None) -> Tracer:
         x, axis = x.ravel(), axis or 0
     axis = normalize_axis_index(axis, x.ndim)
     if np.ndim(repeats):
-        return take(x, np.arange(x.shape[axis]).repeat(repeats), axis)
+        return take(x, np.repeat(range(x.shape[axis]), repeats), axis)
     counts = [operator.index(repeats) if each == axis else 1 for each in range(x.ndim)]
     return fresh(nodes.repeat(x.node, counts, [1] * x.ndim))
 
@@ -114,8 +114,6 @@ def pad(x: Any, pad_width: Any, mode: Any = "constant", *, constant_values: Any 
         raise ValueError(f"constant_values doesn't go with mode {mode!r}")
     widths = np.broadcast_to(np.asarray(pad_width), (x.ndim, 2)).tolist()
     values: Any = 0 if constant_values is None else constant_values
-    if not isinstance(values, Tracer):
-        values = np.asarray(values)
     values = np.broadcast_to(values, (x.ndim, 2))
     for axis, pair in enumerate(widths):
         before, after = as_shape(pair)
@@ -125,7 +123,7 @@ def pad(x: Any, pad_width: Any, mode: Any = "constant", *, constant_values: Any 
             first = _constant_margin(x, axis, before, values[axis, 0])
             last = _constant_margin(x, axis, after, values[axis, 1])
         else:
-            sources = np.pad(np.arange(x.shape[axis]), (before, after), mode)
+            sources: Array = np.pad(range(x.shape[axis]), (before, after), mode)
             first = _copied_margin(x, axis, sources[:before])
             last = _copied_margin(x, axis, sources[len(sources) - after :])
         x = fresh(nodes.join([first, x.node, last], axis))

@@ -74,11 +74,12 @@ def cut(node: Node, axis: int, start: int, stop: int) -> Node:
 
 
 def join(parts: Sequence[Node], axis: int) -> Node:
-    whole = apply(Concatenate(axis), *parts)
+    """Concatenates, leaving out the parts that are empty along `axis`."""
+    apply(Concatenate(axis), *parts)  # They must fit all the same.
     filled = [part for part in parts if part.info.shape[axis]]
     if len(filled) > 1:
         return apply(Concatenate(axis), *filled)
-    return filled[0] if filled else reshape(parts[0], whole.info.shape)
+    return filled[0] if filled else parts[0]
 
 
 def repeat(node: Node, inner: Sequence[int], outer: Sequence[int]) -> Node:

@@ -9,11 +9,12 @@ from ...memory.info import FLOAT_DTYPES, DType, as_shape
 from ..dataflow import Node
 from ..primitives import Reshape
 from . import nodes
-from .dispatch import HANDLERS, implements
+from .dispatch import HANDLERS, Handler, implements
 from .indexing import assigned
 from .promotion import SCALAR_TYPES, promotes_as
 from .recording import current
 from .refusals import BadType
+from .structure import kind_of
 from .tracer import Tracer, as_tracer, fresh, fresh_array, node_of
 from .ufuncs import call
 
@@ -44,7 +45,7 @@ def _operand(value: Any) -> Any:
 
 
 def _kind(value: Any) -> Any:
-    return value.dtype if isinstance(value, Tracer) else promotes_as(type(value))
+    return value.dtype if isinstance(value, Tracer) else promotes_as(kind_of(value))
 
 
 @functools.lru_cache(maxsize=1024, typed=True)
@@ -66,7 +67,7 @@ def where(condition: Any, chosen: Any, other: Any, /) -> Tracer:
         if isinstance(value, Tracer):
             return nodes.cast(value.node, dtype)
         # NumPy's `where` has its own rule for a number that is out of range.
-        return current().add_scalar(np.where(True, value, dtype.type(0)).astype(dtype)[()])
+        return nodes.cast(node_of(np.where(True, value, dtype.type(0))), dtype)
 
     return fresh_array(nodes.select(node_of(condition), *map(convert, values)))
 
@@ -82,7 +83,8 @@ def clip(x: Any, a_min: Any = None, a_max: Any = None, *, min: Any = None, max: 
     if low is None and high is None:
         return +x
     if low is None or high is None:
-        return np.minimum(x, high) if low is None else np.maximum(x, low)
+        ufunc, bound = (np.minimum, high) if low is None else (np.maximum, low)
+        return call(x.recording, ufunc, (x, bound))
     dtype = computable(_result_dtype(np.clip, x.dtype, _kind(low), _kind(high)))
     raised = call(x.recording, np.maximum, (x, low), dtype)
     return call(x.recording, np.minimum, (raised, high), dtype)
@@ -144,11 +146,11 @@ def _filler(value: int) -> Any:
 HANDLERS.update({np.zeros_like: _filler(0), np.empty_like: _filler(0), np.ones_like: _filler(1)})
 
 
-def _triangle(keeps: np.ufunc) -> Any:
+def _triangle(keeps: Handler) -> Any:
     def handler(x: Any, k: int = 0) -> Tracer:
         rows, columns = (x.shape * 2)[-2:]
-        row = fresh(nodes.reshape(nodes.iota(rows), (rows, 1)))
-        return where(keeps(fresh(nodes.iota(columns)), np.add(row, k)), x, x.dtype.type(0))
+        row: Any = fresh(nodes.reshape(nodes.iota(rows), (rows, 1)))
+        return where(keeps(fresh(nodes.iota(columns)), row + k), x, x.dtype.type(0))
 
     return handler
 

@@ -23,7 +23,7 @@ _ARITHMETIC: dict[str, Any] = {
     "and": np.bitwise_and,
     "or": np.bitwise_or,
     "xor": np.bitwise_xor,
-    "pow": operator.pow,
+    "pow": np.ndarray.__pow__,
     "matmul": np.matmul,
     "divmod": np.divmod,
 }

@@ -25,11 +25,15 @@ _LEAKED = (
 active: ContextVar["Recording | None"] = ContextVar("treadle_recording", default=None)
 
 
+def native(dtype: DType) -> DType:
+    return dtype if dtype.isnative else dtype.newbyteorder("=")
+
+
 @functools.lru_cache(maxsize=16_384)
 def input_node(index: int, shape: Shape, dtype: DType) -> Node | None:
     """`None` if built-in workloads can't compute with the dtype."""
-    native = dtype if dtype.isnative else dtype.newbyteorder("=")
-    return apply(Input(index, TensorInfo(shape, native))) if native in COMPUTE_DTYPES else None
+    dtype = native(dtype)
+    return apply(Input(index, TensorInfo(shape, dtype))) if dtype in COMPUTE_DTYPES else None
 
 
 @functools.lru_cache(maxsize=16_384)
@@ -54,7 +58,7 @@ class Unknowable(Workload):
         return operands[0]
 
     def evaluate(self, *operands: Array) -> Array:
-        raise self.refusal
+        raise NotRecordable(*self.refusal.args)
 
 
 class Recording:
@@ -90,6 +94,7 @@ class Recording:
         self.writes = 0
 
     def run(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        """Runs the body. This frame marks where the user's lines end."""
         return self._function(*args, **kwargs)
 
     def add_input(self, tensor: object, shape: Shape, dtype: DType) -> Node:
@@ -114,11 +119,11 @@ class Recording:
     def capture(self, array: Array) -> Node:
         """What an ordinary array holds at this moment."""
         self.require_plain(array)
-        native = array.dtype if array.dtype.isnative else array.dtype.newbyteorder("=")
-        self.require_dtype(native)
+        dtype = native(array.dtype)
+        self.require_dtype(dtype)
         if array.ndim == 0:
-            return self.add_scalar(array[()])
-        return self.add_constant(Constant(np.array(array, native, order="C"), lasting=False))
+            return self.add_scalar(array.flat[0])
+        return self.add_constant(Constant(np.array(array, dtype, order="C"), lasting=False))
 
     def unknowable(self, like: Node, reason: str) -> Node:
         self._doubtful = True
@@ -150,7 +155,8 @@ class Recording:
         if self._doubtful:
             for node in in_order([*outputs, *(check.failed for check in self.checks)]):
                 if isinstance(node.workload, Unknowable):
-                    raise node.workload.refusal
+                    # A copy, or the cached node would keep the traceback and its arrays alive.
+                    raise NotRecordable(*node.workload.refusal.args)
         dataflow = shared_dataflow(tuple(self._inputs), outputs, tuple(self.checks))
         return Call(dataflow, self._tensors, self.scalars, assemble)
 
@@ -161,9 +167,7 @@ class Recording:
         self._tensors, self.scalars, self._lifted, self.refusal = [], [], {}, None
 
     def _locate(self, reason: str) -> NotRecordable:
-        lines = running_lines(Recording.run.__code__)
-        in_body = lines and len(lines) < len(running_lines(None))
-        line = users_line(lines) if in_body else None
+        line = users_line(running_lines(Recording.run.__code__))
         return NotRecordable(reason, *(line or definition_line(self._function)))
 
 

@@ -14,7 +14,10 @@ from ..primitives import HALF_DTYPES, CumSum, Reduce
 from . import nodes
 from .dispatch import HANDLERS, Handler, implements, remembered
 from .pointwise import computable
-from .tracer import Tracer, fresh, node_of
+from .recording import current
+from .structure import kind_of
+from .tracer import Tracer, as_tracer, fresh, node_of
+from .ufuncs import require
 from .views import along
 
 _FLOAT32: DType = np.dtype(np.float32)
@@ -29,7 +32,7 @@ def widened(dtype: DType) -> DType:
 def _axes(x: Tracer, axis: Any) -> tuple[int, ...]:
     if axis is None or (x.ndim == 0 and axis in (0, -1)):
         return tuple(range(x.ndim))
-    axes: tuple[Any, ...] = axis if type(axis) is tuple else (operator.index(axis),)
+    axes: Any = axis if kind_of(axis) is tuple else (operator.index(axis),)
     return tuple(sorted(normalize_axis_tuple(axes, x.ndim)))
 
 
@@ -46,7 +49,7 @@ def _fold(ufunc: np.ufunc, x: Tracer, axis: Any, dtype: DType, keepdims: bool) -
         node = nodes.broadcast(node_of(dtype.type(ufunc.identity)), kept)
     elif long := tuple(each for each in axes if x.shape[each] != 1):
         if dtype == nodes.BOOL:
-            ufunc = {np.add: np.maximum, np.multiply: np.minimum}.get(ufunc, ufunc)
+            ufunc = np.maximum if ufunc in (np.add, np.maximum) else np.minimum
         node = apply(Reduce(UFUNCS[ufunc], long), node)
     dropped = [length for each, length in enumerate(x.shape) if each not in axes]
     return fresh(node if keepdims else nodes.reshape(node, dropped))
@@ -133,6 +136,54 @@ def count_nonzero(x: Any, axis: Any = None, *, keepdims: bool = False) -> Tracer
     return sum_(x.astype(bool), axis, keepdims=keepdims)
 
 
+def _without_nans(x: Any, instead: float) -> Any:
+    return np.where(np.isnan(x), instead, x) if x.dtype.kind == "f" else x
+
+
+@implements(np.nansum)
+def nansum(x: Any, axis: Any = None, dtype: Any = None, *, keepdims: bool = False) -> Any:
+    return sum_(_without_nans(x, 0), axis, dtype, keepdims=keepdims)
+
+
+@implements(np.nanmean)
+def nanmean(x: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
+    if x.dtype.kind != "f":
+        return mean(x, axis, keepdims=keepdims)
+    total = nansum(x, axis, widened(x.dtype), keepdims=keepdims)
+    count = sum_(~np.isnan(x), axis, keepdims=keepdims)
+    return (total / count.astype(total.dtype)).astype(x.dtype)
+
+
+def _skipping_nans(extreme: Handler, loser: float) -> Handler:
+    def handler(x: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
+        if x.dtype not in FLOAT_DTYPES:
+            return extreme(x, axis, keepdims=keepdims)
+        missing = np.isnan(x)
+        result = extreme(np.where(missing, loser, x), axis, keepdims=keepdims)
+        return fresh(node_of(np.where(all_(missing, axis, keepdims=keepdims), np.nan, result)))
+
+    return handler
+
+
+HANDLERS.update({np.nanmax: _skipping_nans(max_, -np.inf), np.nanmin: _skipping_nans(min_, np.inf)})
+
+
+@implements(np.average)
+def average(x: Any, axis: int | None = None, weights: Any = None, *, keepdims: bool = False) -> Any:
+    if weights is None:
+        return mean(x, axis, keepdims=keepdims)
+    x, weights = as_tracer(x), as_tracer(weights)
+    if weights.shape != x.shape:
+        if not isinstance(axis, int) or weights.shape != (x.shape[axis],):
+            current().refuse("its weights match neither the array nor one axis")
+        weights = weights.reshape((weights.size,) + (1,) * (x.ndim - axis % x.ndim - 1))
+        weights = np.broadcast_to(weights, x.shape)
+    dtype = np.result_type(_mean_dtype(x, None), weights.dtype)
+    scale = sum_(weights, axis, dtype, keepdims=keepdims)
+    require(scale == 0, ZeroDivisionError, "Weights sum to zero, can't be normalized")
+    return sum_(np.multiply(x, weights, dtype=dtype), axis, keepdims=keepdims) / scale
+
+
 def _position_of(extreme: Handler) -> Handler:
     def position(x: Any, axis: int | None = None, *, keepdims: bool = False) -> Tracer:
         axis = axis if axis is None else operator.index(axis)
@@ -158,10 +209,11 @@ def norm(x: Any, ord: Any = None, axis: Any = None, keepdims: bool = False) -> T
     if rank not in (1, 2) and not (axis is None and ord is None):
         raise ValueError(f"a norm is taken over one or two axes, not {rank}")
     x = x.astype(widened(dtype))
+    result: Any
     if ord is None or (rank, ord) in ((1, 2), (2, "fro")):
         result = np.sqrt(sum_(np.square(x), axis, keepdims=keepdims))
     elif rank == 2 or isinstance(ord, str | Tracer) or x.size == 0:
-        x.recording.refuse(f"the norm of order {ord!r} of {x!r} is not recorded")
+        current().refuse(f"the norm of order {ord!r} of {x!r} is not recorded")
     elif ord in (np.inf, -np.inf):
         result = (max_ if ord > 0 else min_)(abs(x), axis, keepdims=keepdims)
     elif ord == 0:

@@ -36,13 +36,13 @@ def users_line(lines: list[tuple[str, int]]) -> tuple[str, int] | None:
 
 
 def running_lines(outermost: object) -> list[tuple[str, int]]:
-    """The lines being run, from the innermost out to a frame of the code object `outermost`."""
+    """The lines being run inside a frame of the code object `outermost`, innermost first."""
     lines: list[tuple[str, int]] = []
     frame: FrameType | None = inspect.currentframe()
     while frame is not None and frame.f_code is not outermost:
         lines.append((frame.f_code.co_filename, frame.f_lineno))
         frame = frame.f_back
-    return lines
+    return [] if frame is None else lines
 
 
 class BadAxis(ValidationError, np.exceptions.AxisError):

@@ -1,7 +1,7 @@
 """Arguments and results, which may hold their arrays inside lists, tuples and dicts."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, cast
 
 import attrs
 
@@ -9,20 +9,23 @@ import attrs
 _MAX_DEPTH = 8
 _ATOMS = frozenset([int, float, bool, str, type(None)])
 
+#: `type`, without the type checker's guesses about the value.
+kind_of: Callable[[Any], Any] = cast(Any, type)
+
 
 def items_of(value: Any) -> Sequence[Any] | None:
     """What a list, tuple, named tuple or dict holds; `None` for anything else."""
-    kind: Any = type(value)
+    kind = kind_of(value)
     if kind is dict:
         return list(value.values())
-    if kind is list or kind is tuple or (issubclass(kind, tuple) and hasattr(kind, "_make")):
+    if kind is list or kind is tuple or (hasattr(kind, "_make") and issubclass(kind, tuple)):
         return value
     return None
 
 
 def replace_leaves(value: Any, replace: Callable[[Any], Any], depth: int = _MAX_DEPTH) -> Any:
     """`value` with `replace` applied to its leaves. What doesn't change stays the same object."""
-    kind: Any = type(value)
+    kind = kind_of(value)
     if kind in _ATOMS:
         return value
     items = items_of(value)

@@ -11,6 +11,7 @@ from ..primitives import Reshape, View
 from . import nodes
 from .overwriting import overwrite
 from .recording import Recording, active, current
+from .structure import kind_of
 
 _VIEW_OR_COPY = "it writes to memory that a reshape may or may not share, depending on the layout"
 
@@ -157,11 +158,13 @@ def as_tracer(value: Any) -> Tracer:
         raise ValidationError(
             f"a pipeline can't capture a {type(value).__name__}: pass it as an argument"
         )
-    if isinstance(value, list | tuple) and _holds_tracer(value):
-        parts: list[Any] = list(value)  # pyright: ignore[reportUnknownArgumentType]
-        return as_tracer(np.stack([as_tracer(part) for part in parts]))
-    if type(value) is not np.ndarray and overrides_numpy(value):
-        recording.refuse(f"it computes with a {type(value).__name__}, which has rules of its own")
+    if kind_of(value) in (list, tuple) and any(isinstance(item, Tracer) for item in value):
+        parts: list[Any] = [as_tracer(item) for item in value]
+        return as_tracer(np.stack(parts))
+    if _overrides_numpy(value):
+        recording.refuse(
+            f"it computes with a {kind_of(value).__name__}, which has rules of its own"
+        )
     return ReadOnlyTracer(recording, recording.capture(np.asanyarray(value)))
 
 
@@ -169,7 +172,7 @@ def node_of(value: Any) -> Node:
     return as_tracer(value).node
 
 
-def overrides_numpy(value: object) -> bool:
+def _overrides_numpy(value: object) -> bool:
     return not isinstance(value, np.ndarray | np.generic) and any(
         hasattr(type(value), name) for name in ("__array_ufunc__", "__array_priority__")
     )
@@ -177,7 +180,3 @@ def overrides_numpy(value: object) -> bool:
 
 def refuse_stranger(tracer: Tracer) -> NoReturn:
     tracer.recording.refuse("it uses an array in another thread, or in another recording")
-
-
-def _holds_tracer(items: Any) -> bool:
-    return any(isinstance(item, Tracer) for item in items)

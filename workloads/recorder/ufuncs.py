@@ -1,6 +1,5 @@
 """Calls of ufuncs, with `out=` and the cases that depend on a scalar's value."""
 
-import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,6 +13,7 @@ from .dispatch import HANDLERS, dispatch, implements
 from .promotion import COMPARISONS, SCALAR_TYPES, Operand, promotes_as, resolve
 from .recording import Recording, current
 from .refusals import MISTAKES, BadType, as_validation_error
+from .structure import kind_of
 from .tracer import Tracer, as_tracer, fresh, node_of
 
 _NEGATIVE_POWER = "Integers to negative integer powers are not allowed."
@@ -26,7 +26,7 @@ def call(
     operands: list[Operand] = []
     numbers: list[Any] = []
     for value in values:
-        kind = type(value)
+        kind = kind_of(value)
         if kind in SCALAR_TYPES:
             operands.append(kind)
             numbers.append(value)
@@ -40,7 +40,9 @@ def call(
         if resolved is None:
             recording.refuse(f"{ufunc.__name__} computes in a dtype that only plain NumPy has")
         if numbers:
-            scalars += list(map(operator.call, resolved[1], numbers))
+            scalars += [
+                convert(number) for convert, number in zip(resolved[1], numbers, strict=True)
+            ]
     except MISTAKES as error:
         if isinstance(error, OverflowError) and ufunc in COMPARISONS and _all_integers(operands):
             return _compare_out_of_range(ufunc, values)
@@ -115,7 +117,7 @@ def power(base: Any, exponent: Any) -> Tracer:
         exponent = as_tracer(exponent)
     if type(base) not in SCALAR_TYPES:
         base = as_tracer(base)
-    kinds = [type(v) if type(v) in SCALAR_TYPES else v.node for v in (base, exponent)]
+    kinds = [kind_of(v) if type(v) in SCALAR_TYPES else v.node for v in (base, exponent)]
     dtype = np.power.resolve_dtypes((*map(promotes_as, kinds), None))[-1]
     if not isinstance(exponent, Tracer):
         if dtype.kind == "i" and exponent < 0 and np.size(base):
@@ -128,11 +130,11 @@ def power(base: Any, exponent: Any) -> Tracer:
     return call(recording, np.power, [base, exponent])
 
 
-@implements(operator.pow)
+@implements(np.ndarray.__pow__)
 def power_operator(base: Any, exponent: Any) -> Tracer:
     """`**` on an array has short cuts of its own, for every dtype."""
     if isinstance(base, Tracer) and not base.is_scalar:
-        exact = (type(exponent), exponent) if type(exponent) in (int, float) else None
+        exact = (kind_of(exponent), exponent) if type(exponent) in (int, float) else None
         if exact == (int, 2) or (exact in ((int, -1), (float, 0.5)) and base.dtype in FLOAT_DTYPES):
             return call(base.recording, _SHORT_CUTS[exponent], [base])
     return power(base, exponent)
