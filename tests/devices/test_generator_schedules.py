@@ -1,6 +1,7 @@
 """Both schedules on every kind of iteration space, against the dataflow's NumPy evaluation."""
 
 import random
+from unittest import mock
 
 import attrs
 import numpy as np
@@ -8,7 +9,7 @@ import pytest
 
 from support.dataflows import cast, check_case, elementwise, random_case
 from support.recipes import Runner, case_of
-from treadle.devices.opencl.generator import generate, refusal
+from treadle.devices.opencl.generator import generate, refusal, vectors
 from treadle.memory.info import BFLOAT16
 from treadle.workloads import primitives as p
 from treadle.workloads.dataflow import apply
@@ -35,8 +36,11 @@ def transpose(x, *axes):
 
 
 def check(is_cpu, build, *arrays, scalars=()):
-    for skew in (0, 1):
-        check_case(case_of(build, *arrays, scalars=scalars), run=Runner(is_cpu, skew))
+    """Aligned, and then misaligned with the stores that only large outputs would get."""
+    case = case_of(build, *arrays, scalars=scalars)
+    check_case(case, run=Runner(is_cpu))
+    with mock.patch.object(vectors, "_BYPASS_BYTES", 0):
+        check_case(case, run=Runner(is_cpu, skew=1))
 
 
 def workloads_of(build, *arrays):
@@ -65,7 +69,7 @@ def test_products_and_sums_round_apart_at_every_length(is_cpu):
     def build(a, b):
         return [elementwise(np.add, elementwise(np.multiply, a, b), a)]
 
-    for shape in [(), (5,), (64,), (1027,), (3_000_001,)]:
+    for shape in [(), (5,), (64,), (1027,), (300_001,)]:
         a, b = np.random.default_rng(0).random((2, *shape), F4)
         check(is_cpu, build, np.array(a), np.array(b))
 
@@ -174,7 +178,8 @@ def test_softmax_in_place(is_cpu, axis):
         if axis == 1:
             (workload,) = workloads_of(softmax, x)
             assert workload.may_share(0, 0)
-            Runner(is_cpu)(workload, [x], [x], ())
+            with mock.patch.object(vectors, "_BYPASS_BYTES", 0):
+                Runner(is_cpu, skew=3)(workload, [x], [x], ())
             np.testing.assert_array_equal(x, found)
 
 

@@ -77,6 +77,8 @@ def errors_in_ulp(operation, arguments, found):
     wide = [argument.astype(np.float64).astype(np.longdouble) for argument in arguments]
     if operation is ERF:
         true = np.array([math.erf(x) for x in wide[0]], np.longdouble)
+    elif "power" in operation.name:  # glibc's long version takes -2**63 for odd.
+        true = np.power(*wide, dtype=np.float64).astype(np.longdouble)
     else:
         true = operation.function(*wide)
     info = ml_dtypes.finfo(found.dtype)

@@ -7,6 +7,7 @@ import pyopencl as cl
 from numpy.lib.array_utils import byte_bounds
 
 from support.dataflows import Case, run_case
+from treadle.devices.opencl.discovery import list_devices
 from treadle.devices.opencl.generator import build_options, generate, refusal
 from treadle.devices.opencl.generator.recipe import ENTRY, CallScalar, Pointer, Target
 from treadle.memory.info import TensorInfo
@@ -18,7 +19,7 @@ GUARD, FILLER = 256, 0xA5
 
 @functools.cache
 def _queue():
-    return cl.CommandQueue(cl.create_some_context(interactive=False))
+    return cl.CommandQueue(cl.Context([list_devices()[0].device]))
 
 
 @functools.cache
@@ -96,7 +97,7 @@ class _Copy:
         self.pointer = (buffer, np.int64(start))
 
     def fetch_into(self, array):
-        """Checks that nothing has changed but the elements, which go to `array`, if one is given."""
+        """Checks that nothing has changed but the elements, which go to `array`, if given."""
         after = np.empty_like(self.bytes)
         cl.enqueue_copy(self.queue, after, self.pointer[0])
         if array is not None:

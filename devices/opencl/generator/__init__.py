@@ -66,9 +66,8 @@ def refusal(workload: Fused | Product | Scan, target: Target) -> str | None:
         return "it has no float64"
     if not target.has_subnormals and computed & (FLOAT_DTYPES - {np.dtype("f2"), np.dtype("f8")}):
         return "it flushes float32 subnormals to zero"
-    if isinstance(workload, Product) and not target.is_cpu:
-        if target.max_group_size < product.GROUP_SIZE or target.local_memory < product.LOCAL_BYTES:
-            return "its work-groups are too small for a matrix product"
+    if isinstance(workload, Product) and not product.fits(target):
+        return "its work-groups are too small for a matrix product"
     return None
 
 
@@ -78,6 +77,6 @@ def build_options(target: Target) -> list[str]:
 
 
 def _with_an_axis(fused: Fused) -> Fused:
-    """A kernel of shape `()` as one of shape `(1,)`, since a schedule needs an axis to run along."""
+    """A kernel of shape `()` as one of shape `(1,)`: a schedule needs an axis to run along."""
     values, stores = rewrite(fused.values, fused.stores, lambda a: Access(a.buffer, a.offset, (0,)))
     return Fused((1,), 0, values, stores, fused.inputs, fused.outputs)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ....workloads.fused import Fold, Store
+from ....workloads.fused import Fold
 from . import operations
 from .code import Scope, innermost
 from .kernel import Kernel, ctype
@@ -84,8 +84,8 @@ class Folder:
         return operations.literal(limits.max if highest else limits.min, self._dtype)
 
 
-def unrolled_writes(row: Point, elements: Sequence[Point]) -> list[tuple[Point, Store]]:
-    """Folds a row all of whose `elements` have code of their own, and says what it stores."""
+def fold_unrolled(row: Point, elements: Sequence[Point]) -> None:
+    """Folds a row all of whose `elements` have code of their own."""
     kernel, space = row.layouts.kernel, row.layouts.space
     for index, fold in space.folds.items():
         folder = Folder(kernel, fold)
@@ -96,8 +96,3 @@ def unrolled_writes(row: Point, elements: Sequence[Point]) -> list[tuple[Point, 
         result = scope.define(*folder.result(text))
         for point in (row, *elements):
             point.known[index] = result
-    return [
-        (point, store)
-        for store in space.fused.stores
-        for point in ([row] if store in space.row_stores else elements)
-    ]

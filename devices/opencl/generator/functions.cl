@@ -1,7 +1,9 @@
 // Functions for every device. `library.py` says how they are named and chosen.
 
+// The mask changes nothing, but keeps LLVM from computing in half, which x86 does a lane at a time.
 INLINE float widen_half(ushort bits) {
-  return NATIVE(__builtin_load_halff((const half *)&bits), vload_half(0, (const half *)&bits));
+  const half *a = (const half *)&bits;
+  return NATIVE(as_float(as_uint(__builtin_load_halff(a)) & 0xffffe000), vload_half(0, a));
 }
 
 INLINE ushort narrow_half(float a) {

@@ -44,7 +44,7 @@ class Kernel:
         self._index = np.int64 if target.is_cpu or reach >= 2**31 - 2**20 else np.int32
         self._parameters: dict[str, str] = {}
         self._arguments: list[Argument] = []
-        self._functions: dict[str, Function] = {}
+        self._definitions: dict[str, str] = {}
 
     def size(self, value: int) -> str:
         """A length, stride or offset, as an argument."""
@@ -69,8 +69,12 @@ class Kernel:
         """A call of a function, which the source will then include."""
         found = self.library.find(function) if isinstance(function, str) else function
         assert found, function
-        self._include(found)
+        self._include_function(found)
         return f"{found.name}({', '.join(map(str, arguments))})"
+
+    def include(self, name: str, definitions: str) -> None:
+        """Puts C before the kernel, once."""
+        self._definitions.setdefault(name, definitions)
 
     def launch(self, groups: int, group_size: int) -> Launch:
         """The launch of a GPU kernel."""
@@ -108,11 +112,11 @@ class Kernel:
             self._arguments.append(argument)
         return name
 
-    def _include(self, function: Function) -> None:
-        if function.name not in self._functions:
+    def _include_function(self, function: Function) -> None:
+        if function.name not in self._definitions:
             for callee in function.callees:
-                self._include(callee)
-            self._functions[function.name] = function
+                self._include_function(callee)
+            self.include(function.name, function.source)
 
     def _signature(self) -> str:
         return ", ".join(f"{type_} {name}" for name, type_ in self._parameters.items())
@@ -123,7 +127,7 @@ class Kernel:
             [
                 _prelude(self.target.is_cpu),
                 f"typedef {index} Index;\ntypedef u{index} Count;",
-                *[function.source for function in self._functions.values()],
+                *self._definitions.values(),
                 *lines,
             ]
         )

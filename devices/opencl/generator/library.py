@@ -29,6 +29,7 @@ class Function:
     vectorises: bool
 
 
+@functools.cache
 def read(filename: str) -> str:
     return resources.files(__package__).joinpath(filename).read_text(encoding="utf-8")
 

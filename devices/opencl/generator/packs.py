@@ -23,8 +23,8 @@ class _Pack(NamedTuple):
 class Packer:
     """Packs what it can of a chunk, and gathers the conditions on which that is valid."""
 
-    #: In the kernel, whether every pack is aligned. It is the same for all work-items.
-    ALIGNED = "aligned"
+    #: In the kernel: whether offsets and strides suit packs, and whether the pointers do too.
+    PACKABLE, ALIGNED = "packable", "aligned"
 
     def __init__(self, layouts: Layouts, width: int) -> None:
         self._layouts, self._width = layouts, width
@@ -60,13 +60,13 @@ class Packer:
                 write(scope, [(point, store) for point in points])
 
     def declare(self) -> None:
-        """Defines `ALIGNED`, once all packs are made."""
+        """Defines `PACKABLE` and `ALIGNED`, once all packs are made."""
         kernel = self._layouts.kernel
-        conditions = [
-            kernel.size(self._layouts_align and bool(self._conditions)),
-            *self._conditions,
-        ]
-        kernel.head.add(f"const bool {self.ALIGNED} = {' && '.join(conditions)};")
+        packable = kernel.size(self._layouts_align and bool(self._conditions))
+        kernel.head.add(
+            f"const bool {self.PACKABLE} = {packable};",
+            f"const bool {self.ALIGNED} = {' && '.join([self.PACKABLE, *self._conditions])};",
+        )
 
     def _packs(self, target: Load | Store, points: Sequence[Point]) -> Iterator[_Pack]:
         """Packs that cover the points, or none if the points leave gaps."""

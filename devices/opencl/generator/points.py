@@ -43,7 +43,8 @@ class Layouts:
         cut = self.space.cut
         if cut is None or axis != cut.axis:
             return whole
-        assert point and (part := point.coordinates[0].variable)
+        part = point.coordinates[0].variable if point else None
+        assert part
         rest = f"{self._size('cut', cut.length)} - {part} * {whole}"
         return part.scope.define("Index", f"LESSER({whole}, {rest})", "length").text
 
@@ -168,11 +169,24 @@ class Point:
                 raise AssertionError(f"value {index} is wanted before its pass")
 
 
-def write(scope: Scope, writes: Iterable[tuple[Point, Store]]) -> None:
-    """Stores values, all computed first, since an output may overwrite an input."""
+def writes_of(
+    row: Point, elements: Sequence[Point], stores: Iterable[Store]
+) -> list[tuple[Point, Store]]:
+    """Each store with the points that it is made at."""
+    row_stores = row.layouts.space.row_stores
+    return [(p, store) for store in stores for p in ([row] if store in row_stores else elements)]
+
+
+def write(
+    scope: Scope, writes: Iterable[tuple[Point, Store]], diverted: Mapping[int, str] = {}
+) -> None:
+    """Stores values, all computed first, since an output may overwrite an input.
+
+    `diverted` has other places for some, by their position among the writes.
+    """
     statements = [
         (f"if ({point.guard}) " if point.guard else "")
-        + f"{point.element(store)} = {point.value(store.value)};"
-        for point, store in writes
+        + f"{diverted.get(number) or point.element(store)} = {point.value(store.value)};"
+        for number, (point, store) in enumerate(writes)
     ]
     scope.add(*statements)

@@ -9,7 +9,6 @@ from ....workloads.fused import Access
 from ....workloads.product import Product
 from . import cpu, host
 from .code import Term, ceil_divide, unravel
-from .folds import unrolled_writes
 from .kernel import Kernel, ctype
 from .library import read
 from .points import Layouts, Point, write
@@ -19,9 +18,9 @@ from .vectors import Vectors
 
 #: A GPU's work-group is this many work-items square.
 _SIDE = 16
-GROUP_SIZE = _SIDE * _SIDE
+_GROUP_SIZE = _SIDE * _SIDE
 #: The most that any tile needs.
-LOCAL_BYTES = 20 << 10
+_LOCAL_BYTES = 20 << 10
 _CPU_ROWS = 128
 
 
@@ -30,11 +29,16 @@ class _Tile(NamedTuple):
     each: int
     #: How much of the inner axis is in local memory at a time, for 4-byte elements.
     depth: int
-    #: Speed, where a device is full.
+    #: Relative speed where the device is full, as measured on an H100.
     rate: float
 
 
-_TILES = (_Tile(8, 8, 1), _Tile(4, 16, 0.65), _Tile(2, 32, 0.3), _Tile(1, 64, 0.13))
+_TILES = (_Tile(8, 8, 1), _Tile(4, 16, 0.76), _Tile(2, 32, 0.43), _Tile(1, 64, 0.17))
+
+
+def fits(target: Target) -> bool:
+    has_room = target.max_group_size >= _GROUP_SIZE and target.local_memory >= _LOCAL_BYTES
+    return target.is_cpu or has_room
 
 
 def generate(product: Product, target: Target) -> Recipe:
@@ -67,7 +71,7 @@ class _Writer:
         with body.loop("first", "last") as unit:
             corner = self._open(unit, counts, _CPU_ROWS, 16 * vectors)
             self._fill(unit, "cpu_product.cl", ROWS=_CPU_ROWS, VECTORS=vectors)
-            hint = Vectors(self.kernel, self.space).hint()
+            hint = Vectors(self.layouts).hint
             with (
                 unit.scope.loop(0, "height") as row,
                 row.scope.loop(0, "width", hint=hint) as column,
@@ -106,7 +110,7 @@ class _Writer:
                 self._finish(
                     corner, Term(row.text, inside), Term(column.text, inside), f"sums[{i}][{j}]"
                 )
-        return self.kernel.launch(math.prod(counts), GROUP_SIZE)
+        return self.kernel.launch(math.prod(counts), _GROUP_SIZE)
 
     def _counts(self, height: int, width: int) -> list[int]:
         *batch, rows, columns = self.product.shape
@@ -118,7 +122,7 @@ class _Writer:
         return rounds * side * side / tile.rate
 
     def _open(self, number: Term, counts: list[int], height: int, width: int) -> Point:
-        """Declares the names that the `.cl` files use, and returns the point of the tile's batch."""
+        """Declares the names that the `.cl` files use, and returns the tile's batch point."""
         product, kernel, scope = self.product, self.kernel, number.scope
         *batch, down, across = unravel(number, list(map(kernel.size, counts)))
         rows, columns = map(kernel.size, product.shape[-2:])
@@ -133,10 +137,11 @@ class _Writer:
             for at, stride in zip(batch, access.strides, strict=False):
                 offset += f" + {at} * {kernel.size(stride)}"
             pointer = f"(const global {self.ctype} *){kernel.pointer(access.buffer, product.dtype)}"
+            offset += f" + {first} * {name}_out"
             scope.add(
                 f"const Index {name}_out = {kernel.size(outer)};",
                 f"const Index {name}_in = {1 if inner == 1 else kernel.size(inner)};",
-                f"const global {self.ctype} *{name} = {pointer} + ({offset} + {first} * {name}_out);",
+                f"const global {self.ctype} *{name} = {pointer} + ({offset});",
             )
 
         factor("left", product.left, "top", product.left.strides[-2], product.left.strides[-1])
@@ -160,4 +165,4 @@ class _Writer:
         for index, load in self.space.loads.items():
             if load.access.buffer == len(self.space.operands.inputs):
                 point.take(index, sum_, column.scope)
-        write(column.scope, unrolled_writes(point, [point]))
+        write(column.scope, [(point, store) for store in self.space.fused.stores])

@@ -123,7 +123,7 @@ class _Writer:
             if width == 1
             else scope.define("Index", f"LESSER({width}, {self.inner} - {column})")
         )
-        hint = "" if width == 1 else f"VECTORIZE({host.VECTOR_BYTES // 4}, 1, disable)"
+        hint = "" if width == 1 else f"VECTORIZE({host.VECTOR_BYTES // 4}, 1)"
         running = scope.array(self.ctype, width, "running")
         with scope.loop(0, lanes) as lane:
             lane.scope.add(f"{running}[{lane}] = {before.format(lane)};")
@@ -158,7 +158,6 @@ class _Writer:
                 step.add(f"if ({member} & gap) {earlier} = {self._add(earlier, other)};")
                 step.add(f"{total} = {self._add(total, other)};")
             for place, sum_ in zip(places, sums, strict=True):
-                scope.add(
-                    f"if ({place} < {count}) {self.result}[{start} + {place}] = {self._add(earlier, sum_)};"
-                )
+                store = f"{self.result}[{start} + {place}] = {self._add(earlier, sum_)};"
+                scope.add(f"if ({place} < {count}) {store}")
             scope.add(f"{carried} = {self._add(carried, total)};")

@@ -120,6 +120,11 @@ class Space:
             for number in range(1, count + 1)
         ]
 
+    @property
+    def can_split(self) -> bool:
+        """Whether parts of a row can be folded apart."""
+        return self.has_sweeps and bool(self.folds) and len(self.passes) == 1
+
     def roots(self, pass_: Pass) -> list[int]:
         """The values that a pass wants at each point."""
         return [self.folds[i].operand for i in pass_.folds] + [s.value for s in pass_.stores]
@@ -149,8 +154,8 @@ class Space:
         if length <= TINY:
             return cost * 100 / length
         # Lanes go to waste on a short axis, and each row's lanes must be combined.
-        waste = max(1, 16 / length)
-        return cost * waste * (1 + 32 / self.fused.row_length if axis >= self.first_reduced else 1)
+        waste = max(1, 8 / length)
+        return cost * waste * (1 + 16 / self.fused.row_length if axis >= self.first_reduced else 1)
 
     def _choose_unrolled(self, axes: list[int]) -> list[int]:
         tiny = [a for a in axes if self.shape[a] <= TINY and not (self.cut and a == self.cut.axis)]
