@@ -132,7 +132,7 @@ def carry_on() -> None:
 
 
 def spawn(coroutine: Coroutine[Any, Any, T]) -> Completion[T]:
-    """Runs a coroutine that awaits only completions, each step on the thread that ended its wait."""
+    """Runs a coroutine that awaits only completions, each step on the thread that woke it."""
     outcome: Completion[T] = Completion()
     _resume(coroutine, outcome)
     return outcome

@@ -115,6 +115,13 @@ class Device(abc.ABC):
         """Blocks until its threads have ended."""
 
 
+class LeftOut(NamedTuple):
+    """A device that was found, but isn't used."""
+
+    description: str
+    reason: str
+
+
 def describe(run: Run) -> dict[str, str]:
     """A launch's parameters, for profiles."""
     return {

@@ -9,15 +9,10 @@ from ..errors import TreadleError, ValidationError
 from ..memory.system import MemorySystem
 from .cpu.device import CpuPool
 from .cpu.options import Cpu
-from .device import Device
+from .device import Device, LeftOut
 from .opencl.options import OpenCL
 
 logger = logging.getLogger("treadle")
-
-
-class LeftOut(NamedTuple):
-    description: str
-    reason: str
 
 
 class Roster(NamedTuple):
@@ -29,7 +24,7 @@ class Roster(NamedTuple):
 def check_entries(entries: Any) -> Sequence[Cpu | OpenCL] | None:
     if entries is None:
         return None
-    given: Sequence[Any] = entries if isinstance(entries, list | tuple) else []  # pyright: ignore
+    given: Any = entries if type(entries) in (list, tuple) else ()
     if not given or not all(isinstance(entry, Cpu | OpenCL) for entry in given):
         raise ValidationError(
             f"devices must be a list like [td.Cpu(), td.OpenCL()], not {entries!r}"
@@ -74,8 +69,6 @@ def _open_each(
         try:
             from .opencl.opening import open_working
 
-            yield from open_working(
-                system, retry_failed, lambda *why: left_out.append(LeftOut(*why))
-            )
+            yield from open_working(system, retry_failed, left_out.append)
         except (ImportError, TreadleError) as error:
             left_out.append(LeftOut("OpenCL", str(error)))

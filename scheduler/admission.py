@@ -70,7 +70,7 @@ class Admission:
             wakes.finish()
 
     def drain(self) -> Completion[None]:
-        """Done once every slot is free. Those who wait get theirs, and find the scheduler closed."""
+        """Done once every slot is free. Waiters get theirs, and find the scheduler closed."""
         with self._lock:
             drained = self._drained = Completion[None]()
             waiting = [self._waiting.pop() for _ in range(self._waiting_count)]

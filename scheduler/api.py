@@ -9,6 +9,7 @@ import attrs
 import sniffio
 from trio.lowlevel import enable_ki_protection
 
+from ..devices.cpu.library_threads import apply_blas_limit
 from ..devices.cpu.options import Cpu
 from ..devices.device import Device
 from ..devices.opencl.options import OpenCL
@@ -76,7 +77,7 @@ class SchedulerBase:
         It keeps the latest `max_events` events, and totals of them all.
         """
         check_count("max_events", max_events)
-        return Profile(self._core.system.meter, max_events)
+        return Profile(self._core.system.meter, max_events, [each.name for each in self.devices])
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} on {', '.join(device.name for device in self.devices)}>"
@@ -170,7 +171,7 @@ class Scheduler(SchedulerBase):
     async def explain(
         self, work: Callable[..., Any], /, *args: Any, **options: Unpack[JobOptions]
     ) -> Explanation:
-        """The plan that `run` would follow now: kernels, devices, copies and memory, with reasons."""
+        """The plan that `run` would follow now: kernels, devices, copies, memory, and why."""
         return await explain(self._core, work, args, parse_options(options, self._core.planner))
 
 
@@ -209,6 +210,7 @@ async def open_core(frontend: Frontend, devices: Any, memory_limit: Any, max_job
         for core in opened:
             await core.close(after_error=True)
         raise
+    apply_blas_limit()
     return opened[0]
 
 

@@ -25,6 +25,7 @@ from .ticket import Ticket
 
 T = TypeVar("T", covariant=True)
 
+_STACKABLE: Any = (np.ndarray, np.generic, numbers.Number, list, tuple)
 _BATCHES_WAITING = 32
 #: Copying more than this is left to the pool, as it would hold up a loop.
 _LARGEST_INLINE_COPY = 1 << 20
@@ -180,8 +181,7 @@ def _as_arrays(args: Sequence[Any]) -> list[Array]:
     if not args:
         raise ValidationError("a batched call needs at least one array to stack")
     for position, argument in enumerate(args):
-        is_plain = isinstance(argument, np.ndarray | np.generic | numbers.Number | list | tuple)
-        if not is_plain or hasattr(argument, "mask"):
+        if not isinstance(argument, _STACKABLE) or hasattr(argument, "mask"):
             raise ValidationError(
                 f"argument {position} is a {type(argument).__name__}, but a batched call stacks"
                 " plain arrays and numbers: bind anything else with functools.partial"

@@ -11,7 +11,7 @@ from ..devices.cpu.device import CpuPool
 from ..memory.info import Array
 from ..meter import now
 from .intake import match_outs, resolve
-from .leaves import ATOMS, Promised, leaves_of, map_leaves
+from .leaves import ATOMS, Promised, is_array, leaves_of, map_leaves
 from .tensors import Held
 from .ticket import Ticket
 
@@ -59,25 +59,23 @@ def call_with_arrays(ticket: Ticket, call: FunctionCall, hosted: dict[Held, Arra
     written = set(map(id, call.written))
 
     def lend(leaf: Any) -> Any:
-        if isinstance(leaf, Held):
+        if type(leaf) is Held:
             leaf = hosted[leaf]
-        elif not isinstance(leaf, np.ndarray):
+        elif not is_array(leaf):
             return leaf
         elif id(leaf) not in written:
-            leaf = leaf.view()  # pyright: ignore[reportUnknownVariableType]
+            leaf = leaf.view()
             leaf.flags.writeable = False
-        lent.append(leaf)  # pyright: ignore[reportUnknownArgumentType]
-        return leaf  # pyright: ignore[reportUnknownVariableType]
+        lent.append(leaf)
+        return leaf
 
     def detach(leaf: Any) -> Any:
-        if isinstance(leaf, np.ndarray):
-            array: Array = leaf  # pyright: ignore[reportUnknownVariableType]
-            could_alias = array.base is not None or id(array) in written
-            if call.is_fallback or (
-                could_alias and any(np.may_share_memory(array, a) for a in lent)
-            ):
-                return array.copy()
-        return leaf  # pyright: ignore[reportUnknownVariableType]
+        if not is_array(leaf):
+            return leaf
+        could_alias = leaf.base is not None or id(leaf) in written
+        if call.is_fallback or (could_alias and any(np.may_share_memory(leaf, a) for a in lent)):
+            return leaf.copy()
+        return leaf
 
     result = call_plainly(ticket, call, map_leaves(call.args, lend), map_leaves(call.kwargs, lend))
     if call.is_fallback or call.outs:

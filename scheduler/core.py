@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 
 from ..completion import Completion, carry_on, spawn
 from ..devices.cpu.device import CpuPool
+from ..devices.cpu.library_threads import apply_blas_limit
 from ..devices.cpu.options import Cpu
 from ..devices.device import Device
 from ..devices.opencl.options import OpenCL
@@ -155,6 +156,7 @@ class Core:
         try:
             await in_thread(self.frontend, self._shut_down, self.cancel_all)
         finally:
+            apply_blas_limit()
             unseen = self.failures.take_unseen()
         if unseen and not after_error:
             raise BaseExceptionGroup("jobs failed, and nobody asked for their results", unseen)

@@ -27,7 +27,7 @@ class Failures:
         return failure
 
     def take_unseen(self) -> list[BaseException]:
-        """Logs the errors that are still unseen, and returns the first few of all that ever were."""
+        """Logs the errors that are still unseen, and returns the first few that ever were."""
         for reference in list(self._alive):
             if (failure := reference()) is not None:
                 failure.report_if_unseen()

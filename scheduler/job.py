@@ -4,7 +4,7 @@ from typing import Any, Generic, NoReturn, TypeVar
 
 from ..completion import spawn
 from ..memory.region import regions_of
-from .leaves import Promised, leaves_of, map_leaves
+from .leaves import Promised, is_array, leaves_of, map_leaves
 from .tensors import Held
 from .ticket import Ticket
 
@@ -99,7 +99,7 @@ async def _deliver(ticket: Ticket) -> Any:
         if held:
             ticket.value = map_leaves(ticket.value, _as_array)
         if ticket.dependents:
-            arrays = [leaf for leaf in leaves_of(ticket.value) if hasattr(leaf, "flags")]
+            arrays = [leaf for leaf in leaves_of(ticket.value) if is_array(leaf)]
             regions = [region for array in arrays for region in regions_of(array)]
             for dependent in list(ticket.dependents):
                 ticket.core.system.log.add_reads(dependent, regions)

@@ -2,11 +2,11 @@
 
 import copy
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeGuard, cast
 
 import numpy as np
 
-from ..memory.info import Tensor
+from ..memory.info import Array, Tensor
 
 
 class Promised:
@@ -17,10 +17,14 @@ class Promised:
 
 #: Types that are certain to hold no leaf.
 ATOMS = frozenset([int, float, str, bytes, bool, complex, type(None)])
-_LEAVES = (np.ndarray, Tensor, Promised)
-_CONTAINERS = (list, tuple, dict)
+_LEAVES: Any = (np.ndarray, Tensor, Promised)
+_CONTAINERS: Any = (list, tuple, dict)
 # Far beyond real arguments, and well within the interpreter's stack.
 _MAX_DEPTH = 100
+
+
+def is_array(leaf: object) -> TypeGuard[Array]:
+    return isinstance(leaf, np.ndarray)
 
 
 def map_leaves(value: Any, convert: Callable[[Any], Any]) -> Any:
@@ -40,7 +44,8 @@ def leaves_of(value: Any) -> list[Any]:
 
 
 def _map_container(container: Any, convert: Callable[[Any], Any], path: list[int]) -> Any:
-    is_dict = isinstance(container, dict)
+    kind = cast(Any, type(container))
+    is_dict = issubclass(kind, dict)
     items: Any = container.values() if is_dict else container
     if ATOMS.issuperset(map(type, items)) or id(container) in path or len(path) > _MAX_DEPTH:
         return None
@@ -56,11 +61,10 @@ def _map_container(container: Any, convert: Callable[[Any], Any], path: list[int
     path.pop()
     if not has_leaves:
         return None
-    kind: Any = type(container)  # pyright: ignore[reportUnknownVariableType]
-    if kind is tuple or kind is list:
+    if hasattr(kind, "_make"):  # a named tuple
+        return kind._make(mapped)
+    if kind is list or isinstance(container, tuple):
         return kind(mapped)
-    if isinstance(container, tuple):
-        return tuple.__new__(kind, mapped)  # pyright: ignore
     rebuilt = copy.copy(container)
     for key, item in zip(container if is_dict else range(len(mapped)), mapped, strict=True):
         rebuilt[key] = item

@@ -1,8 +1,16 @@
+import threading
+
 import pytest
 
 from support.configurations import CONFIGURATIONS
 
 
-@pytest.fixture(params=CONFIGURATIONS, ids=lambda each: each.name, scope="session")
+@pytest.fixture(params=CONFIGURATIONS, ids=lambda each: each.name, scope="module")
 def configuration(request):
     return request.param
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _no_scheduler_is_left_open():
+    yield
+    assert not [each.name for each in threading.enumerate() if each.name.startswith("treadle")]

@@ -103,8 +103,11 @@ class CpuPool(Device):
         """Calls a function of ours on a worker, unless the errand is cancelled first."""
         outcome, values = Completion[T](), list[T]()
 
+        def run(window: int) -> None:
+            values.append(function(*args))
+
         def stages() -> Generator[Stage]:
-            yield Stage(1, lambda _: values.append(function(*args)))
+            yield Stage(1, run)
 
         batch = Batch(self.workers, stages(), errand).completion
         batch.on_done(lambda: outcome.finish(values.pop() if values else None, batch.error))

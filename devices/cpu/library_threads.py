@@ -6,10 +6,10 @@ from typing import Any
 import threadpoolctl  # pyright: ignore[reportMissingTypeStubs]
 
 # BLAS's limit is the whole process's, and schedulers may open and close in any order. The lock
-# guards the limits that are asked for, and the means to restore the original.
+# guards the limits that are asked for, and each library with its own setting, by path.
 _lock = threading.Lock()
 _limits: list[int] = []
-_applied: list[Any] = []
+_originals: dict[str, tuple[Any, int]] = {}
 
 
 class LibraryThreads:
@@ -18,19 +18,27 @@ class LibraryThreads:
         self._libraries: Any = threadpoolctl.ThreadpoolController()
         with _lock:
             _limits.append(limit)
-            self._apply()
+            for library in self._libraries.select(user_api="blas").lib_controllers:
+                _originals.setdefault(library.filepath, (library, library.num_threads))
+        apply_blas_limit()
 
     def enter_worker(self) -> None:
         """OpenMP's limit belongs to the calling thread, and ends with it."""
-        self._libraries.select(user_api="openmp").limit(limits=self._limit)
+        for library in self._libraries.select(user_api="openmp").lib_controllers:
+            library.set_num_threads(self._limit)
 
     def restore(self) -> None:
         with _lock:
             _limits.remove(self._limit)
-            self._apply()
+        apply_blas_limit()
 
-    def _apply(self) -> None:
-        if _applied:
-            _applied.pop().restore_original_limits()
-        if _limits:
-            _applied.append(self._libraries.select(user_api="blas").limit(limits=min(_limits)))
+
+def apply_blas_limit() -> None:
+    """Call it on the user's thread too: once that has set a limit, threadpoolctl heeds no other."""
+    with _lock:
+        for path, (library, original) in list(_originals.items()):
+            wanted = min(_limits, default=original)
+            if library.num_threads != wanted:
+                library.set_num_threads(wanted)
+            if not _limits and library.num_threads == original:
+                del _originals[path]

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 
 from ...errors import DeviceError
 from ...memory.system import MemorySystem
+from ..device import LeftOut
 from .device import OpenCLDevice
 from .discovery import choose, context_of, list_devices, survey
 from .options import OpenCL
@@ -15,17 +16,17 @@ def open_entry(entry: OpenCL, system: MemorySystem) -> OpenCLDevice:
 
 
 def open_working(
-    system: MemorySystem, fresh: bool, leave_out: Callable[[str, str], object]
+    system: MemorySystem, fresh: bool, leave_out: Callable[[LeftOut], object]
 ) -> Iterator[OpenCLDevice]:
     for found, verdict in survey(list_devices(), fresh):
         if verdict.fault is not None:
-            leave_out(found.label, verdict.fault)
+            leave_out(LeftOut(found.label, verdict.fault))
             continue
         try:
             name, context = _next_name(system), context_of(found.device)
             yield OpenCLDevice(name, OpenCL(), context, found, verdict.is_coherent, system)
         except DeviceError as error:
-            leave_out(found.label, str(error))
+            leave_out(LeftOut(found.label, str(error)))
 
 
 def _next_name(system: MemorySystem) -> str:

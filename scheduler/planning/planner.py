@@ -30,7 +30,7 @@ class Planner:
         self._site = Site(system.host, devices)
         self._choose = functools.lru_cache(64)(self._choose_anew)
         self.free_choice = functools.lru_cache(16)(self._free_choice)
-        self._anywhere = self.free_choice(frozenset())
+        self._anywhere = self.free_choice(frozenset[Device]())
         # Any thread may fill or trim this: a lost entry costs only planning again.
         self._plans: dict[tuple[Dataflow, tuple[Port, ...], Choice], Sequence[Plan]] = {}
 
@@ -82,8 +82,8 @@ class Planner:
         )
         if not devices:
             raise UnsupportedError(
-                f"device={names!r} asks for a device that this scheduler doesn't have: {self._known()}."
-                " `treadle devices` says what was found"
+                f"device={names!r} asks for a device that this scheduler doesn't have:"
+                f" {self._known()}. `treadle devices` says what was found"
             )
         if isinstance(names, str):
             return Choice(devices, tuple(Preference((device,)) for device in devices))
