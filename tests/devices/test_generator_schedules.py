@@ -89,7 +89,7 @@ def test_channels_first_with_statistics(is_cpu):
 
 
 def test_channels_last(is_cpu):
-    for size in [(16, 24), (37, 53)]:
+    for size in [(16, 24), (37, 53), (1, 2)]:
         check(is_cpu, lambda x: [cast(transpose(x, 1, 2, 0), U1)], whole_numbers((3, *size)))
 
 
@@ -170,7 +170,7 @@ def test_sums_are_as_tight_as_pairwise(is_cpu, shape, axis):
 
 @pytest.mark.parametrize("axis", [0, 1])
 def test_softmax_in_place(is_cpu, axis):
-    for shape in [(40, 64), (33, 1001), (300, 10)]:
+    for shape in [(40, 64), (33, 1001), (300, 10), (5, 9000)]:
         x = np.random.default_rng(0).normal(size=shape).astype(F4)
         wanted = np.exp(x.astype(F8)) / np.exp(x.astype(F8)).sum(axis, keepdims=True)
         (found,) = Runner(is_cpu).compute(lambda x: softmax(x, axis), x)

@@ -18,6 +18,7 @@ APPROXIMATE = {
     *("arctan2", "sinh", "cosh", "tanh", "arcsinh", "arccosh", "arctanh", "erf"),
     *("deg2rad", "radians", "rad2deg", "degrees"),
 }
+INLINED_IN_FLOAT64 = {"exp", "exp2", "expm1", "log", "log2", "log1p", "tanh", "arctanh", "erf"}
 SIGN_OF_ZERO_IS_FREE = {"maximum", "minimum", "fmax", "fmin", "sign"}
 
 pytestmark = [
@@ -113,7 +114,7 @@ def test_every_row_of_the_table(is_cpu, dtype):
         operation, arguments = compute.operation, [inputs[i] for i in compute.operands]
         arguments = [x.view(np.uint8) != 0 if x.dtype == bool else x for x in arguments]
         if operation.name in APPROXIMATE and dtype in FLOAT_DTYPES:
-            inlined = is_cpu and dtype == np.float32
+            inlined = is_cpu and (dtype == np.float32 or operation.name in INLINED_IN_FLOAT64)
             bound = 1 if dtype.itemsize == 2 else 6 if inlined else 16
             bad = ~(errors_in_ulp(operation, arguments, found) <= bound)
         else:
@@ -124,6 +125,21 @@ def test_every_row_of_the_table(is_cpu, dtype):
         if bad.any():
             wrong[operation.name] = [x[bad][:3] for x in (*arguments, found)]
     assert not wrong
+
+
+def test_division_by_a_shared_divisor_is_exact(is_cpu):
+    x, f4 = operands(np.dtype("f4"))[0], np.dtype("f4")
+    divisors = np.concatenate([edges(f4), x[-40:], x[-4040:-4000], [np.nextafter(f4.type(2), 0)]])
+    values = (Load(f4, Access(0, 0, (0, 1))), Load(f4, Access(1, 0, (1, 0))))
+    store, found = Store(2, Access(0, 0, (len(x), 1))), np.zeros((len(divisors), len(x)), f4)
+    divide = Compute(f4, UFUNCS[np.divide], (0, 1))
+    Runner(is_cpu)(
+        Fused(found.shape, 0, (*values, divide), (store,), (f4, f4), (f4,)),
+        [x, divisors],
+        [found],
+        (),
+    )
+    assert not differences(found, x / divisors[:, None]).any()
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)

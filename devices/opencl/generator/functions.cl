@@ -27,7 +27,8 @@ INLINE float round_to_odd_double(double a) {
 }
 
 INLINE float round_to_odd_T(T a) {
-  ulong size = a < 0 ? -(ulong)a : a, lost = size >> 24 ? ~0UL >> (clz(size) + 24) : 0;
+  ulong size = a < 0 ? -(ulong)a : a;
+  ulong lost = size >> 24 ? ~0UL >> (NATIVE(__builtin_clzl, clz)(size) + 24) : 0;
   float rounded = (size | (size & lost ? lost + 1 : 0)) & ~lost;
   return a < 0 ? -rounded : rounded;
 }
@@ -36,6 +37,20 @@ INLINE T quotient_T(T a, T b) {
   bool negates = b < 0 && b == (T)-1;
   T whole = a / (b == 0 || negates ? 1 : b);
   return b == 0 ? 0 : negates ? -(U)a : whole;
+}
+
+// What `divide_by` needs. NaN stands for a divisor so large or small that the shortcut could fail.
+INLINE float inverse_float(float b) {
+  return fabs(b) > 0x1p-40f && fabs(b) < 0x1p40f ? 1 / b : NAN;
+}
+
+// The correctly rounded `a / b`, for a `b` that many share. The first correction leaves less than
+// an ulp of error, from which the second rounds correctly (Markstein).
+INLINE float divide_by_float(float a, float b, float inverse) {
+  const float rough = a * inverse, close = fma(fma(-b, rough, a), inverse, rough);
+  if (fabs(rough) > 0x1p-40f && fabs(rough) < 0x1p40f)
+    return fma(fma(-b, close, a), inverse, close);
+  return a == 0 && rough == 0 ? rough : a / b;
 }
 
 // Adds to a total, and what that rounds away to `error` (Knuth's two-sum).
@@ -59,9 +74,8 @@ INLINE T exchange_T(T a, uint gap, local ulong *mailboxes) {
   }
 #endif
   local T *boxes = (local T *)mailboxes;
+  barrier(CLK_LOCAL_MEM_FENCE);
   boxes[get_local_id(0)] = a;
   barrier(CLK_LOCAL_MEM_FENCE);
-  T other = boxes[get_local_id(0) ^ gap];
-  barrier(CLK_LOCAL_MEM_FENCE);
-  return other;
+  return boxes[get_local_id(0) ^ gap];
 }

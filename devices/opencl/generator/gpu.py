@@ -8,9 +8,9 @@ A slot is what shares its folds: a row, or a chunk of rows. A team of work-items
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from ....workloads.fused import Compute, Fused, Store
+from ....workloads.fused import Fused, Store
 from . import gpu_tiles
-from .code import Scope, Term, ceil_divide, power_of_two, unravel
+from .code import Scope, Term, ceil_divide, unravel
 from .folds import Folder, fold_unrolled
 from .kernel import Kernel
 from .packs import Packer
@@ -18,69 +18,19 @@ from .points import Coordinate, Layouts, Point, write, writes_of
 from .recipe import Launch, Recipe, Target
 from .space import Operands, Pass, Space, needed
 from .splitting import in_two_stages
-
-#: Work-items that a compute unit needs in order to hide the latency of memory.
-RESIDENT = 2048
-#: Elements that a work-item sweeps, unless the device would be idle or the team is at its largest.
-_ELEMENTS_EACH = 32
-#: Beyond so many additions in a chunk, memory no longer sets the pace, and builds get slow.
-_CHUNK_COST = 1000
-
-
-def group_size(target: Target) -> int:
-    return min(256, power_of_two(target.max_group_size + 1) // 2)
+from .teams import Teams, group_size
 
 
 def generate(fused: Fused, operands: Operands, target: Target) -> Recipe:
     space = Space(fused, operands)
-    if space.can_split:
-        teams = _Teams(space, target)
-        spare = RESIDENT * target.compute_units // (teams.slots * teams.size)
-        loads = teams.chunks_each * teams.width // _ELEMENTS_EACH
-        if spare >= 3 and loads >= 4:
-            parts = max(8, min(spare, loads))
-            return in_two_stages(space, parts, lambda stage: schedule(stage, target))
+    if space.can_split and (parts := Teams(space, target).parts) > 1:
+        return in_two_stages(space, parts, lambda stage: schedule(stage, target))
     return Recipe((schedule(space, target),))
 
 
 def schedule(space: Space, target: Target) -> tuple[Launch, ...]:
     tiled = gpu_tiles.schedule(space, target, group_size(target))
     return (tiled or _Writer(space, target).launch(),)
-
-
-class _Teams:
-    """How a space's work is shared among work-items."""
-
-    def __init__(self, space: Space, target: Target) -> None:
-        #: Elements in a chunk.
-        self.width = _chunk_width(space)
-        chunks = ceil_divide(space.shape[space.along], self.width)
-        self.slots = space.size(space.leading) * (1 if space.along_row else chunks)
-        steps = space.size(space.reduced) * (chunks if space.along_row else 1)
-
-        # Neighbouring work-items should together touch whole lines of memory.
-        group = group_size(target)
-        if space.along_row:
-            size, largest = max(4, steps * self.width // _ELEMENTS_EACH), group
-        else:
-            size, largest = steps // _ELEMENTS_EACH, max(1, group // power_of_two(min(chunks, 16)))
-        to_fill = ceil_divide(RESIDENT * target.compute_units, self.slots)
-        self.size = min(power_of_two(min(max(size, to_fill), steps)), largest)
-        self.chunks_each = ceil_divide(steps, self.size)
-
-
-def _chunk_width(space: Space) -> int:
-    moving = [stream for stream in space.streams if stream.access.strides[space.along]]
-    # Loads that take two packs are as quick, but such stores are not.
-    wide_stores = any(stream.is_store and stream.dtype.itemsize > 2 for stream in moving)
-    narrow = any(stream.dtype.itemsize <= 2 for stream in moving)
-    width = 8 if (narrow or space.along_row) and not wide_stores else 4
-    values = [space.values[index] for index in space.live]
-    cost = sum(value.operation.cost for value in values if isinstance(value, Compute))
-    points = space.size(space.unrolled)
-    while width > 1 and (width * points > 32 or width * points * cost > _CHUNK_COST):
-        width //= 2
-    return width
 
 
 class _Slot(NamedTuple):
@@ -98,10 +48,21 @@ class _Slot(NamedTuple):
     gap: str
 
 
+class _Sum(NamedTuple):
+    """A work-item's share of one fold of one row."""
+
+    #: A position in the slot's rows, and one in the values.
+    row: int
+    value: int
+    folder: Folder
+    total: str
+    error: str
+
+
 class _Writer:
     def __init__(self, space: Space, target: Target) -> None:
         self.space, self.group = space, group_size(target)
-        self.teams = _Teams(space, target)
+        self.teams = Teams(space, target)
         self.kernel = Kernel(target, max(space.reach, self.teams.slots * self.teams.size))
         self.layouts = Layouts(self.kernel, space)
         self.packer = Packer(self.layouts, self.teams.width)
@@ -111,8 +72,11 @@ class _Writer:
         slots = kernel.size(self.teams.slots)
         if space.has_sweeps:
             slot = self._join_team(slots)
-            for pass_ in space.passes:
-                self._fold(slot, pass_)
+            if self.teams.holds_rows:
+                self._fold_held(slot)
+            else:
+                for pass_ in space.passes:
+                    self._fold(slot, pass_)
             with body.block(f"if ({slot.active} && {slot.member} == 0)") as scope:
                 write(scope, [(row, store) for row in slot.rows for store in space.row_stores])
         else:
@@ -192,41 +156,75 @@ class _Writer:
         rows = self._rows(body, point, chunk, packed=False)
         return _Slot(point, chunk, rows, active, team, member, gap)
 
+    def _fold_held(self, slot: _Slot) -> None:
+        """All the passes over a row of which each member holds some elements throughout."""
+        space, body, (row,) = self.space, self.kernel.body, slot.rows
+        length, points = self.layouts.length(space.along), list[Point]()
+        # Beyond a row's end nothing is loaded, unless a gather needs a real index there.
+        gathers = any(load.displacement is not None for load in space.loads.values())
+        own = {
+            i: v for i, v in space.loads.items() if v.access.strides[space.along] and not gathers
+        }
+        for lane in range(self.teams.width):
+            at = body.define("Index", f"{slot.member} + {lane} * {slot.team}", "x")
+            exists = body.define("bool", f"{slot.active} && {at} < {length}", "exists")
+            inside = body.define("Index", f"LESSER({at}, {length} - 1)", "x")
+            points.append(point := row.at({space.along: inside}, exists.text))
+            for index, load in own.items():
+                point.take(index, f"({exists} ? {point.element(load)} : 0)", body)
+        for pass_ in space.passes:
+            sums = self._declare_sums(slot, pass_)
+            for sum_ in sums:
+                body.add(f"{sum_.total} = {self._chunk_fold(sum_.folder, points)};")
+            self._combine_in_team(slot, sums)
+            for point in points:
+                point.known |= row.known
+            write(body, [(point, store) for point in points for store in pass_.stores])
+
     def _fold(self, slot: _Slot, pass_: Pass) -> None:
-        """One pass, after which every member of a team knows its folds."""
-        space, body = self.space, self.kernel.body
-        folds = [
-            (number, index, folder, *folder.declare(body))
-            for number in range(len(slot.rows))
-            for index in pass_.folds
-            for folder in [Folder(self.kernel, space.folds[index])]
-        ]
+        space, sums = self.space, self._declare_sums(slot, pass_)
         for scope, elements, packed in self._sweep(slot):
             points = [point for each in elements for point in each]
             if packed:
                 wanted = needed(space.values, space.roots(pass_), space.folds)
                 self.packer.load(scope, points, wanted)
-            for number, _, folder, total, error in folds:
-                operands = [
-                    f"({point.guard} ? {folder.operand(point)} : {folder.identity})"
-                    if point.guard and space.along_row
-                    else folder.operand(point)
-                    for point in elements[number]
-                ]
-                scope.add(folder.accumulate(total, error, folder.combine(*operands)))
+            for row, _, folder, total, error in sums:
+                scope.add(folder.accumulate(total, error, self._chunk_fold(folder, elements[row])))
             self._write(scope, [(p, store) for p in points for store in pass_.stores], packed)
-        if not folds:
-            return
-        for _, _, folder, total, error in folds:
+        for _, _, folder, total, error in sums:
             if folder.is_float_sum:
-                body.add(f"{total} = {folder.settle(total, error)};")
+                self.kernel.body.add(f"{total} = {folder.settle(total, error)};")
+        self._combine_in_team(slot, sums)
+
+    def _declare_sums(self, slot: _Slot, pass_: Pass) -> list[_Sum]:
+        return [
+            _Sum(row, index, folder, *folder.declare(self.kernel.body))
+            for row in range(len(slot.rows))
+            for index in pass_.folds
+            for folder in [Folder(self.kernel, self.space.folds[index])]
+        ]
+
+    def _chunk_fold(self, folder: Folder, points: Sequence[Point]) -> str:
+        operands = [
+            f"({point.guard} ? {folder.operand(point)} : {folder.identity})"
+            if point.guard and self.space.along_row
+            else folder.operand(point)
+            for point in points
+        ]
+        return folder.combine(*operands)
+
+    def _combine_in_team(self, slot: _Slot, sums: Sequence[_Sum]) -> None:
+        """Afterwards, every member of a team knows the folds."""
+        body = self.kernel.body
+        if not sums:
+            return
         header = f"for (uint gap = {slot.gap}; gap < {slot.gap} * {slot.team}; gap *= 2)"
         with body.block(header) as step:
-            for _, _, folder, total, _ in folds:
+            for _, _, folder, total, _ in sums:
                 other = self.kernel.call(f"exchange_{folder.ctype}", total, "gap", "mailboxes")
                 step.add(f"{total} = {folder.combine(total, other)};")
-        for number, index, folder, total, _ in folds:
-            slot.rows[number].known[index] = body.define(*folder.result(total))
+        for row, index, folder, total, _ in sums:
+            slot.rows[row].known[index] = body.define(*folder.result(total))
 
     def _sweep(self, slot: _Slot) -> Iterator[tuple[Scope, list[list[Point]], bool]]:
         """A loop over a slot's packed chunks, then one over the rest, with each row's elements."""

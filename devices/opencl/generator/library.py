@@ -7,7 +7,7 @@ for the same type if there is one, and otherwise OpenCL's own.
 
 import functools
 import re
-from importlib import resources
+from pathlib import Path
 
 import attrs
 
@@ -31,7 +31,7 @@ class Function:
 
 @functools.cache
 def read(filename: str) -> str:
-    return resources.files(__package__).joinpath(filename).read_text(encoding="utf-8")
+    return Path(__file__).with_name(filename).read_text(encoding="utf-8")
 
 
 class Library:

@@ -7,6 +7,7 @@ import numpy as np
 
 from ....memory.info import BFLOAT16, FLOAT_DTYPES, DType
 from ....workloads.elementwise import CAST, SATURATE, WHERE, Operation
+from .code import Term
 from .kernel import Kernel, ctype
 from .library import Function, Library
 
@@ -39,6 +40,13 @@ def apply(
     function = function_of(kernel.library, operation, len(operands), given, result)
     widened = [widen(kernel, operand, given) for operand in operands]
     return narrow(kernel, kernel.call(function, *widened), result)
+
+
+def divide_by_shared(kernel: Kernel, dividend: Term, divisor: Term, dtype: DType) -> str:
+    """Float32 division that takes the divisor's reciprocal only once."""
+    a, b = widen(kernel, dividend.text, dtype), widen(kernel, divisor.text, dtype)
+    inverse = divisor.scope.define("float", kernel.call("inverse_float", b), "inverse")
+    return narrow(kernel, kernel.call("divide_by_float", a, b, inverse), dtype)
 
 
 @functools.cache

@@ -3,21 +3,51 @@
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
+import numpy as np
+
+from ....memory.info import DType
 from ....workloads.fused import Load, Store
-from .code import Scope
+from .code import Scope, Term
 from .kernel import ctype
 from .points import Address, Layouts, Point, write
 
-_WORDS = {2: "ushort", 4: "uint", 8: "uint2", 16: "uint4"}
-
 
 class _Pack(NamedTuple):
-    #: Declares a union of `bits` and `lanes`.
-    union: str
-    #: The bits, in memory.
-    place: str
-    #: The points that each lane belongs to.
+    """Consecutive elements. Narrow ones travel in words, which every compiler moves whole."""
+
+    dtype: DType
+    #: The address of the first.
+    start: str
+    #: The points that each element belongs to.
     points: list[list[Point]]
+
+    @property
+    def per_word(self) -> int:
+        return min(len(self.points), max(1, 4 // self.dtype.itemsize))
+
+    @property
+    def ctype(self) -> str:
+        size, words = self.per_word * self.dtype.itemsize, len(self.points) // self.per_word
+        word = ctype(self.dtype if self.per_word == 1 else np.dtype(f"u{size}"))
+        return word if words == 1 else f"{word}{words}"
+
+    @property
+    def place(self) -> str:
+        return f"*(global {self.ctype} *){self.start}"
+
+    def element(self, packed: Term, lane: int) -> str:
+        word, within = divmod(lane, self.per_word)
+        text = packed.text if len(self.points) == self.per_word else f"{packed}.s{word}"
+        shift = 8 * self.dtype.itemsize * within
+        return text if self.per_word == 1 else f"({ctype(self.dtype)})({text} >> {shift})"
+
+    def join(self, elements: Sequence[Term]) -> str:
+        words, step, size = list(map(str, elements)), self.per_word, self.dtype.itemsize
+        if step > 1:
+            bits = f"(uint)({ctype(np.dtype(f'u{size}'))})"
+            shifted = [f"{bits}{word} << {8 * size * (i % step)}" for i, word in enumerate(words)]
+            words = [" | ".join(shifted[i : i + step]) for i in range(0, len(words), step)]
+        return f"({self.ctype})({', '.join(words)})"
 
 
 class Packer:
@@ -37,11 +67,10 @@ class Packer:
             load = self._layouts.space.loads.get(index)
             if load and load.displacement is None:
                 for pack in self._packs(load, points):
-                    name = scope.name("pack")
-                    scope.add(f"{pack.union} {name}; {name}.bits = {pack.place};")
+                    packed = scope.define(pack.ctype, pack.place, "pack")
                     for lane, sharers in enumerate(pack.points):
                         for point in sharers:
-                            point.take(index, f"{name}.lanes[{lane}]", scope)
+                            point.take(index, pack.element(packed, lane), scope)
 
     def write(self, scope: Scope, writes: Sequence[tuple[Point, Store]]) -> None:
         by_store: dict[Store, list[Point]] = {}
@@ -51,11 +80,8 @@ class Packer:
         for store, points in by_store.items():
             packs = list(self._packs(store, points))
             for pack in packs:
-                name = scope.name("pack")
-                scope.add(f"{pack.union} {name};")
-                for lane, (point,) in enumerate(pack.points):
-                    scope.add(f"{name}.lanes[{lane}] = {point.value(store.value)};")
-                scope.add(f"{pack.place} = {name}.bits;")
+                values = [point.value(store.value) for point, *_ in pack.points]
+                scope.add(f"{pack.place} = {pack.join(values)};")
             if not packs:
                 write(scope, [(point, store) for point in points])
 
@@ -85,8 +111,8 @@ class Packer:
         if not all(address in sharers for run in runs for address in run):
             return
 
-        pointer, word = layouts.pointer(target), _WORDS[count * dtype.itemsize]
-        self._conditions[f"(size_t){pointer} % sizeof({word}) == 0"] = None
+        pointer = layouts.pointer(target)
+        self._conditions[f"(size_t){pointer} % {count * dtype.itemsize} == 0"] = None
         moving = [axis for axis, length in enumerate(space.shape) if length > 1]
         looped = [axis for axis in moving if axis != space.along and axis not in space.unrolled]
         for run in runs:
@@ -94,8 +120,4 @@ class Packer:
             first = sum(at.shift * access.strides[axis] for axis, at in point.coordinates.items())
             steps = [access.offset + first, *[access.strides[axis] for axis in looped]]
             self._layouts_align &= all(step % count == 0 for step in steps)
-            yield _Pack(
-                f"union {{ {word} bits; {ctype(dtype)} lanes[{count}]; }}",
-                f"*(global {word} *)&{pointer}[{run[0]}]",
-                [sharers[address] for address in run],
-            )
+            yield _Pack(dtype, f"&{pointer}[{run[0]}]", [sharers[address] for address in run])

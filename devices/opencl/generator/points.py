@@ -144,6 +144,16 @@ class Point:
             for position in positions
         ]
 
+    def _shares_divisor(self, value: Compute) -> bool:
+        """Whether this divides a chunk by one number, on a GPU, where division is slow."""
+        space = self.layouts.space
+        return (
+            value.operation.name == "divide"
+            and not self.layouts.kernel.target.is_cpu
+            and operations.working(value.dtype) == operations.FLOAT32
+            and space.along not in space.fused.varying[value.operands[1]]
+        )
+
     def _compute(self, index: int) -> None:
         kernel, values = self.layouts.kernel, self.layouts.space.values
         match value := values[index]:
@@ -158,6 +168,10 @@ class Point:
                 address, further = self.address(value), self.known[displacement]
                 element = f"{self.layouts.pointer(value)}[{address} + {further}]"
                 self.take(index, element, innermost([address.variable.scope, further.scope]))
+            case Compute(operands=(dividend, divisor)) if self._shares_divisor(value):
+                a, b = self.known[dividend], self.known[divisor]
+                text = operations.divide_by_shared(kernel, a, b, value.dtype)
+                self.known[index] = innermost([a.scope, b.scope]).define(ctype(value.dtype), text)
             case Compute():
                 terms = [self.known[operand] for operand in value.operands]
                 given = values[value.operands[-1]].dtype

@@ -14,6 +14,7 @@ from .kernel import Kernel, ctype
 from .recipe import Launch, Recipe, Target
 from .space import TINY, Operands
 from .splitting import PART_STEP, with_parts
+from .teams import RESIDENT, group_size
 
 _INPUT, _OUTPUT, _SCRATCH = range(3)
 #: On a CPU: the neighbouring sums that run at once, and the most elements in one work-item.
@@ -52,8 +53,8 @@ def _parts(scan: Scan, target: Target) -> int:
         return 1
     if target.is_cpu:
         return ceil_divide(length * min(inner, _CPU_WIDTH), _CPU_ELEMENTS)
-    team = gpu.group_size(target) if inner == 1 else 1
-    spare = gpu.RESIDENT * target.compute_units // (outer * inner * team)
+    team = group_size(target) if inner == 1 else 1
+    spare = RESIDENT * target.compute_units // (outer * inner * team)
     parts = min(spare, length // (team * _GPU_RUN * 4), math.isqrt(length))
     return parts if parts >= 4 else 1
 
@@ -66,7 +67,7 @@ class _Writer:
     ) -> None:
         self.dtype, self.ctype, self.shape, self.span = dtype, ctype(dtype), shape, span
         self.parts = ceil_divide(shape[1], span)
-        self.kernel = kernel = Kernel(target, math.prod(shape) * gpu.group_size(target))
+        self.kernel = kernel = Kernel(target, math.prod(shape) * group_size(target))
         self.source = kernel.pointer(source, dtype, "source")
         self.result = kernel.pointer(result, dtype, "result")
         self.totals = kernel.pointer(_SCRATCH if self.parts > 1 else source, dtype, "totals")
@@ -86,7 +87,7 @@ class _Writer:
                 2 * size * self.dtype.itemsize, size * (32 if width == 1 else 1)
             )
             return cpu.share_out(kernel, units, duration)
-        group, slots = gpu.group_size(kernel.target), outer * self.parts * inner
+        group, slots = group_size(kernel.target), outer * self.parts * inner
         team = 1
         if inner == 1 and not _is_ordered(self.dtype):
             team = min(group, power_of_two(ceil_divide(self.span, 2 * _GPU_RUN)))
