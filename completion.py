@@ -4,53 +4,63 @@ import functools
 import itertools
 import threading
 from collections.abc import Callable, Coroutine, Generator, Hashable, Sequence
-from typing import Any, Generic, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, Protocol, TypeVar
 
 T = TypeVar("T")
 
-# Guards every completion's callbacks. It is held for a few bytecodes, so one lock serves all.
-_lock = threading.Lock()
-
 
 class Completion(Generic[T]):
-    """An outcome that arrives once, on any thread. Callbacks run on the thread that brings it."""
+    """An outcome that arrives once, on any thread. Callbacks run on the thread that brings it.
 
-    __slots__ = ("_callbacks", "done", "error", "value")
+    It needs no lock. Only one thread can delete `_is_open`, and only one can pop each callback.
+    """
+
+    __slots__ = ("_callbacks", "_is_open", "done", "error", "value")
 
     value: T
 
     def __init__(self) -> None:
         self.done = False
         self.error: BaseException | None = None
+        self._is_open = True
         self._callbacks: list[Callable[[], object]] = []
+
+    if not TYPE_CHECKING:
+        # Going through `typing`'s alias would triple the cost of `Completion[T]()`.
+        def __class_getitem__(cls, item):
+            return cls
 
     def finish(self, value: Any = None, error: BaseException | None = None) -> bool:
         """Sets the outcome. Returns false, and changes nothing, if there is one already."""
-        with _lock:
-            if self.done:
-                return False
-            self.value = value
-            self.error = error
-            self.done = True
+        try:
+            del self._is_open
+        except AttributeError:
+            return False
+        self.value = value
+        self.error = error
+        self.done = True
         callbacks = self._callbacks
-        for callback in callbacks:
+        while callbacks:
+            try:
+                callback = callbacks.pop(0)
+            except IndexError:  # it came late, and `on_done` took it back
+                break
             callback()
-        callbacks.clear()
         return True
 
     def on_done(self, callback: Callable[[], object]) -> None:
         """Calls back once there is an outcome: at once, if there is one already."""
-        with _lock:
-            if not self.done:
-                self._callbacks.append(callback)
-                return
-        callback()
+        self._callbacks.append(callback)
+        if self.done and self.forget(callback):
+            callback()
 
-    def forget(self, callback: Callable[[], object]) -> None:
-        """Withdraws a callback, so that waits which time out don't pile up."""
-        with _lock:
-            if not self.done:
-                self._callbacks.remove(callback)
+    def forget(self, callback: Callable[[], object]) -> bool:
+        """Withdraws a callback, so that waits which time out don't pile up, unless it has begun."""
+        try:
+            self._callbacks.remove(callback)
+        except ValueError:
+            return False
+        return True
 
     def forward_to(self, other: "Completion[T]") -> None:
         self.on_done(lambda: other.finish(self.value, self.error))

@@ -159,7 +159,7 @@ class AccessLog:
                     passing.append(follower)
                 else:
                     ready.append(follower.begin)
-        turn.followers = turn.spoiled = None
+        turn.awaited = turn.followers = turn.spoiled = None
         turn.reads = turn.writes = ()
 
     def _find_conflicts(

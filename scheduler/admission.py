@@ -54,12 +54,10 @@ class Admission:
             self._withdraw(granted, priority)
             raise
 
-    def leave(self, ticket: "Ticket") -> None:
-        self.pending.discard(ticket)
-        self.release()
-
-    def release(self) -> None:
+    def leave(self, ticket: "Ticket | None" = None) -> None:
         """Frees a slot, or hands it straight to someone who waits."""
+        if ticket is not None:
+            self.pending.discard(ticket)
         with self._lock:
             self._taken -= 1
             wakes = self._drained if not self._taken else None
@@ -87,4 +85,4 @@ class Admission:
                 self._waiting_count -= 1
                 self._taken -= 1
         if not was_waiting:
-            self.release()
+            self.leave()

@@ -95,7 +95,7 @@ class Batched(Generic[T]):
                 caller.arrays = await run(core, _copies, (caller.arrays,), core.default_options)
             return await self._share(self._join(caller), caller)
         finally:
-            self._room.release()
+            self._room.leave()
 
     def _join(self, caller: _Caller) -> _Batch:
         key = tuple((array.shape, array.dtype) for array in caller.arrays)

@@ -2,21 +2,24 @@
 
 import contextlib
 import contextvars
+import functools
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
+import attrs
 import numpy as np
 
 from ..devices.cpu.device import CpuPool
 from ..memory.info import Array
 from ..meter import now
 from .intake import match_outs, resolve
-from .leaves import ATOMS, Promised, is_array, leaves_of, map_leaves
+from .leaves import ATOMS, is_array, leaves_of, map_leaves
 from .tensors import Held
 from .ticket import Ticket
 
 
-class FunctionCall(NamedTuple):
+@attrs.define(eq=False, weakref_slot=False, on_setattr=attrs.setters.NO_OP)
+class FunctionCall:
     pool: CpuPool
     function: Callable[..., Any]
     args: tuple[Any, ...]
@@ -31,26 +34,23 @@ class FunctionCall(NamedTuple):
 
 def resolve_arguments(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any]:
     """The arguments, with results in the place of jobs."""
-    return (
-        tuple([resolve(a) if isinstance(a, Promised) else map_leaves(a, resolve) for a in args]),
-        kwargs and map_leaves(kwargs, resolve),
+    return tuple([map_leaves(each, resolve) for each in args]), kwargs and map_leaves(
+        kwargs, resolve
     )
 
 
 def call_plainly(ticket: Ticket, call: FunctionCall, args: Sequence[Any], kwargs: Any) -> Any:
     """On a worker of the pool, with arguments that are ready to pass."""
-    meter, start = ticket.core.system.meter, now()
+    meter, pool = ticket.core.system.meter, call.pool
     meter.count_launch()
     ticket.has_written = True
+    function = functools.partial(call.function, **kwargs) if kwargs else call.function
+    start = now()
     try:
-        return call.pool.execute(call.context.run, _call, call.function, args, kwargs)
+        return pool.execute(call.context.run, function, *args)
     finally:
         if meter.listeners:
-            meter.report_since(start, ticket.name, call.pool.name, "compute", {})
-
-
-def _call(function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    return function(*args, **kwargs)
+            meter.report_since(start, ticket.name, pool.name, "compute", {})
 
 
 def call_with_arrays(ticket: Ticket, call: FunctionCall, hosted: dict[Held, Array]) -> Any:

@@ -1,15 +1,16 @@
 """The one scheduler behind every front end: it admits jobs, and opens and closes all else."""
 
+import atexit
 import contextvars
 import functools
 import inspect
 import threading
+import types
 import warnings
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
-from ..completion import Completion, carry_on, spawn
-from ..devices.cpu.device import CpuPool
+from ..completion import Completion, all_of, carry_on, spawn
 from ..devices.cpu.library_threads import apply_blas_limit
 from ..devices.cpu.options import Cpu
 from ..devices.device import Device
@@ -29,7 +30,7 @@ from .operands import Operands
 from .options import Options
 from .pipeline_job import PipelineJob
 from .planning.placement import Placement
-from .planning.planner import Choice, Planner
+from .planning.planner import Planner
 from .ticket import Ticket, cancel_together
 
 T = TypeVar("T")
@@ -60,6 +61,7 @@ class Core:
         self.operands = Operands(self.system)
         self.default_options = Options(self.planner.choice(None))
         self._warned: set[tuple[str, int]] = set()
+        atexit.register(self._stop_at_exit)
 
     def check_caller(self) -> None:
         if (reason := self.frontend.refusal()) is not None:
@@ -69,37 +71,34 @@ class Core:
     def select(self, device: Any) -> Sequence[Device]:
         return self.planner.choice(device).devices
 
-    def pool_for(self, choice: Choice) -> CpuPool | None:
-        if choice.is_free:
-            return self.pool
-        return next((device for device in choice.devices if isinstance(device, CpuPool)), None)
-
-    def inline_pool(self, choice: Choice) -> CpuPool | None:
-        pool = self.pool if choice.is_free else choice.devices[0]
-        return pool if isinstance(pool, CpuPool) and pool.allows_inline else None
-
     def warn_once(self, message: str, filename: str, line: int) -> None:
         if (filename, line) not in self._warned:
             warnings.warn_explicit(message, RuntimeWarning, filename, line)
             self._warned.add((filename, line))
 
     def submit(self, work: Any, args: tuple[Any, ...], options: Options, keeps: bool) -> Ticket:
-        """Starts a job in the slot that the caller has taken, or frees that and raises."""
+        """Starts a job in the slot that the caller has taken, or frees that and raises.
+
+        `keeps` says that later jobs may name this one, so its results stay on their device.
+        """
         try:
             self.system.check_open()
             ticket, intake = self.prepare(work, args, options, keeps)
         except BaseException:
-            self.admission.release()
+            self.admission.leave()
             raise
         self.admission.pending.add(ticket)
         if intake is None:
+            ticket.is_in_log = keeps
             ticket.begin()
             return ticket
         pool = ticket.inline_pool() if type(ticket) is PipelineJob else None
         log = self.system.log
         # What is over before anyone else can submit needs no place in an empty log.
-        is_instant = pool and not intake.needs and log.is_empty and self.frontend.is_one_thread
-        if not is_instant:
+        is_instant = pool and not intake.needs and log.is_empty and self.frontend.thread
+        if is_instant:
+            ticket.is_in_log = False
+        else:
             ticket.reads, ticket.writes = intake.regions()
             ticket.needs = intake.needs
             for need in intake.needs:
@@ -121,8 +120,8 @@ class Core:
             work, args, kwargs = work.func, (*work.args, *args), work.keywords
         records = isinstance(work, Recordable)
         intake = None
-        is_bare = not (kwargs or options.after or options.writes) and options.out is None
-        if records or not (is_bare and ATOMS.issuperset(map(type, args))):
+        is_bare = not (records or kwargs or options.names_others)
+        if not is_bare or (args and not ATOMS.issuperset(map(type, args))):
             intake = Intake(self.system, options)
             args = intake.take_all(args)
             kwargs = kwargs and intake.take(kwargs)
@@ -130,7 +129,7 @@ class Core:
             if records:
                 return PipelineJob(self, work, args, kwargs, intake, options, keeps), intake
         name = check_function(work)
-        if (pool := self.pool_for(options.choice)) is None:
+        if (pool := options.choice.pool) is None:
             allowed = ", ".join(device.name for device in options.choice.devices)
             raise UnsupportedError(
                 f"{name} is a plain function, which only the CPU pool (td.Cpu) runs, and this job"
@@ -161,7 +160,26 @@ class Core:
         if unseen and not after_error:
             raise BaseExceptionGroup("jobs failed, and nobody asked for their results", unseen)
 
+    def _stop_at_exit(self) -> None:
+        """A thread that returns from a driver into a dying interpreter aborts the process.
+
+        Users' functions aren't waited for, as they may never end.
+        """
+        if self.system.closed_because is not None:
+            return
+        self.system.closed_because = "the interpreter is exiting"
+        tickets = list(self.admission.pending)
+        cancel_together(tickets)
+        all_of([each.completion for each in tickets if isinstance(each, PipelineJob)]).block()
+        for device in self.devices:
+            if not isinstance(device, CpuPool):
+                device.close()
+        self.system.chores.close()
+        self.system.janitor.close()
+        self.failures.take_unseen()
+
     def _shut_down(self) -> None:
+        atexit.unregister(self._stop_at_exit)
         self.admission.drain().block()
         try:
             results = [each for each in list(self.system.storages) if each.is_result]
@@ -199,7 +217,8 @@ def is_recordable(work: Any) -> bool:
 
 def check_function(work: Any) -> str:
     """Its name."""
-    code = getattr(work, "__code__", None)
+    if type(work) is types.FunctionType and not work.__code__.co_flags & _ASYNC:
+        return work.__name__
     if not callable(work):
         if inspect.iscoroutine(work):
             work.close()
@@ -208,7 +227,7 @@ def check_function(work: Any) -> str:
             " write run(function, argument), not run(function(argument))"
         )
     name = getattr(work, "__name__", None) or type(work).__name__
-    if code is not None and code.co_flags & _ASYNC:
+    if (code := getattr(work, "__code__", None)) is not None and code.co_flags & _ASYNC:
         raise ValidationError(
             f"work must not be async, as it runs on a thread: await {name} itself"
         )

@@ -19,11 +19,13 @@ async def explain(core: Core, work: Any, args: tuple[Any, ...], options: Options
     core.check_caller()
     core.system.check_open()
     await core.frontend.checkpoint()
-    job, _ = core.prepare(work, map_leaves(args, _known), options, keeps=False)
-    pool = core.pool_for(options.choice)
+    job, intake = core.prepare(work, map_leaves(args, _known), options, keeps=False)
+    pool = options.choice.pool
     if not isinstance(job, PipelineJob):
         assert pool is not None
         return explain_call(job.name, pool, "a plain function")
+    if job.recording is None and job.fallback is None and intake and not intake.needs:
+        job.record_late()  # work that reads its arguments' values has put it off
     if job.fallback is not None:
         plain, why = job.fallback
         return explain_call(job.name, plain.pool, f"a plain function, because of {why}")

@@ -24,7 +24,7 @@ class FunctionJob(Ticket):
     __slots__ = ("_call", "_is_queued")
 
     def __init__(self, core: "Core", name: str, priority: Priority, call: FunctionCall) -> None:
-        super().__init__(core, name, priority)
+        Ticket.__init__(self, core, name, priority)
         self._call: FunctionCall | None = call
         self._is_queued = False
 
@@ -59,10 +59,11 @@ class FunctionJob(Ticket):
         """A frame of its own, so that the arguments have been let go when the job settles."""
         call = self._call
         assert call is not None
-        args, kwargs = resolve_arguments(call.args, call.kwargs) if self.needs else call[2:4]
-        if not (kwargs or call.outs) and ATOMS.issuperset(map(type, args)):
+        if self.needs:
+            call.args, call.kwargs = resolve_arguments(call.args, call.kwargs)
+        args, kwargs = call.args, call.kwargs
+        if not (kwargs or call.outs) and (not args or ATOMS.issuperset(map(type, args))):
             return call_plainly(self, call, args, kwargs)
-        call = call._replace(args=args, kwargs=kwargs)
         if any(isinstance(leaf, Held) for leaf in leaves_of((args, kwargs, call.outs))):
             self.settle_after(call_with_handles(self, call))
             return _LATER

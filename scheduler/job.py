@@ -98,10 +98,10 @@ async def _deliver(ticket: Ticket) -> Any:
     if not ticket.is_delivered:
         if held:
             ticket.value = map_leaves(ticket.value, _as_array)
-        if ticket.dependents:
+        if dependents := list(ticket.dependents or ()):
             arrays = [leaf for leaf in leaves_of(ticket.value) if is_array(leaf)]
             regions = [region for array in arrays for region in regions_of(array)]
-            for dependent in list(ticket.dependents):
+            for dependent in dependents:
                 ticket.core.system.log.add_reads(dependent, regions)
         ticket.is_delivered = True
     return ticket.value

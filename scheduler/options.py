@@ -1,7 +1,9 @@
 """The options of one job."""
 
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple, TypedDict
+from typing import TYPE_CHECKING, Any, TypedDict
+
+import attrs
 
 from ..devices.device import Device
 from ..errors import ValidationError
@@ -26,7 +28,8 @@ class JobOptions(TypedDict, total=False):
     device: str | Device | Sequence[str | Device] | None
 
 
-class Options(NamedTuple):
+@attrs.define(eq=False, on_setattr=attrs.setters.NO_OP)
+class Options:
     """`JobOptions`, checked as far as they can be without the arguments."""
 
     choice: Choice
@@ -35,6 +38,8 @@ class Options(NamedTuple):
     after: Sequence[Any] = ()
     out: Any = None
     writes: Sequence[Any] = ()
+    #: Whether any of the last three is given.
+    names_others: bool = False
 
 
 def parse_options(given: Mapping[str, Any], planner: Planner) -> Options:
@@ -49,14 +54,14 @@ def parse_options(given: Mapping[str, Any], planner: Planner) -> Options:
         raise ValidationError(f"priority must be td.Priority.HIGH, MEDIUM or LOW, not {priority!r}")
     if not isinstance(wait, bool):
         raise ValidationError(f"wait must be True or False, not {wait!r}")
-    return Options(
-        planner.choice(given.get("device")),
-        priority,
-        wait,
+    after, out, writes = (
         _several(given.get("after")),
         given.get("out"),
         _several(given.get("writes")),
     )
+    names_others = bool(after or writes or out is not None)
+    choice = planner.choice(given.get("device"))
+    return Options(choice, priority, wait, after, out, writes, names_others)
 
 
 def _several(value: Any) -> Sequence[Any]:

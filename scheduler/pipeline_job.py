@@ -50,7 +50,7 @@ class PipelineJob(Ticket):
         keeps_results: bool,
     ) -> None:
         """With `keeps_results`, they stay on their device until someone asks for them."""
-        super().__init__(core, work.name, options.priority)
+        Ticket.__init__(self, core, work.name, options.priority)
         self.out = options.out
         self._options: Any = options
         self._keeps_results = keeps_results
@@ -58,7 +58,7 @@ class PipelineJob(Ticket):
         self._source: Any = (work, args, kwargs, contextvars.copy_context(), intake.written)
         self._call: Call | None = None
         self._fallback: tuple[FunctionCall, str] | None = None
-        if intake.is_known:
+        if intake.is_known and not work.reads_values:
             self._record(args, kwargs)
 
     @property
@@ -85,9 +85,11 @@ class PipelineJob(Ticket):
         call = self._call
         if call is None or call.dataflow.cost > _INLINE_COST:
             return None
-        pool = self.core.inline_pool(self._options.choice)
-        tensors = (*call.tensors, *self._outs)
-        return pool if all(as_array_at_hand(each) is not None for each in tensors) else None
+        for tensor in (*call.tensors, *self._outs):
+            is_plain = type(tensor) is np.ndarray and tensor.base is None
+            if not is_plain and as_array_at_hand(tensor) is None:
+                return None
+        return self._options.choice.inline_pool
 
     def run_inline(self, pool: CpuPool) -> None:
         """Runs on the caller's thread, if its turn has come."""
@@ -120,7 +122,7 @@ class PipelineJob(Ticket):
             self._call = call = work.record(args, kwargs)
         except NotRecordable as refusal:
             why = f"{refusal.filename}:{refusal.lineno}: {refusal.reason}"
-            pool = self.core.pool_for(self._options.choice)
+            pool = self._options.choice.pool
             if pool is None:
                 raise UnsupportedError(
                     f"{self.name} can't be recorded, so only the CPU pool could run it: {why}"
@@ -149,12 +151,12 @@ class PipelineJob(Ticket):
         if self._call is None and self._fallback is None:
             # The body is the user's code, so it goes where their functions go.
             pool = self.core.pool
-            recorded = pool.call(self, self._record_late) if pool else None
-            await (recorded or self.core.system.chores.call(self._record_late))
+            recorded = pool.call(self, self.record_late) if pool else None
+            await (recorded or self.core.system.chores.call(self.record_late))
         if self._fallback is not None:
             plain = self._fallback[0]
-            args, kwargs = resolve_arguments(plain.args, plain.kwargs)
-            return await call_with_handles(self, plain._replace(args=args, kwargs=kwargs))
+            plain.args, plain.kwargs = resolve_arguments(plain.args, plain.kwargs)
+            return await call_with_handles(self, plain)
         call = self._call
         assert call is not None
         if self.needs:
@@ -163,7 +165,7 @@ class PipelineJob(Ticket):
             return await pool.call(self, self._evaluate, pool)
         return await self._place_and_dispatch(call)
 
-    def _record_late(self) -> None:
+    def record_late(self) -> None:
         _, args, kwargs, context, _ = self._source
         context.run(self._record, *resolve_arguments(args, kwargs))
 

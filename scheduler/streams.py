@@ -231,7 +231,7 @@ def _stages(core: Core, work: Any, options: Options) -> list[_Stage]:
     if options.out is not None or options.writes:
         raise ValidationError("out and writes name one job's arrays, so they don't go with map")
     # `device=` is about the pipelines: among them, a plain function can only mean the pool.
-    on_pool = options._replace(choice=core.default_options.choice)
+    on_pool = attrs.evolve(options, choice=core.default_options.choice)
     has_pipeline = any(map(is_recordable, works))
     for each in works:
         check_function(each)

@@ -1,5 +1,6 @@
 """Submitting and running, in the caller's task."""
 
+from threading import get_ident
 from typing import Any
 
 from ..completion import all_of, carry_on
@@ -11,10 +12,10 @@ from .ticket import Ticket, cancel_together
 async def admit(
     core: Core, work: Any, args: tuple[Any, ...], options: Options, keeps: bool
 ) -> Ticket:
-    """With `keeps`, results stay on their device until someone asks for them."""
-    core.check_caller()
-    core.system.check_open()
-    await core.frontend.raise_if_cancelled()
+    if core.frontend.thread != get_ident():
+        core.check_caller()
+    if core.frontend.defers_cancellation:
+        await core.frontend.raise_if_cancelled()
     if not core.admission.try_take():
         await core.admission.take(options.priority, options.wait)
     return core.submit(work, args, options, keeps)
@@ -37,7 +38,8 @@ async def run(core: Core, work: Any, args: tuple[Any, ...], options: Options) ->
         if ticket.completion.done:
             await core.frontend.pause()
         else:
-            core.system.check_can_wait_for(ticket)
+            if core.system.open_maps:
+                core.system.check_can_wait_for(ticket)
             await core.frontend.wait(ticket.completion, ticket.cancel)
     except BaseException:
         await abandon(core, [ticket])

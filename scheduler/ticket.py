@@ -5,7 +5,7 @@ import threading
 from collections.abc import Callable, Coroutine, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from ..completion import Completion, call_flat, spawn
+from ..completion import Completion, call_flat, finished, spawn
 from ..errors import JobCancelled
 from ..memory.failure import Failure
 from ..memory.order import Turn
@@ -17,15 +17,16 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
-# Guards every ticket's claim and what it watches. Nothing else is done under it.
+# Guards what every ticket watches, and who depends on it. Nothing else is done under it.
 _lock = threading.Lock()
+_SETTLED = finished(None)
 
 
 class Ticket(Turn):
     """Whoever claims it first, to run it or to abort it, is the one who settles it."""
 
     __slots__ = (
-        "_is_claimed",
+        "_is_unclaimed",
         "_watched",
         "completion",
         "core",
@@ -34,6 +35,7 @@ class Ticket(Turn):
         "has_written",
         "is_cancelled",
         "is_delivered",
+        "is_in_log",
         "name",
         "needs",
         "out",
@@ -42,10 +44,10 @@ class Ticket(Turn):
     )
 
     def __init__(self, core: "Core", name: str, priority: Priority) -> None:
-        super().__init__(priority)
+        Turn.__init__(self, priority)
         self.core = core
         self.name = name
-        self.completion = Completion[None]()
+        self.completion: Completion[None] = Completion()
         #: The jobs that it depends on, by argument or `after`; and those that wait on it so.
         self.needs: Sequence[Ticket] = ()
         self.dependents: set[Ticket] | None = None
@@ -57,9 +59,11 @@ class Ticket(Turn):
         self.failure: Failure | None = None
         self.is_delivered = False
         self.is_cancelled = False
+        #: False if it waits for nothing, and nothing could ever wait for it.
+        self.is_in_log = True
         #: Whether it has started on the caller's memory.
         self.has_written = False
-        self._is_claimed = False
+        self._is_unclaimed = True
         self._watched: set[Stoppable] | None = None
 
     def run(self) -> None:
@@ -70,9 +74,11 @@ class Ticket(Turn):
         """Drops every reference to the arguments."""
 
     def claim(self) -> bool:
-        with _lock:
-            was_claimed, self._is_claimed = self._is_claimed, True
-        return not was_claimed
+        try:
+            del self._is_unclaimed  # which only one thread can do
+        except AttributeError:
+            return False
+        return True
 
     def add_dependent(self, dependent: "Ticket") -> None:
         with _lock:
@@ -91,7 +97,8 @@ class Ticket(Turn):
 
     def start(self) -> None:
         if self.claim():
-            if (failure := self.obstacle()) is None:
+            is_clear = not (self.needs or self.spoiled or self.is_cancelled)
+            if is_clear or (failure := self.obstacle()) is None:
                 self.run()
             else:
                 self.settle(failure)
@@ -102,7 +109,7 @@ class Ticket(Turn):
         return claimed
 
     def cancel(self) -> None:
-        if self.is_over:
+        if self.completion.done:
             return
         with _lock:
             self.is_cancelled = True
@@ -145,38 +152,48 @@ class Ticket(Turn):
         """Settles a job that ran."""
         if error is None:
             self.has_written = False  # nothing is left half done
-        if self.is_cancelled and (error is None or isinstance(error, JobCancelled)):
+            if not self.is_cancelled:
+                self.value = value
+                self.settle(None)
+                return
+        if error is None or (self.is_cancelled and isinstance(error, JobCancelled)):
             self.settle(self._cancellation())
-        elif error is not None:
-            self.settle(self.core.failures.add(self.name, error))
         else:
-            self.value = value
-            self.settle(None)
+            self.settle(self.core.failures.add(self.name, error))
 
     def settle(self, failure: Failure | None) -> None:
         self.failure = failure
         self.let_go()
-        for need in self.needs:
-            assert need.dependents is not None
-            need.dependents.discard(self)
-        self.needs = ()
-        # An error spoils what the job should have written; a cancellation, only what it began on.
-        spoils = failure is not None and (
-            self.has_written or type(failure.error) is not JobCancelled
-        )
+        if self.needs:
+            self._leave_needs()
         core = self.core
-        calls = core.system.log.leave(
-            self, wrote=failure is None, failure=failure if spoils else None
-        )
+        if failure is not None:
+            calls = self._leave_after(failure)
+        elif self.is_in_log:
+            calls = core.system.log.leave(self, wrote=True)
+        else:
+            calls = None
         core.admission.leave(self)
         self.completion.finish()
-        if failure is not None and self.dependents:
-            aborts: list[Callable[[], object]] = [
-                functools.partial(each.abort, failure) for each in list(self.dependents)
-            ]
-            calls = aborts + calls
+        # Users keep finished jobs by the thousand, and each object slows the garbage collector.
+        self.completion = _SETTLED
         if calls:
             call_flat(calls)
+
+    def _leave_needs(self) -> None:
+        with _lock:
+            for need in self.needs:
+                if need.dependents is not None:
+                    need.dependents.discard(self)
+                    need.dependents = need.dependents or None
+        self.needs = ()
+
+    def _leave_after(self, failure: Failure) -> list[Callable[[], object]]:
+        # An error spoils what the job should have written; a cancellation, only what it began on.
+        spoils = self.has_written or type(failure.error) is not JobCancelled
+        ready = self.core.system.log.leave(self, wrote=False, failure=failure if spoils else None)
+        aborts = [functools.partial(each.abort, failure) for each in list(self.dependents or ())]
+        return [*aborts, *ready]
 
     def _cancellation(self) -> Failure:
         return Failure(JobCancelled(f"the job {self.name} was cancelled"))
@@ -194,6 +211,6 @@ class Ticket(Turn):
 def cancel_together(tickets: Sequence[Ticket]) -> None:
     """All are marked first, or cancelling one would let the next one start."""
     for ticket in tickets:
-        ticket.is_cancelled = not ticket.is_over
+        ticket.is_cancelled = not ticket.completion.done
     for ticket in tickets:
         ticket.cancel()

@@ -1,6 +1,5 @@
 """Pipelines: functions of NumPy calls, which a scheduler records instead of running."""
 
-import abc
 import functools
 import inspect
 import pkgutil
@@ -19,16 +18,18 @@ Q = ParamSpec("Q")
 R = TypeVar("R")
 
 
-class Recordable(abc.ABC):
+class Recordable:
     """Work that can be turned into a `Call`: a pipeline, a graph, or a user's workload."""
 
     name: str
     #: The same work as a plain function of arrays, for when `record` refuses.
     function: Callable[..., Any]
+    #: Whether `record` does read some arguments' data, and so must wait for the job's turn.
+    reads_values = False
 
-    @abc.abstractmethod
     def record(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
         """Reads no argument's data. Raises `NotRecordable` if only `function` can do the work."""
+        raise NotImplementedError  # not an ABC, whose `isinstance` every job would pay for
 
 
 class Pipeline(Recordable, Generic[P, R]):

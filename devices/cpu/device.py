@@ -2,8 +2,10 @@
 
 import contextvars
 import functools
+import operator
 import os
 from collections.abc import Callable, Generator, Iterable
+from concurrent.futures import Executor
 from typing import Any, TypeVar
 
 import attrs
@@ -44,6 +46,10 @@ def quietly(function: Callable[..., T], *args: Any) -> T:
     return _without_warnings.copy().run(function, *args)
 
 
+def _call_on(executor: Executor, function: Callable[..., T], *args: Any) -> T:
+    return executor.submit(function, *args).result()
+
+
 @attrs.frozen(eq=False)
 class _Windowed:
     workload: Launchable
@@ -76,6 +82,10 @@ class CpuPool(Device):
         self.workers = Workers(name, threads, self._enter_worker)
         cores = min(threads, options.cores)
         self.speed = Speed(60e-6, 15e-6, 15e9 * cores**0.5, 3e9 * cores**0.8, 8e9 * cores**0.5)
+        #: Makes a call for one of the workers: on that worker, or on the user's executor.
+        self.execute: Callable[..., Any] = operator.call
+        if options.executor is not None:
+            self.execute = functools.partial(_call_on, options.executor)
         self._options = options
         self._meter = system.meter
         self._libraries = LibraryThreads(options.library_threads)
@@ -112,11 +122,6 @@ class CpuPool(Device):
         batch = Batch(self.workers, stages(), errand).completion
         batch.on_done(lambda: outcome.finish(values.pop() if values else None, batch.error))
         return outcome
-
-    def execute(self, function: Callable[..., T], *args: Any) -> T:
-        """Calls a function for one of the workers: on that worker, or on the user's executor."""
-        executor = self._options.executor
-        return function(*args) if executor is None else executor.submit(function, *args).result()
 
     def close(self) -> None:
         self.workers.close()

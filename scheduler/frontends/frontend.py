@@ -18,8 +18,10 @@ _BURST_SECONDS = 0.001
 class Frontend(abc.ABC):
     """A `Waiter`, and the little else that the scheduler needs from its caller's world."""
 
-    #: Whether every call comes from one thread.
-    is_one_thread: bool
+    #: The thread that every call comes from, if there is just one.
+    thread: int | None = None
+    #: Whether a task that is running can have a cancellation pending.
+    defers_cancellation = False
 
     @abc.abstractmethod
     async def wait(
@@ -38,7 +40,7 @@ class Frontend(abc.ABC):
         """Why the calling thread may not use the scheduler, if it may not."""
 
     async def raise_if_cancelled(self) -> None:  # noqa: B027
-        """Only trio can have a cancellation pending in a task that is running."""
+        """See `defers_cancellation`."""
 
     async def pause(self) -> None:  # noqa: B027
         """Lets other tasks run. Under trio, it raises no cancellation."""
@@ -58,17 +60,15 @@ class Frontend(abc.ABC):
 class LoopFrontend(Frontend):
     """Completions reach the loop in batches: one wake-up serves all that arrive before it runs."""
 
-    is_one_thread = True
-
     def __init__(self, call_soon_threadsafe: Callable[[Callable[[], object]], object]) -> None:
         self._call_soon = call_soon_threadsafe
-        self._thread = threading.get_ident()
+        self.thread = threading.get_ident()
         self._calls = deque[Callable[[], object]]()
         self._is_scheduled = False
         self._paused_at = 0.0
 
     def refusal(self) -> str | None:
-        if threading.get_ident() == self._thread:
+        if threading.get_ident() == self.thread:
             return None
         return (
             "this scheduler belongs to the event loop that opened it;"

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 from collections.abc import AsyncGenerator, Awaitable, Callable, Hashable
 from typing import Any
 
@@ -19,9 +20,14 @@ class AsyncioFrontend(LoopFrontend):
     ) -> None:
         cancellation = None
         while not completion.done:
+            future: asyncio.Future[None] = asyncio.Future(loop=self._loop)
+            completion.on_done(
+                arrive := functools.partial(self.post, functools.partial(_wake, future))
+            )
             try:
-                await self._wait_once(completion)
+                await future
             except asyncio.CancelledError as raised:
+                completion.forget(arrive)
                 if cancel is None:
                     raise
                 cancellation = raised
@@ -51,19 +57,7 @@ class AsyncioFrontend(LoopFrontend):
             running.cancel()
             await self.wait(ended, carry_on)
 
-    async def _wait_once(self, completion: Completion[Any]) -> None:
-        future = self._loop.create_future()
 
-        def wake() -> None:
-            if not future.done():
-                future.set_result(None)
-
-        def arrive() -> None:
-            self.post(wake)
-
-        completion.on_done(arrive)
-        try:
-            await future
-        except BaseException:
-            completion.forget(arrive)
-            raise
+def _wake(future: asyncio.Future[None]) -> None:
+    if not future.done():
+        future.set_result(None)

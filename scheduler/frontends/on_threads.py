@@ -14,8 +14,6 @@ T = TypeVar("T")
 
 
 class ThreadFrontend(Frontend):
-    is_one_thread = False
-
     async def wait(
         self, completion: Completion[Any], cancel: Callable[[], object] | None = None
     ) -> None:

@@ -1,6 +1,7 @@
 """Waiting under trio."""
 
 import contextlib
+import functools
 from collections.abc import AsyncGenerator, Awaitable, Callable, Hashable
 from typing import Any
 
@@ -11,35 +12,9 @@ from ...completion import Completion
 from .frontend import LoopFrontend
 
 
-class _Sleeper:
-    """One task's wait. Only `arrive` runs off the loop's thread."""
-
-    __slots__ = ("_cancel", "_frontend", "_task", "raise_cancel")
-
-    def __init__(self, frontend: LoopFrontend, cancel: Callable[[], object] | None) -> None:
-        self._frontend = frontend
-        self._cancel = cancel
-        self._task: trio.lowlevel.Task | None = current_task()
-        self.raise_cancel: RaiseCancelT | None = None
-
-    def arrive(self) -> None:
-        self._frontend.post(self._wake)
-
-    def abort(self, raise_cancel: RaiseCancelT) -> Abort:
-        if self._cancel is None:
-            self._task = None
-            return Abort.SUCCEEDED
-        self.raise_cancel = raise_cancel
-        # Not now: trio is in the middle of walking its tasks.
-        self._frontend.post(self._cancel)
-        return Abort.FAILED
-
-    def _wake(self) -> None:
-        if self._task is not None:
-            reschedule(self._task)
-
-
 class TrioFrontend(LoopFrontend):
+    defers_cancellation = True
+
     def __init__(self) -> None:
         super().__init__(trio.lowlevel.current_trio_token().run_sync_soon)
 
@@ -49,15 +24,22 @@ class TrioFrontend(LoopFrontend):
     ) -> None:
         if completion.done:
             return
-        sleeper = _Sleeper(self, cancel)
-        completion.on_done(sleeper.arrive)
-        try:
-            await wait_task_rescheduled(sleeper.abort)
-        except BaseException:
-            completion.forget(sleeper.arrive)
-            raise
-        if sleeper.raise_cancel:
-            sleeper.raise_cancel()
+        arrive = functools.partial(self.post, functools.partial(reschedule, current_task()))
+        postponed: RaiseCancelT | None = None
+
+        def abort(raise_cancel: RaiseCancelT) -> Abort:
+            nonlocal postponed
+            if cancel is None and completion.forget(arrive):
+                return Abort.SUCCEEDED
+            postponed = raise_cancel
+            if cancel is not None:
+                self.post(cancel)  # not now: trio is in the middle of walking its tasks
+            return Abort.FAILED
+
+        completion.on_done(arrive)
+        await wait_task_rescheduled(abort)
+        if postponed is not None:
+            postponed()
 
     async def wait_at_most(self, completion: Completion[Any], seconds: float) -> None:
         with trio.move_on_after(seconds):

@@ -2,8 +2,9 @@
 
 import functools
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
+from ...devices.cpu.device import CpuPool
 from ...devices.device import Device
 from ...errors import UnsupportedError, ValidationError
 from ...memory.system import MemorySystem
@@ -15,13 +16,20 @@ from .plan import Plan, Port
 _KEPT_PLANS = 1024
 
 
-class Choice(NamedTuple):
-    """What a job's `device=` allows."""
+class Choice:
+    """What a job's `device=` allows. There is one instance for each, which keys plans."""
 
-    devices: tuple[Device, ...]
-    preferences: tuple[Preference, ...]
-    #: Whether the scheduler may go elsewhere when a device fails.
-    is_free: bool = False
+    def __init__(
+        self, devices: tuple[Device, ...], preferences: Sequence[Preference], is_free: bool = False
+    ) -> None:
+        self.devices = devices
+        self.preferences = preferences
+        #: Whether the scheduler may go elsewhere when a device fails.
+        self.is_free = is_free
+        #: Where plain functions run, and on whose behalf tiny pipelines run on the spot.
+        self.pool = pool = next((each for each in devices if isinstance(each, CpuPool)), None)
+        is_preferred = is_free or pool is devices[0]
+        self.inline_pool = pool if is_preferred and pool and pool.allows_inline else None
 
 
 class Planner:
