@@ -15,6 +15,7 @@ from .errors import (
     UnsupportedError,
     ValidationError,
 )
+from .interop.onnx import load_onnx
 from .memory.export import ExportedDescriptor
 from .memory.handle import ITensorHandle
 from .memory.info import TensorInfo
@@ -102,6 +103,7 @@ __all__ = [
     "hard_swish",
     "layer_norm",
     "leaky_relu",
+    "load_onnx",
     "log_softmax",
     "max_pool2d",
     "open_scheduler",

@@ -15,6 +15,13 @@ def _below_peak(x: Any, axis: Axes) -> Any:
     return x - x.max(axis, keepdims=True) if x.size else x
 
 
+def log_of_total(shifted: Any, axis: Axes) -> Any:
+    """`log(sum(exp(shifted)))`, for a maximum of 0, whose 1 would drown the smaller terms."""
+    is_peak = shifted == 0
+    rest = np.where(is_peak, 0, np.exp(shifted)).sum(axis, keepdims=True)
+    return np.log1p(rest + (is_peak.astype(shifted.dtype).sum(axis, keepdims=True) - 1))
+
+
 def _affine(x: Any, weight: ArrayLike | None, bias: ArrayLike | None) -> Any:
     for name, value, combine in (("weight", weight, np.multiply), ("bias", bias, np.add)):
         if value is not None:
@@ -42,7 +49,7 @@ def log_softmax(x: ArrayLike, axis: Axes = -1) -> Array:
     """`log(softmax(x))`, without underflow."""
     wide, dtype = as_float(x)
     shifted = _below_peak(wide, axis)
-    return (shifted - np.log(np.exp(shifted).sum(axis, keepdims=True))).astype(dtype, copy=False)
+    return (shifted - log_of_total(shifted, axis)).astype(dtype, copy=False)
 
 
 @array_function

@@ -1,0 +1,117 @@
+"""Operators that fold or scan along axes."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
+
+from ....memory.info import FLOAT_DTYPES, DType
+from ....workloads import functions as td
+from ....workloads.functions.normalizations import log_of_total
+from ....workloads.functions.operands import as_float
+from ....workloads.recorder.views import along
+from .movement import positions
+from .table import Data, Plain, operator
+
+#: Folds the axes down to length 1.
+Fold = Callable[[Any, tuple[int, ...]], Any]
+
+
+def extremes(dtype: DType) -> tuple[Any, Any]:
+    """The lowest and the highest value."""
+    if dtype.kind in "iu":
+        return dtype.type(np.iinfo(dtype).min), dtype.type(np.iinfo(dtype).max)
+    return dtype.type(-np.inf if dtype in FLOAT_DTYPES else 0), dtype.type(np.inf)
+
+
+def _sum(x: Any, axes: tuple[int, ...]) -> Any:
+    return x.sum(axes, keepdims=True)
+
+
+def _extreme(function: Callable[..., Any], of_nothing: int) -> Fold:
+    def fold(x: Any, axes: tuple[int, ...]) -> Any:
+        if x.size:
+            return function(x, axes, keepdims=True)
+        return np.full_like(_sum(x, axes), extremes(x.dtype)[of_nothing], x.dtype)
+
+    return fold
+
+
+_max, _min = _extreme(np.max, 0), _extreme(np.min, 1)
+
+
+def _log_sum_exp(x: Any, axes: tuple[int, ...]) -> Any:
+    x, _ = as_float(x)
+    peak = _max(x, axes)
+    peak = np.where(np.isfinite(peak), peak, 0)
+    return log_of_total(x - peak, axes) + peak
+
+
+def _reduction(fold: Fold) -> Callable[..., Any]:
+    def reduce(
+        x: Data, axes: Plain = None, *, keepdims: int = 1, noop_with_empty_axes: int = 0
+    ) -> Any:
+        everything = () if noop_with_empty_axes else range(x.ndim)
+        chosen = normalize_axis_tuple(everything if axes in (None, []) else axes, x.ndim)
+        result = fold(as_float(x)[0] if x.dtype in FLOAT_DTYPES else x, chosen)
+        return td.cast(result if keepdims else np.squeeze(result, chosen), x.dtype)
+
+    return reduce
+
+
+_FOLDS: dict[str, Fold] = {
+    "ReduceSum": _sum,
+    "ReduceMax": _max,
+    "ReduceMin": _min,
+    "ReduceProd": lambda x, axes: x.prod(axes, keepdims=True),
+    "ReduceMean": lambda x, axes: x.mean(axes, keepdims=True),
+    "ReduceL1": lambda x, axes: _sum(abs(x), axes),
+    "ReduceL2": lambda x, axes: np.sqrt(_sum(x * x, axes)),
+    "ReduceSumSquare": lambda x, axes: _sum(x * x, axes),
+    "ReduceLogSum": lambda x, axes: np.log(_sum(x, axes)),
+    "ReduceLogSumExp": _log_sum_exp,
+}
+for _name, _fold in _FOLDS.items():
+    operator(_name)(_reduction(_fold))
+
+
+def _position(find: Callable[..., Any]) -> Callable[..., Any]:
+    def position(x: Data, *, axis: int = 0, keepdims: int = 1, select_last_index: int = 0) -> Any:
+        if select_last_index:
+            return x.shape[axis] - 1 - position(np.flip(x, axis), axis=axis, keepdims=keepdims)
+        return find(x, axis, keepdims=bool(keepdims))
+
+    return position
+
+
+operator("ArgMax")(_position(np.argmax))
+operator("ArgMin")(_position(np.argmin))
+
+
+@operator("TopK")
+def top(x: Data, k: Plain, *, axis: int = -1, largest: int = 1, sorted: int = 1) -> Any:
+    """There is no sort among the primitives, so it takes one pass for each of the `k`."""
+    count, length = int(np.reshape(k, ())), x.shape[axis]
+    if not 0 <= count <= length:
+        raise ValueError(f"k is {count}, but the axis has {length} elements")
+    places, loser = positions(length, axis, x.ndim), extremes(x.dtype)[not largest]
+    is_left: Any = np.ones_like(x, bool)
+    found = [np.zeros_like(x, np.int64)[along(axis % x.ndim, slice(0))]]
+    for _ in range(count):
+        best = (_max if largest else _min)(np.where(is_left, x, loser), (axis,))
+        found.append(np.argmax(is_left & ((x == best) | (x != x)), axis, keepdims=True))
+        is_left = is_left & (found[-1] != places)
+    indices = np.concatenate(found, axis)
+    return np.take_along_axis(x, indices, axis), indices
+
+
+@operator("CumSum")
+def running_sum(x: Data, axis: Plain, *, exclusive: int = 0, reverse: int = 0) -> Any:
+    axis = normalize_axis_index(int(np.reshape(axis, ())), x.ndim)
+    if reverse:
+        return np.flip(running_sum(np.flip(x, axis), axis, exclusive=exclusive), axis)
+    if exclusive:
+        first = np.zeros_like(x[along(axis, slice(1))])
+        x = np.concatenate([first, x[along(axis, slice(-1))]], axis)
+    return np.cumsum(x, axis, x.dtype)

@@ -1,0 +1,137 @@
+"""From ONNX's graphs to a `Network`: finds the operators, and folds what is constant."""
+
+import contextlib
+import itertools
+from collections import ChainMap
+from collections.abc import Generator, Iterable, Sequence
+from typing import Any, TypeAlias
+
+import onnx.inliner
+from onnx import GraphProto, ModelProto, NodeProto, OperatorSetIdProto, defs
+
+from ...errors import TreadleError, UnsupportedError, ValidationError
+from ...memory.info import Array
+from ...workloads.recorder import lift
+from .network import Block, Choice, Network, Step
+from .operators.table import NEWEST_OPSET, OLDEST_OPSET, OPERATORS, Operator, Role
+from .reading import array_of, value_of
+from .rewriting import simplified
+from .signature import Port, Signature
+
+#: The numbers of the values that a graph can see, by name.
+Scope: TypeAlias = ChainMap[str, int]
+
+_DEFAULT_DOMAIN = ("", "ai.onnx")
+
+
+def translate_model(name: str, model: ModelProto) -> tuple[Signature, Network]:
+    if model.functions:
+        model = onnx.inliner.inline_local_functions(model)
+    graph, translator = model.graph, Translator(name, model.opset_import)
+    # Older models list their weights among the inputs too.
+    weights = {tensor.name for tensor in graph.initializer}
+    declared = [each for each in graph.input if each.name not in weights]
+    ports: list[Port] = []
+    for each in (*declared, *graph.output):
+        with translator.noting_missing():
+            ports.append(Port.of(each))
+    network = translator.network([each.name for each in declared], graph)
+    return Signature(name, tuple(ports[: len(declared)]), tuple(ports[len(declared) :])), network
+
+
+class Translator:
+    """It goes on past what is unsupported, so as to name all of that at once."""
+
+    def __init__(self, name: str, opsets: Iterable[OperatorSetIdProto]) -> None:
+        self._name = name
+        self._opset = max((o.version for o in opsets if o.domain in _DEFAULT_DOMAIN), default=0)
+        self._numbers = itertools.count()
+        self._constants: dict[int, Array] = {}
+        self._missing: set[str] = set()
+
+    @contextlib.contextmanager
+    def noting_missing(self) -> Generator[None]:
+        try:
+            yield
+        except UnsupportedError as error:
+            self._missing.add(str(error))
+
+    def network(self, inputs: Sequence[str], graph: GraphProto) -> Network:
+        body = self._block(graph, ChainMap({name: next(self._numbers) for name in inputs}))
+        if self._missing:
+            listed = ", ".join(sorted(self._missing))
+            raise UnsupportedError(f"{self._name} needs what Treadle doesn't have: {listed}")
+        needed = body.reads()
+        return Network(body, {n: array for n, array in self._constants.items() if n in needed})
+
+    def _block(self, graph: GraphProto, scope: Scope) -> Block:
+        for tensor in graph.initializer:
+            scope[tensor.name] = number = next(self._numbers)
+            with self.noting_missing():
+                self._constants[number] = array_of(tensor)
+        for sparse in graph.sparse_initializer:
+            scope[sparse.values.name] = next(self._numbers)
+            self._missing.add("sparse weights")
+        steps: list[Step | Choice] = []
+        for node in graph.node:
+            inputs = tuple(self._find(name, scope) if name else None for name in node.input)
+            outputs = tuple(next(self._numbers) if name else None for name in node.output)
+            with self.noting_missing():
+                if node.op_type == "If" and node.domain in _DEFAULT_DOMAIN:
+                    steps.append(self._choice(node, outputs, scope))
+                elif not self._fold(step := self._step(node, inputs, outputs)):
+                    steps.append(step)
+            scope.update((k, n) for k, n in zip(node.output, outputs, strict=True) if n is not None)
+        results = tuple(self._find(each.name, scope) for each in graph.output)
+        return Block(simplified(steps, results), results)
+
+    def _find(self, name: str, scope: Scope) -> int:
+        if name not in scope:
+            raise ValidationError(f"{self._name} uses {name!r} before anything defines it")
+        return scope[name]
+
+    def _choice(self, node: NodeProto, outputs: tuple[int | None, ...], scope: Scope) -> Choice:
+        branches = {each.name: self._block(each.g, scope.new_child()) for each in node.attribute}
+        if branches.keys() != {"then_branch", "else_branch"} or len(node.input) != 1:
+            raise ValidationError(f"{self._name} has an If without a condition and two branches")
+        condition = self._find(node.input[0], scope)
+        return Choice(condition, branches["then_branch"], branches["else_branch"], outputs)
+
+    def _step(
+        self, node: NodeProto, inputs: tuple[int | None, ...], outputs: tuple[int | None, ...]
+    ) -> Step:
+        operator = self._operator(node)
+        label = f"{node.op_type} node {node.name or ', '.join(node.output)!r}"
+        attributes: dict[str, Any] = {each.name: value_of(each) for each in node.attribute}
+        while inputs and inputs[-1] is None:
+            inputs = inputs[:-1]
+        try:
+            attributes = operator.keywords(inputs, attributes, node, self._opset)
+        except TypeError as error:
+            raise ValidationError(f"{self._name} has a malformed {label}: {error}") from None
+        return Step(label, operator, attributes, inputs, outputs)
+
+    def _operator(self, node: NodeProto) -> Operator:
+        name = node.op_type
+        if node.domain not in _DEFAULT_DOMAIN:
+            raise UnsupportedError(f"{node.domain}.{name}")
+        if name not in OPERATORS:
+            raise UnsupportedError(name)
+        # An older or newer opset will do, if the operator means there what it does in ours.
+        known = min(max(self._opset, OLDEST_OPSET), NEWEST_OPSET)
+        if not defs.has(name, self._opset) or (
+            defs.get_schema(name, self._opset).since_version
+            != defs.get_schema(name, known).since_version
+        ):
+            raise UnsupportedError(f"{name} of opset {self._opset}")
+        return next(each for each in OPERATORS[name] if known <= each.until)
+
+    def _fold(self, step: Step) -> bool:
+        """Runs a step now if its inputs are constants, so that no shape has to do it again."""
+        if self._missing or not step.inputs_as(*Role) <= self._constants.keys():
+            return False
+        try:
+            step.run(self._constants, lift)
+        except TreadleError:  # It may be in a branch that is never taken.
+            return False
+        return True

@@ -1,0 +1,84 @@
+"""ONNX's own node tests. Each case passes or is refused, and none is wrong.
+
+With TREADLE_ALL_ONNX_CASES=1, OpenCL runs them all instead of a sample.
+"""
+
+import os
+import random
+import warnings
+
+import numpy as np
+import onnx
+import pytest
+from onnx.backend.test.loader import load_model_tests
+from onnx.backend.test.runner import Runner
+
+import treadle as td
+from treadle.interop.onnx.backend import Backend
+
+LEAST_PASSED = 1690
+OPENCL_SAMPLE = 24
+
+
+@pytest.fixture(scope="module")
+def cases():
+    with warnings.catch_warnings(action="ignore"):
+        return load_model_tests(kind="node")
+
+
+def as_arrays(values):
+    return [
+        onnx.numpy_helper.to_array(each) if isinstance(each, onnx.TensorProto) else each
+        for each in values
+    ]
+
+
+def passes(case, device, scheduler):
+    """False if it is refused."""
+    try:
+        prepared = Backend.prepare(case.model, device, scheduler)
+        for inputs, expected in case.data_sets:
+            outputs = prepared.run(as_arrays(inputs))
+            expected = [np.asarray(each) for each in as_arrays(expected)]
+            assert [(a.shape, a.dtype) for a in outputs] == [(a.shape, a.dtype) for a in expected]
+            Runner.assert_similar_outputs(expected, outputs, case.rtol, case.atol)
+    except td.UnsupportedError:
+        return False
+    return True
+
+
+def count_passes(cases, device="CPU", scheduler=None):
+    passed, wrong = 0, []
+    for case in cases:
+        try:
+            with warnings.catch_warnings(action="error"):  # A fallback warns.
+                passed += passes(case, device, scheduler)
+        except Exception as error:
+            wrong.append(f"{case.name}: {error!r:.300}")
+    print(
+        f"{device}: {passed} pass, {len(cases) - passed - len(wrong)} refused, {len(wrong)} wrong"
+    )
+    assert not wrong, "\n".join(wrong)
+    return passed
+
+
+def test_called_directly(cases):
+    assert count_passes(cases) >= LEAST_PASSED
+
+
+def test_fused_on_the_pool(cases):
+    # This type of pool runs nothing inline, however small.
+    pool = td.Cpu(type=td.SchedulerType.SINGLE)
+    with td.BlockingScheduler([pool]) as scheduler, scheduler.profile() as profile:
+        assert count_passes(cases, "CPU", scheduler) >= LEAST_PASSED
+    assert not any("inline" in event.parameters for event in profile.events)
+
+
+@pytest.mark.timeout(7200)
+def test_on_opencl(cases):
+    least = LEAST_PASSED
+    if not os.environ.get("TREADLE_ALL_ONNX_CASES"):
+        loadable = [case for case in cases if Backend.is_compatible(case.model)]
+        cases, least = random.Random(6).sample(loadable, OPENCL_SAMPLE), OPENCL_SAMPLE
+    with td.BlockingScheduler([td.OpenCL()]) as scheduler:
+        assert count_passes(cases, "OPENCL", scheduler) >= least
