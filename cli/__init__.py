@@ -5,9 +5,9 @@ import sys
 from collections.abc import Sequence
 
 from ..errors import TreadleError
-from . import devices
+from . import devices, run, stress
 
-_COMMANDS = {"devices": devices}
+_COMMANDS = {"devices": devices, "run": run, "stress": stress}
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

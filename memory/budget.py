@@ -128,15 +128,19 @@ class Budget:
         granted: list[Reservation] = []
         victim = None
         with self._lock:
-            self._collect()
-            while (first := self._first()) and self.could_hold(self._used + first.needs):
-                self._used.update(first.needs)
-                self.peak = max(self.peak, self._used.total())
-                first.is_waiting = False
-                granted.append(first)
-            if first and not self._is_spilling:
-                victim = self._choose_victim(first)
-                self._is_spilling = victim is not None
+            while True:
+                self._collect()
+                while (first := self._first()) and self.could_hold(self._used + first.needs):
+                    self._used.update(first.needs)
+                    self.peak = max(self.peak, self._used.total())
+                    first.is_waiting = False
+                    granted.append(first)
+                if first and not self._is_spilling:
+                    victim = self._choose_victim(first)
+                    self._is_spilling = victim is not None
+                # Nobody calls for a copy that is dropped, so one that went just now must count.
+                if victim or not self.dropped:
+                    break
         calls: list[Callable[[], object]] = [each.completion.finish for each in granted]
         if first and victim:
             calls.append(lambda: self._spill(*victim, first))
@@ -152,13 +156,15 @@ class Budget:
 
     def _collect(self) -> None:
         while self.dropped:
-            _, space, nbytes = self._copies.pop(self.dropped.popleft())
-            self._used[space] -= nbytes
+            if (copy := self._copies.pop(self.dropped.popleft(), None)) is not None:
+                _, space, nbytes = copy
+                self._used[space] -= nbytes
 
     def _choose_victim(self, reservation: Reservation) -> tuple[Spillable, MemorySpace] | None:
-        for reference, space, _ in self._copies.values():
-            helps = self.limit is not None or space in reservation.needs
-            if helps and (owner := reference()) is not None and owner.is_idle(space):
+        for key, (reference, space, _) in self._copies.items():
+            if (owner := reference()) is None:  # another thread is collecting it
+                self.dropped.append(key)
+            elif (self.limit is not None or space in reservation.needs) and owner.is_idle(space):
                 return owner, space
         return None
 

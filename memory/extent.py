@@ -72,6 +72,9 @@ class Extent(NamedTuple):
     async def on_host(self, write: bool, errand: Errand) -> AsyncGenerator[Array]:
         """The tensor as an array. The caller must have its turn."""
         storage, system = self.storage, self.storage.system
+        if not self.info.size:  # it takes no turn, so its storage may have closed
+            yield np.empty(self.info.shape, self.info.dtype)
+            return
         async with storage.fenced(write, errand):
             if isinstance(home := storage.home, DeviceSpace):
                 block = await system.chores.call(system.allocate_for_transfers, self.info.nbytes)

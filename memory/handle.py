@@ -123,7 +123,8 @@ class BaseHandle(Tensor):
             if self._parent is None:
                 await storage.system.chores.call(storage.release)
 
-        closing = self._closing or Visit(storage.system, (), self._extent.regions(), release)
+        regions = self._extent.regions()
+        closing = self._closing or Visit(storage.system, (), regions, release, mends=False)
         if self._closing is None:
             try:
                 storage.system.check_can_wait_for(closing)

@@ -108,7 +108,8 @@ class WorkingMemoryManager(Generic[Handle]):
     def can_import(self, obj: Any, source: MemorySource | None = None, **options: Any) -> bool:
         """Whether `import_` would succeed with these options and `copy=False`."""
         try:
-            self.import_(obj, source, **(options | {"copy": False}))
+            options["copy"] = False
+            self.import_(obj, source, **options)
         except MemoryImportError:
             return False
         return True

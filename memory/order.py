@@ -18,6 +18,17 @@ from .region_index import RegionIndex
 _CROWD = 128
 
 
+class _Damage:
+    """Bytes that a failure left half written. News of it reaches a turn by many paths."""
+
+    __slots__ = ("failure", "is_mended")
+
+    def __init__(self, failure: Failure) -> None:
+        self.failure = failure
+        #: Set by a turn that overwrote them all. Readers that came before it have ended by then.
+        self.is_mended = False
+
+
 class Turn:
     """A place in the order."""
 
@@ -41,7 +52,7 @@ class Turn:
         #: A turn that is over before it began keeps its place until its predecessors pass.
         self.is_over = False
         #: What its predecessors left half written.
-        self.spoiled: dict[Region, Failure] | None = None
+        self.spoiled: dict[Region, _Damage] | None = None
 
     def begin(self) -> None:
         """Called once nothing is ahead of it. `AccessLog.leave` must follow, sooner or later."""
@@ -51,9 +62,9 @@ class Turn:
 
     def spoiled_input(self) -> Failure | None:
         """The failure that left half written something that this turn reads."""
-        for region, failure in (self.spoiled or {}).items():
-            if any(region.overlaps(read) for read in self.reads):
-                return failure
+        for region, damage in (self.spoiled or {}).items():
+            if not damage.is_mended and any(region.overlaps(read) for read in self.reads):
+                return damage.failure
         return None
 
 
@@ -145,9 +156,9 @@ class AccessLog:
             self._writers.remove(region, turn)
         # Readers of any other spoiled bytes wait for the culprit directly.
         spoiled = turn.spoiled and {
-            region: failure
-            for region, failure in turn.spoiled.items()
-            if any(region.overlaps(written) for written in turn.writes)
+            region: damage
+            for region, damage in turn.spoiled.items()
+            if not damage.is_mended and any(region.overlaps(written) for written in turn.writes)
         }
         for follower in turn.followers or ():
             if spoiled:
@@ -215,18 +226,21 @@ def _pass_priority_back(turn: Turn) -> list[Turn]:
     return promoted
 
 
-def _inherit(turn: Turn, spoiled: dict[Region, Failure]) -> None:
+def _inherit(turn: Turn, spoiled: dict[Region, _Damage]) -> None:
     if turn.spoiled is None:
         turn.spoiled = {}
-    turn.spoiled.update(spoiled)
+    for region, damage in spoiled.items():
+        if region not in turn.spoiled or turn.spoiled[region].is_mended:
+            turn.spoiled[region] = damage
 
 
 def _update_spoiled(turn: Turn, wrote: bool, failure: Failure | None) -> None:
     if failure is not None:
-        _inherit(turn, dict.fromkeys(turn.writes, failure))
+        fresh = {region: _Damage(failure) for region in turn.writes}
+        if turn.awaited:  # one of those may yet mend what it has inherited so far
+            turn.spoiled = (turn.spoiled or {}) | fresh
+        else:
+            _inherit(turn, fresh)
     elif wrote and turn.spoiled:
-        turn.spoiled = {
-            region: culprit
-            for region, culprit in turn.spoiled.items()
-            if not any(written.covers(region) for written in turn.writes)
-        }
+        for region, damage in turn.spoiled.items():
+            damage.is_mended |= any(written.covers(region) for written in turn.writes)

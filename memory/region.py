@@ -1,11 +1,12 @@
 """Regions: the bytes that a tensor touches, under every name that those bytes have."""
 
 import contextlib
+import math
 import mmap
 import os
 import weakref
 from collections.abc import Hashable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -26,10 +27,17 @@ class Region(NamedTuple):
     stop: int
     #: The arguments of `phantom`, or `None` if every byte from `start` to `stop` is touched.
     layout: tuple[int, Shape, Strides, int] | None = None
+    #: With a layout, all bytes lie in runs of `width` that start a multiple of `period` apart.
+    width: int = 0
+    period: int = 0
 
     def overlaps(self, other: "Region") -> bool:
         if self.start >= other.stop or other.start >= self.stop or self.identity != other.identity:
             return False
+        if self.period and other.period:  # columns of one array, without asking NumPy
+            period = math.gcd(self.period, other.period)
+            if self.width <= (other.start - self.start) % period <= period - other.width:
+                return False
         if self.layout == other.layout or self.covers(other) or other.covers(self):
             return True
         try:
@@ -51,22 +59,18 @@ class Region(NamedTuple):
         return phantom(*(self.layout or (self.start, (self.stop - self.start,), (1,), 1)))
 
 
-def is_gapless(shape: Shape, strides: Strides, itemsize: int) -> bool:
-    """Whether a layout touches every byte of its reach, with its axes in whatever order."""
-    filled = itemsize
-    for stride, length in sorted(zip(map(abs, strides), shape, strict=True)):
-        if length > 1 and stride:
-            if stride != filled:
-                return False
-            filled *= length
-    return True
-
-
 def region_at(identity: Hashable, first: int, shape: Shape, strides: Strides, size: int) -> Region:
     """The region of a layout whose first element is at `first`, and whose elements are `size`."""
     low, high = reach(shape, strides, size)
-    layout = None if is_gapless(shape, strides, size) else (first, shape, strides, size)
-    return Region(identity, first + low, first + high, layout)
+    width, period = size, 0
+    for stride, length in sorted(zip(map(abs, strides), shape, strict=True)):
+        if length > 1 and stride == width and not period:
+            width *= length
+        elif length > 1:
+            period = math.gcd(period, stride)
+    if not period:
+        return Region(identity, first + low, first + high)
+    return Region(identity, first + low, first + high, (first, shape, strides, size), width, period)
 
 
 def regions_of(array: Array) -> list[Region]:
@@ -91,17 +95,16 @@ def any_overlap(these: list[Region], those: list[Region]) -> bool:
 
 def owner_of(array: Array) -> object:
     """The object at the end of an array's chain of bases, or the first span with an origin."""
-    owner: Any = array
-    while True:
-        if isinstance(owner, memoryview):
-            below = owner.obj
-        elif isinstance(owner, Span):
-            below = None if owner.origin else owner.owner
-        else:
-            below = getattr(owner, "base", None)
-        if below is None:
-            return owner
+    owner: object = array
+    while (below := _base_of(owner)) is not None:
         owner = below
+    return owner
+
+
+def _base_of(owner: object) -> object:
+    if isinstance(owner, Span):
+        return None if owner.origin else owner.owner
+    return owner.obj if isinstance(owner, memoryview) else getattr(owner, "base", None)
 
 
 def origin_of(array: Array) -> Origin | None:

@@ -133,13 +133,14 @@ class Storage:
                     self._keep_only(space)
 
     def fill(self, block: Block, copy_of: Block | None = None) -> None:
-        """Takes a host block, which nobody else has, as the current bytes."""
+        """Takes a host block, which nobody else has: the first bytes, or a copy of them."""
         span = Span(address := address_of(block.memory), self.nbytes, block.memory)
         span.origin = Origin(self._identity, address)  # so that mapped arrays are ordered too
         with self._lock:
-            # A spill takes no turn, so a close or a job's new copy may have overtaken it.
-            is_stale = copy_of is not None and self._copies.get(copy_of.space) is not copy_of
-            if not is_stale and not self._is_released:
+            # A spill takes no turn, and a cancelled job's fetch outlasts its turn. So a close or
+            # a job's new copy may have overtaken this one.
+            is_current = self._copies.get(copy_of.space) is copy_of if copy_of else not self._copies
+            if is_current and not self._is_released:
                 self._copies[block.space] = Block(block.space, np.asarray(span))
 
     def at_rest(self) -> Completion[None]:
@@ -165,16 +166,15 @@ class Storage:
 
     async def settle_on_host(self) -> Block:
         """Gives the bytes a home, as someone will see them. No job may be writing any of them."""
-        await self.bring_to_host()
-        block = self.block_in(self.system.host)
+        block = await self.claim_on_host(write=False)
         self._settle(block, [(ADDRESSES, address_of(block.memory))])
+        self.unclaim(block.space, write=False)
         return block
 
     async def settle_on_device(self, space: DeviceSpace) -> None:
         """As `settle_on_host`."""
-        if space not in self.spaces:
+        while not (source := self._copies.get(space) or self._copies.get(self.system.host)):
             await self.bring_to_host()
-        source = self._copies.get(space) or self.block_in(self.system.host)
         target = await self.system.chores.call(space.allocate_to_give, self.nbytes)
         await space.copy(self._bytes(source), self._bytes(target.block), HOUSEKEEPING)
         await self.at_rest()

@@ -25,14 +25,16 @@ class Visit(Turn, Generic[T]):
         reads: Sequence[Region],
         writes: Sequence[Region],
         action: Callable[[], Awaitable[T]],
+        mends: bool = True,
     ) -> None:
+        """With `mends`, what a failed job left half written is good again once this wrote it."""
         super().__init__(Priority.MEDIUM)
         self.reads, self.writes = reads, writes
         self._system = system
         self._turn = Completion[None]()
         if system.log.enter(self):
             self.begin()
-        self.outcome = spawn(self._run(action))
+        self.outcome = spawn(self._run(action, mends))
 
     def begin(self) -> None:
         self._turn.finish()
@@ -46,7 +48,7 @@ class Visit(Turn, Generic[T]):
         self._system.check_can_wait_for(self)
         await self._system.waiter.wait(completion or self.outcome)
 
-    async def _run(self, action: Callable[[], Awaitable[T]]) -> T:
+    async def _run(self, action: Callable[[], Awaitable[T]], mends: bool) -> T:
         failure: Failure | None = None
         wrote = False
         try:
@@ -54,7 +56,7 @@ class Visit(Turn, Generic[T]):
             if (failure := self.spoiled_input()) is not None:
                 failure.raise_()
             value = await action()
-            wrote = True
+            wrote = mends
             return value
         finally:
             call_flat(self._system.log.leave(self, wrote=wrote, failure=failure))

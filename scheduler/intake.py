@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Hashable, Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -23,7 +23,7 @@ _COMMON = (np.ndarray, Job)
 
 
 class Intake:
-    """After `take`, handles are `Held`, and a job is its result or `Pending` outputs if possible."""
+    """After `take`, handles are `Held`, and a job is its result or `Pending` outputs, if known."""
 
     __slots__ = (
         "_system",
@@ -161,19 +161,20 @@ def resolve(leaf: Any) -> Any:
 def match_outs(out: Any, outs: Sequence[Any], results: Any) -> list[Any]:
     """The tensors of `out` in the order of the results, each of which it must fit."""
     leaves = leaves_of(results)
-    if isinstance(out, dict) and isinstance(results, dict):
-        by_key: dict[Any, Any] = dict(zip(out, outs, strict=True))  # pyright: ignore
-        if by_key.keys() != results.keys():
-            raise ValidationError(
-                f"out has keys {list(by_key)}, but the result has {list(results)}"
-            )  # pyright: ignore
-        outs = [by_key[key] for key in results]  # pyright: ignore
+    if (given := _keys_of(out)) and (keys := _keys_of(results)):
+        if set(given) != set(keys):
+            raise ValidationError(f"out has keys {given}, but the result has {keys}")
+        outs = [outs[given.index(key)] for key in keys]
     if len(outs) != len(leaves):
         raise ValidationError(f"out has {len(outs)} arrays, but the work returns {len(leaves)}")
     for target, result in zip(map(info_of, outs), map(info_of, leaves), strict=True):
         if target.shape != result.shape or not np.can_cast(result.dtype, target.dtype, "equiv"):
             raise ValidationError(f"out is {target}, but the result's shape and dtype are {result}")
     return list(outs)
+
+
+def _keys_of(value: Any) -> list[Any]:
+    return list(cast("dict[Any, Any]", value)) if isinstance(value, dict) else []
 
 
 def _pick(job: BaseJob, value: Any, path: tuple[Any, ...]) -> Any:

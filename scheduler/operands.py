@@ -33,7 +33,9 @@ class Operands:
 
     def of(self, tensor: Any) -> View | Extent:
         if isinstance(tensor, Held):
-            return tensor.extent
+            if tensor.info.size:
+                return tensor.extent
+            tensor = np.empty(tensor.info.shape, tensor.info.dtype)  # its storage may have closed
         if not isinstance(tensor, Constant):
             return View.of(tensor, self._system.host)
         if not tensor.lasting:

@@ -2,6 +2,7 @@
 
 import fcntl
 import mmap
+import numbers
 import os
 import stat
 import sys
@@ -64,19 +65,22 @@ def allocate(system: MemorySystem, nbytes: int) -> Borrowed:
 
 
 def _open(obj: Any) -> int | None:
-    if isinstance(obj, int | np.integer) and not isinstance(obj, bool):
-        return os.dup(int(obj))  # pyright: ignore[reportUnknownArgumentType]
-    if isinstance(obj, str | os.PathLike):
-        path: Any = obj  # pyright: ignore[reportUnknownVariableType]
-        mode = os.O_RDWR if os.access(path, os.W_OK) else os.O_RDONLY
-        return os.open(path, mode | os.O_NONBLOCK)  # or a named pipe would block
-    segments = sys.modules.get("multiprocessing.shared_memory")
-    if segments and isinstance(obj, segments.SharedMemory):
+    if isinstance(obj, numbers.Integral) and not isinstance(obj, bool):
+        return os.dup(int(obj))
+    if isinstance(obj, str) or hasattr(obj, "__fspath__"):
+        mode = os.O_RDWR if os.access(obj, os.W_OK) else os.O_RDONLY
+        return os.open(obj, mode | os.O_NONBLOCK)  # or a named pipe would block
+    if _is_shared_memory(obj):
         # A mapping of our own lets the owner close theirs whenever they like.
         return os.dup(obj._fd)
     if hasattr(obj, "fileno") and not hasattr(obj, "getbuffer"):
         return os.dup(obj.fileno())
     return None
+
+
+def _is_shared_memory(obj: object) -> bool:
+    module = sys.modules.get("multiprocessing.shared_memory")
+    return module is not None and isinstance(obj, module.SharedMemory)
 
 
 def _map(system: MemorySystem, descriptor: _Descriptor, source: MemorySource | None) -> Borrowed:

@@ -13,6 +13,7 @@ from ..region import identity_of_file, origin_of
 from ..source import MemorySource
 from ..space import Borrowed, View
 from ..system import MemorySystem
+from . import dlpack
 
 
 def borrow_array(system: MemorySystem, obj: Any, source: MemorySource | None) -> Borrowed | None:
@@ -33,7 +34,7 @@ def borrow_array(system: MemorySystem, obj: Any, source: MemorySource | None) ->
 
 def borrow(system: MemorySystem, obj: Any, source: MemorySource | None) -> Borrowed | None:
     try:
-        array = np.from_dlpack(obj) if hasattr(obj, "__dlpack__") else _from_buffer(obj)
+        array = dlpack.as_array(obj) if hasattr(obj, "__dlpack__") else _from_buffer(obj)
     except (BufferError, RuntimeError, ValueError) as error:
         raise MemoryImportError(f"can't import this {type(obj).__name__}: {error}") from error
     return borrow_array(system, array, source)

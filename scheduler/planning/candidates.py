@@ -1,5 +1,6 @@
 """The plans that could run a dataflow. This is pure, so its results are cached."""
 
+import contextlib
 import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
@@ -14,7 +15,9 @@ from ...workloads.fusion import fuse
 from ...workloads.program import Program, Step
 from .builder import Builder, Site, home_of
 from .plan import Plan, Port
+from .repeating import keeps_windows_apart, plan_in_windows
 from .streaming import add_streamed
+from .windows import windowings
 
 # Smaller pieces cost more in calls than their overlap saves; larger ones overlap less.
 _SMALLEST_PIECE, _LARGEST_PIECE = 4 << 20, 24 << 20
@@ -67,6 +70,7 @@ class _Planner:
     ) -> None:
         self._site = site
         self._budget = budget
+        self._dataflow = dataflow
         self._ports = ports
         self._infos = (*dataflow.inputs, *(root.info for root in dataflow.roots))
         self._fuse: Callable[[tuple[Strides | None, ...]], Program] = functools.cache(
@@ -77,19 +81,49 @@ class _Planner:
         return tuple(_assign(self._program(preference, _Style()), preference)[0])
 
     def plan(self, preference: Preference) -> Plan:
-        """The quickest style that fits in memory."""
-        least = None
-        for style in self._styles(preference):
-            plan = self._build(preference, style)
-            fits = all(nbytes <= space.largest_block for space, nbytes in plan.bins)
-            if fits and self._budget.could_hold(plan.needs):
-                return plan
-            least = min(least or plan, plan, key=lambda each: sum(each.needs.values()))
-        assert least is not None
+        least = self._step_by_step(preference)
+        if self._fits(least):
+            return least
+        with contextlib.suppress(UnsupportedError):  # a user's kernel may not run on windows
+            for plan in self._in_windows(preference, least):
+                if self._fits(plan):
+                    return plan
+                least = min(least, plan, key=_total_bytes)
         needs = " and ".join(f"{n:,} bytes on {space.name}" for space, n in least.needs.items())
         limit = self._budget.limit
         bound = "the device can hold" if limit is None else f"memory_limit={limit:,}"
         raise OutOfMemoryError(f"the work needs {needs} at once, which is more than {bound}")
+
+    def _fits(self, plan: Plan) -> bool:
+        fits = all(nbytes <= space.largest_block for space, nbytes in plan.bins)
+        return fits and self._budget.could_hold(plan.needs)
+
+    def _room(self, preference: Preference) -> int:
+        capacity = preference.devices[0].space.capacity
+        return min(capacity, self._budget.limit or capacity)
+
+    def _step_by_step(self, preference: Preference) -> Plan:
+        """The quickest style that fits in memory, or else the smallest."""
+        plans: list[Plan] = []
+        for style in self._styles(preference):
+            plans.append(self._build(preference, style))
+            if self._fits(plans[-1]):
+                return plans[-1]
+        return min(plans, key=_total_bytes)
+
+    def _in_windows(self, preference: Preference, whole: Plan) -> Iterator[Plan]:
+        """Plans that take one window through all the steps, then the next: ever more windows."""
+
+        def plan_window(dataflow: Dataflow, ports: Sequence[Port]) -> Plan:
+            return _Planner(self._site, self._budget, dataflow, ports)._step_by_step(preference)
+
+        # Leave room for other jobs, and for the copies that streaming kept out of `whole`.
+        wanted = max(min(self._room(preference) // 4, _LARGEST_PIECE), 1)
+        for windowing in windowings(self._dataflow):
+            if keeps_windows_apart(windowing, self._ports):
+                most, count = windowing.units // windowing.least, _total_bytes(whole) // wanted + 1
+                for each in sorted({min(count * factor, most) for factor in (1, 4, 16)}):
+                    yield plan_in_windows(windowing, self._ports, each, plan_window)
 
     def _styles(self, preference: Preference) -> Iterator[_Style]:
         first = preference.devices[0]
@@ -101,7 +135,7 @@ class _Planner:
             yield _Style(min(max(share, _SMALLEST_PIECE), _LARGEST_PIECE), first.pieces_in_flight)
         yield _Style()
         yield _Style(is_serial=True)
-        room = min(first.space.capacity, self._budget.limit or first.space.capacity)
+        room = self._room(preference)
         for depth, share in (3, 4), (1, 2), (1, 16):
             piece_bytes = max(min(room // share, _LARGEST_PIECE), _SMALLEST_FRUGAL_PIECE)
             yield _Style(piece_bytes, depth, is_serial=depth == 1, keeps=False)
@@ -142,6 +176,10 @@ class _Planner:
         ):
             return strides
         return _compact(info, port.strides)
+
+
+def _total_bytes(plan: Plan) -> int:
+    return sum(plan.needs.values())
 
 
 def _compact(info: TensorInfo, strides: Strides) -> Strides | None:

@@ -1,5 +1,6 @@
 """A plan in words."""
 
+import itertools
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
@@ -37,8 +38,10 @@ def explain_plan(
     if plan.piece_count:
         lines.append(f"streamed in {plan.piece_count} pieces")
     lines += [f"fetch {_port(plan, port)} to the host, if a device has it" for port in plan.fetches]
-    repeats = Counter(_operations(plan, pool))
-    lines += [line + f" (x{count})" * (count > 1) for line, count in repeats.items()]
+    operations = _operations(plan, pool)
+    runs = ((line, len(list(run))) for line, run in itertools.groupby(operations))
+    repeats = Counter(operations).items() if plan.piece_count else runs
+    lines += [line + f" (x{count})" * (count > 1) for line, count in repeats]
     for port, slot in plan.kept.items():
         lines.append(f"{_port(plan, port)} stays on {plan.bins[plan.bin_of[slot]].space.name}")
     needs = [f"{nbytes:,} bytes on {space.name}" for space, nbytes in plan.needs.items()]
@@ -79,7 +82,8 @@ def _operations(plan: Plan, pool: Device | None) -> Iterator[str]:
             }
             inputs = ", ".join(edge(place, device, uploaded) for place in operation.inputs)
             outputs = ", ".join(edge(place, device, downloaded) for place in operation.outputs)
-            yield f"kernel {operation.executable.workload.name} on {device.name}: {inputs} -> {outputs}"
+            name = operation.executable.workload.name
+            yield f"kernel {name} on {device.name}: {inputs} -> {outputs}"
         else:
             source, target = operation.source, operation.target
             what = f"{_port(plan, min(source.slot, target.slot))}, {source.info.nbytes:,} bytes"

@@ -94,7 +94,7 @@ class Sequencer:
             if not joins:
                 groups.append([])
                 afters.append(set())
-                waiting, all_brief = set(), True
+                waiting, all_brief = set[int](), True
             groups[-1].append(index)
             task_of.append(len(groups) - 1)
             afters[-1] |= after - {task_of[-1]}

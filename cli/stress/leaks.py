@@ -1,0 +1,38 @@
+"""Counts what a finished program should have given back."""
+
+import contextlib
+import gc
+import os
+from collections import Counter
+from pathlib import Path
+
+import trio
+
+from ...scheduler.api import Scheduler
+from .owners import FILE_PREFIX
+
+# Drivers open and map files of their own whenever they like, so only ours count.
+_OURS = (FILE_PREFIX, "memfd:treadle", "dmabuf")
+_PATIENCE_SECONDS = 1.0
+
+
+def held(scheduler: Scheduler) -> Counter[str]:
+    opened: list[str] = []
+    for fd in os.listdir("/proc/self/fd"):
+        with contextlib.suppress(FileNotFoundError):
+            opened.append(os.readlink(f"/proc/self/fd/{fd}"))
+    mapped = Path("/proc/self/maps").read_text()
+    return Counter(
+        descriptors=sum(any(mark in name for mark in _OURS) for name in opened),
+        mappings=sum(map(mapped.count, (f"/{FILE_PREFIX}", *_OURS[1:]))),
+        bytes=scheduler.stats().bytes_in_use,
+    )
+
+
+async def leaked(scheduler: Scheduler, before: Counter[str]) -> Counter[str]:
+    """What is held beyond `before`, once the threads that ended the last jobs have moved on."""
+    deadline, nap = trio.current_time() + _PATIENCE_SECONDS, 0.001
+    while (excess := held(scheduler) - before) and trio.current_time() < deadline:
+        await trio.sleep(nap := nap * 2)
+        gc.collect()
+    return excess

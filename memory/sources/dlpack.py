@@ -1,0 +1,68 @@
+"""DLPack producers. NumPy imports them, once we have disguised the bfloat16 that it refuses."""
+
+import ctypes
+from typing import Any
+
+import numpy as np
+
+from ..info import BFLOAT16, Array
+
+_UNSIGNED, _BFLOAT = 1, 4
+
+
+class _Tensor(ctypes.Structure):
+    """The start of a `DLTensor`, as in <dlpack/dlpack.h>."""
+
+    _fields_ = (
+        ("data", ctypes.c_void_p),
+        ("device", ctypes.c_int32 * 2),
+        ("ndim", ctypes.c_int32),
+        ("code", ctypes.c_uint8),
+        ("bits", ctypes.c_uint8),
+    )
+
+
+class _Versioned(ctypes.Structure):
+    _fields_ = (
+        ("major", ctypes.c_uint32),
+        ("minor", ctypes.c_uint32),
+        ("context_and_deleter", ctypes.c_void_p * 2),
+        ("flags", ctypes.c_uint64),
+        ("tensor", _Tensor),
+    )
+
+
+_name_of = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(
+    ("PyCapsule_GetName", ctypes.pythonapi)
+)
+_contents_of = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
+    ("PyCapsule_GetPointer", ctypes.pythonapi)
+)
+
+
+class _Disguise:
+    """The same producer, with bfloat16 labelled as uint16. The capsule is ours alone to change."""
+
+    def __init__(self, producer: Any) -> None:
+        self._producer = producer
+        self.is_bfloat16 = False
+
+    def __dlpack__(self, **options: Any) -> Any:
+        capsule = self._producer.__dlpack__(**options)
+        tensor = _tensor_in(capsule)
+        if tensor is not None and (tensor.code, tensor.bits) == (_BFLOAT, 16):
+            tensor.code, self.is_bfloat16 = _UNSIGNED, True
+        return capsule
+
+
+def _tensor_in(capsule: object) -> _Tensor | None:
+    address = _contents_of(capsule, name := _name_of(capsule))
+    if name == b"dltensor_versioned":
+        versioned = _Versioned.from_address(address)
+        return versioned.tensor if versioned.major == 1 else None
+    return _Tensor.from_address(address) if name == b"dltensor" else None
+
+
+def as_array(producer: Any) -> Array:
+    array = np.from_dlpack(disguise := _Disguise(producer))
+    return array.view(BFLOAT16) if disguise.is_bfloat16 else array
