@@ -1,0 +1,115 @@
+"""Sums over any number of events, in bounded memory."""
+
+import bisect
+from operator import attrgetter
+from typing import NamedTuple
+
+import attrs
+
+from ..meter import Event
+
+_MOST_ROWS = 1000
+_MOST_STRETCHES = 8192
+_OTHERS = "(all other workloads)"
+
+
+@attrs.define
+class _Row:
+    count: int = 0
+    seconds: float = 0.0
+    longest: float = 0.0
+
+
+class Totals:
+    """Time by workload, device and kind. Once there are many rows, new names share one."""
+
+    def __init__(self) -> None:
+        self._rows: dict[tuple[str, str, str], _Row] = {}
+
+    def add(self, event: Event) -> None:
+        key = (event.name, event.device, event.kind)
+        if key not in self._rows and len(self._rows) >= _MOST_ROWS:
+            key = (_OTHERS, event.device, event.kind)
+        row = self._rows.get(key) or self._rows.setdefault(key, _Row())
+        seconds = event.end - event.start
+        row.count += 1
+        row.seconds += seconds
+        row.longest = max(row.longest, seconds)
+
+    def table(self) -> list[str]:
+        """Its lines, with the row that took longest first."""
+        cells = [["workload", "device", "kind", "count", "total ms", "mean ms", "longest ms"]]
+        for (name, *where), row in sorted(self._rows.items(), key=lambda item: -item[1].seconds):
+            times = (row.seconds, row.seconds / row.count, row.longest)
+            figures = [f"{row.count:,}", *(f"{seconds * 1e3:,.3f}" for seconds in times)]
+            cells.append([legible(name, 48), *where, *figures])
+        widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+        layout = "  ".join(f"{{:{a}{w}}}" for a, w in zip("<<<>>>>", widths, strict=True))
+        return [layout.format(*line) for line in cells]
+
+
+class _Stretch(NamedTuple):
+    start: float
+    end: float
+    #: How much of it was busy: 1, until it is merged with its neighbours and the gaps between.
+    share: float = 1.0
+
+    @property
+    def seconds(self) -> float:
+        return (self.end - self.start) * self.share
+
+
+class BusyTime:
+    """The length of the union of spans, which may arrive in any order.
+
+    Old stretches are merged, keeping their busy time but not where in them it was. So the sum is
+    exact, unless a span reaches back over thousands of gaps: then each of its ends can be off by
+    one merged stretch, a thousandth of the time recorded.
+    """
+
+    def __init__(self) -> None:
+        self._stretches: list[_Stretch] = []  # disjoint and in order
+
+    @property
+    def seconds(self) -> float:
+        return sum(stretch.seconds for stretch in self._stretches)
+
+    def add(self, start: float, end: float) -> None:
+        if end <= start:
+            return
+        stretches = self._stretches
+        first = bisect.bisect_right(stretches, start, key=_END)
+        stop = bisect.bisect_left(stretches, end, first, key=_START)
+        pieces = [_Stretch(start, end)]
+        if first < stop:
+            if (left := stretches[first]).start < start:
+                pieces.insert(0, _Stretch(left.start, start, left.share))
+            if (right := stretches[stop - 1]).end > end:
+                pieces.append(_Stretch(end, right.end, right.share))
+        stretches[first:stop] = pieces
+        if len(stretches) > _MOST_STRETCHES:
+            old = stretches[: _MOST_STRETCHES // 2]
+            stretches[: len(old)] = _merged(old, (old[-1].end - old[0].start) / 1000)
+
+
+_START, _END = attrgetter("start"), attrgetter("end")
+
+
+def _merged(stretches: list[_Stretch], longest: float) -> list[_Stretch]:
+    merged = stretches[:1]
+    for stretch in stretches[1:]:
+        last = merged[-1]
+        if (length := stretch.end - last.start) <= longest:
+            merged[-1] = _Stretch(
+                last.start, stretch.end, (last.seconds + stretch.seconds) / length
+            )
+        else:
+            merged.append(stretch)
+    return merged
+
+
+def legible(name: str, width: int) -> str:
+    """A user's name, cut to fit, without the control characters that upset terminals and XML."""
+    if len(name) > width:
+        name = name[: width - 1] + "…"
+    return "".join(character if character.isprintable() else "?" for character in name)
