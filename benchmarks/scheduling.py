@@ -1,4 +1,4 @@
-"""What scheduling costs, each figure beside its peer's: `python benchmarks/scheduling.py [PART...]`."""
+"""What scheduling costs, beside its peers: `python benchmarks/scheduling.py [PART ...]`."""
 
 import asyncio
 import functools

@@ -11,6 +11,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 from ..completion import Completion, all_of, carry_on, spawn
+from ..devices.cpu.device import CpuPool
 from ..devices.cpu.library_threads import apply_blas_limit
 from ..devices.cpu.options import Cpu
 from ..devices.device import Device

@@ -1,0 +1,169 @@
+"""A GPU's own paths: pinned handles, resident data, and sharing a stream with the CPU.
+
+`python benchmarks/gpu.py [link] [resident] [together]`. It needs PyTorch with CUDA.
+"""
+
+import functools
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+import trio
+from cases import CASES, check, pipeline_of
+from pipelines import awaitable, warm_up
+from timing import describe_machine, geometric_mean, median_seconds, print_header, print_row
+
+import treadle as td
+
+NBYTES = 256 << 20
+GPU = "opencl:0"
+#: Jobs in one timed stream.
+STREAM = 8
+
+
+async def link_seconds(up: int, down: int) -> float:
+    """How long PyTorch takes to move so many pinned bytes each way at once."""
+    host = [torch.empty(n, dtype=torch.uint8).pin_memory() for n in (up, down)]
+    device = [each.cuda() for each in host]
+    streams = torch.cuda.Stream(), torch.cuda.Stream()
+
+    def move() -> None:
+        for stream, target, source in zip(
+            streams, (device[0], host[1]), (host[0], device[1]), strict=True
+        ):
+            with torch.cuda.stream(stream):
+                target.copy_(source, non_blocking=True)
+        torch.cuda.synchronize()
+
+    return (await median_seconds({"": awaitable(move)}, seconds=0.1))[""]
+
+
+async def filled(s: td.Scheduler, array: np.ndarray, exported: bool) -> td.ITensorHandle:
+    handle = s.memory.allocate(array.shape, array.dtype)
+    async with handle.map("w") as target:
+        target[...] = array
+    if exported:  # then no copy stays on the device, and every job has to upload it
+        await handle.export()
+    return handle
+
+
+async def link(s: td.Scheduler) -> None:
+    columns = "link alone, ms", "one job, ms", "of the link", "in a stream, ms", "of the link"
+    print_header("pinned handles", *columns, "copies overlap")
+    for name in "convert", "silu", "softmax", "gelu", "squared-error":
+        work, arrays = pipeline_of(CASES[name]), CASES[name].arguments(NBYTES)
+        handles = [await filled(s, array, exported=True) for array in arrays]
+        one = functools.partial(s.run, work, *handles, device=GPU)
+
+        async def stream(work: Any = work, handles: Any = handles) -> None:
+            spread = td.pipeline(lambda arguments: work(*arguments))
+            async with s.map(spread, [handles] * STREAM, device=GPU, ahead=3) as results:
+                async for _ in results:
+                    pass
+
+        check(name, result := await one(), np.asarray(work(*arrays)))
+        floor = await link_seconds(sum(each.nbytes for each in arrays), result.nbytes)
+        del result
+        times = await median_seconds({"one": one, "stream": stream}, seconds=0.3, rounds=2)
+        with s.profile() as profile:
+            await one()
+        shares = [(t * 1e3, f"{floor / t:.0%}") for t in (times["one"], times["stream"] / STREAM)]
+        print_row(name, floor * 1e3, *shares[0], *shares[1], _overlap(profile))
+
+
+def _overlap(profile: td.Profile) -> bool:
+    uploads = [event for event in profile.events if event.name == "upload"]
+    others = [event for event in profile.events if event.name == "download"]
+    return any(up.start < each.end and each.start < up.end for up in uploads for each in others)
+
+
+async def resident(s: td.Scheduler) -> None:
+    import peers
+
+    block = torch.empty(1 << 30, dtype=torch.uint8, device="cuda")
+    copy = _synchronised(lambda: block[: 1 << 29].copy_(block[1 << 29 :]), 10)
+    bandwidth = 10 * block.numel() / (await median_seconds({"": copy}))[""]
+    print(f"A copy on the GPU moves {bandwidth / 1e9:.0f} GB/s, read and written.")
+    columns = [f"{kind}: {who}" for kind in ("one", "stream") for who in ("ours", "peer", "ratio")]
+    print_header("resident, µs, against torch.compile", *columns, "our kernels", "at copy speed")
+    ratios: dict[int, list[float]] = {1: [], 4 * STREAM: []}
+    for case in CASES.values():
+        work, arrays = pipeline_of(case), case.arguments(NBYTES)
+        handles = [await filled(s, array, exported=False) for array in arrays]
+        tensors = [torch.from_numpy(np.ascontiguousarray(each)).cuda() for each in arrays]
+        compiled = functools.partial(peers.torch_functions(case)["torch.compile"], *tensors)
+        result = await s.run(work, *handles, device=GPU)
+        check(case.name, result, compiled().cpu().numpy())
+
+        async def ours(count: int, work: Any = work, handles: Any = handles) -> None:
+            for job in [await s.submit(work, *handles) for _ in range(count)]:
+                await job.wait()
+
+        cells: list[object] = []
+        for count, found in ratios.items():
+            rivals = {
+                "ours": functools.partial(ours, count),
+                "peer": _synchronised(compiled, count),
+            }
+            times = await median_seconds(rivals, seconds=0.15)
+            found.append(times["peer"] / times["ours"])
+            cells += [*(t / count * 1e6 for t in times.values()), f"{found[-1]:.2f}x"]
+        with s.profile() as profile:
+            await ours(1)
+        kernels = sum(
+            event.end - event.start for event in profile.events if event.kind == "compute"
+        )
+        floor = sum(each.nbytes for each in (*arrays, result)) / bandwidth
+        print_row(case.name, *cells, kernels * 1e6, floor * 1e6)
+    means = [("", "", f"{geometric_mean(found):.2f}x") for found in ratios.values()]
+    print_row("geometric mean", *means[0], *means[1], "", "")
+
+
+def _synchronised(call: Callable[[], object], count: int) -> Callable[[], Any]:
+    def calls() -> None:
+        for _ in range(count):
+            call()
+        torch.cuda.synchronize()
+
+    return awaitable(calls)
+
+
+async def together(s: td.Scheduler) -> None:
+    names = "convert", "gelu", "softmax", "preprocess", "column-sums", "integer-hash"
+    jobs = [
+        (pipeline_of(CASES[name]), CASES[name].arguments(nbytes))
+        for nbytes in (1 << 20, 16 << 20, 64 << 20)
+        for name in names
+    ]
+    for work, arrays in jobs:
+        await warm_up(s, work, arrays)
+
+    async def stream(device: str | None) -> None:
+        todo = iter(jobs * 4)
+
+        async def caller() -> None:
+            for work, arrays in todo:
+                await s.run(work, *arrays, device=device)
+
+        async with trio.open_nursery() as nursery:
+            for _ in range(6):
+                nursery.start_soon(caller)
+
+    rivals = {d.name: functools.partial(stream, d.name) for d in s.devices}
+    times = await median_seconds(rivals | {"all": functools.partial(stream, None)}, seconds=1.5)
+    print_header(f"a stream of {4 * len(jobs)} mixed jobs", *times)
+    print_row("ms", *(each * 1e3 for each in times.values()))
+
+
+async def main(names: list[str]) -> None:
+    parts = {part.__name__: part for part in (link, resident, together)}
+    async with td.open_scheduler() as s:
+        print(describe_machine(), *s.devices, sep="\n")
+        for name in names or parts:
+            await parts[name](s)
+
+
+if __name__ == "__main__":
+    trio.run(main, sys.argv[1:])
