@@ -5,6 +5,8 @@ import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
+
 from ...completion import Completion
 from ...errors import ClosedError, DeviceError
 from ...meter import Meter, now
@@ -12,6 +14,7 @@ from ...workers import Workers
 from .driver import build_program, cl, driver_errors
 
 _KEPT = 512
+_NUMBERS = (np.generic, bytes)
 
 
 class BuiltKernel:
@@ -32,7 +35,9 @@ class BuiltKernel:
         kernel = self.kernel
         with self._lock:
             for position, argument in enumerate(arguments):
-                kernel.set_arg(position, argument)
+                # `set_arg` learns that a number is no buffer from C++ exceptions, in 7 µs.
+                is_number = isinstance(argument, _NUMBERS)
+                (kernel._set_arg_buf if is_number else kernel.set_arg)(position, argument)
             return cl.enqueue_nd_range_kernel(
                 queue, kernel, global_size, local_size, None, wait_for
             )
