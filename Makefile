@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: run test lint
+.PHONY: run test lint dma-buf
 
 # Installs an extra into the virtual environment, again whenever the dependencies change.
 .PRECIOUS: .venv/.has-%
@@ -21,3 +21,7 @@ lint: .venv/.has-lint .venv/.has-test
 	$(BIN)/ruff format --check .
 	$(BIN)/pyright
 	$(BIN)/lint-imports
+
+# Tests real dma-bufs in a virtual machine. It needs Debian on x86-64, and root to install QEMU.
+dma-buf: .venv/.has-test
+	tests/dma_buf/boot.sh
