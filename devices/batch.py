@@ -23,19 +23,25 @@ class Batch:
     The lock guards the counters. Whoever is advancing to the next stage counts as running.
     """
 
-    def __init__(self, workers: Workers, stages: Generator[Stage], errand: Errand) -> None:
+    def __init__(
+        self, workers: Workers, stages: Generator[Stage], errand: Errand, inline: bool = False
+    ) -> None:
+        """With `inline`, the caller takes the first turn as one of the workers."""
         self.completion = Completion[None]()
         self._workers = workers
         self._stages = stages
         self._errand = errand
         self._lock = threading.Lock()
-        self._stage = Stage(1, _nothing)  # so that a worker, not the caller, starts the generator
+        self._stage = Stage(1, _nothing)  # so that whoever works first starts the generator
         self._taken = 0
         self._running = 0
         self._error: BaseException | None = None
         self._is_ending = False
         errand.watch(self)
-        self.promote()
+        if inline:
+            self._work()
+        else:
+            self.promote()
 
     def promote(self) -> None:
         self._workers.push(self._work, self._errand.priority)

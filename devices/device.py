@@ -76,6 +76,8 @@ class Device(abc.ABC):
     speed: Speed
     #: How many pieces of a streamed job keep it busy.
     pieces_in_flight: int
+    #: Whether work that is cheaper than a hand-off may run on the caller's thread instead.
+    allows_inline = True
     #: The most bytes that one operand of a launch may span.
     largest_operand: float = math.inf
 
@@ -104,9 +106,12 @@ class Device(abc.ABC):
         """Takes a moment at most: the slow part is `Executable.build`."""
 
     @abc.abstractmethod
-    def launch(self, commands: Callable[[], Iterable[Command]], errand: Errand) -> Completion[None]:
+    def launch(
+        self, commands: Callable[[], Iterable[Command]], errand: Errand, inline: bool = False
+    ) -> Completion[None]:
         """Runs commands in order. It asks for them on its own thread, when their time has come.
 
+        With `inline`, the calling thread stands in for its own, which saves two hand-offs.
         When the completion is done, it touches their memory no more, and holds none of it.
         """
 

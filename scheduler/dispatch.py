@@ -99,7 +99,9 @@ class Dispatch:
         if self._error is not None:
             self._finished(index, None)
             return
-        launched = task.device.launch(functools.partial(self._commands, task), self._ticket)
+        launched = task.device.launch(
+            functools.partial(self._commands, task), self._ticket, self._booking.is_inline
+        )
         launched.on_done(lambda: self._finished(index, launched.error))
 
     def _finished(self, index: int, error: BaseException | None) -> None:

@@ -32,8 +32,8 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger("treadle")
 
-#: Work that takes NumPy fewer nanoseconds than this costs less than handing it to a device.
-_INLINE_COST = 120_000
+#: Work with a lower `Dataflow.cost` takes plain NumPy less time than following a plan would.
+_INLINE_COST = 250_000
 
 
 class PipelineJob(Ticket):
@@ -187,12 +187,16 @@ class PipelineJob(Ticket):
     async def _place_and_dispatch(self, call: Call) -> Any:
         core, choice = self.core, self._options.choice
         inputs, outputs = self.operands()
-        failed = frozenset[Device]()
+        # Only `run` waits anyway. A page fault on a file, or a fence, could take any time.
+        may_be_inline = not self._keeps_results and all(
+            map(_is_in_memory, (*call.tensors, *self._outs))
+        )
+        failed: frozenset[Device] = frozenset()
         while True:
             if choice.is_free:
                 choice = core.planner.free_choice(core.placement.retired | failed)
             plans = await self._plans(call, inputs, outputs, choice)
-            booking = core.placement.book(core.placement.choose(plans), plans)
+            booking = core.placement.book(core.placement.choose(plans), plans, may_be_inline)
             dispatch = Dispatch(self, booking, [*inputs, *outputs], call.scalars)
             results = None
             try:
@@ -242,3 +246,9 @@ class PipelineJob(Ticket):
             call.dataflow.raise_failed_check(results)
             results = results[: len(call.dataflow.outputs)]
         return self.out if self._outs else call.assemble(results)
+
+
+def _is_in_memory(tensor: Any) -> bool:
+    if isinstance(tensor, Held):
+        return tensor.extent.storage.borrowed is None
+    return as_array_at_hand(tensor) is not None

@@ -77,7 +77,6 @@ class CpuPool(Device):
         self.description = f"{options.type}, {threads} worker{'s' * (threads > 1)}"
         self.space = system.host
         self.pieces_in_flight = 2
-        #: Whether work that is cheaper than a hand-off may run on the caller's thread instead.
         self.allows_inline = options.type in (SchedulerType.THREADS, SchedulerType.OPENMP)
         self.workers = Workers(name, threads, self._enter_worker)
         cores = min(threads, options.cores)
@@ -106,8 +105,10 @@ class CpuPool(Device):
     def compile(self, workload: Launchable) -> _Windowed:
         return self._compile(workload)
 
-    def launch(self, commands: Callable[[], Iterable[Command]], errand: Errand) -> Completion[None]:
-        return Batch(self.workers, self._stages(commands), errand).completion
+    def launch(
+        self, commands: Callable[[], Iterable[Command]], errand: Errand, inline: bool = False
+    ) -> Completion[None]:
+        return Batch(self.workers, self._stages(commands), errand, inline).completion
 
     def call(self, errand: Errand, function: Callable[..., T], *args: Any) -> Completion[T]:
         """Calls a function of ours on a worker, unless the errand is cancelled first."""

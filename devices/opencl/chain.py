@@ -128,7 +128,7 @@ class Chain:
                 last.event.wait()
 
     def conclude(self) -> None:
-        if self._queues.meter.listeners:
+        if self._queues.meter.listeners and self._enqueued:
             self._report()
         for action in self.afterwards:
             action()
@@ -156,6 +156,7 @@ class Chain:
 
         Each command was queued before its `at` and ended before now, which bounds the offset.
         """
+        cl.wait_for_events([each.event for each in self._enqueued])  # or some have no times yet
         finished = now()
         timed = [
             (each, each.event.profile) for each in self._enqueued if each.label is not _UNLISTED

@@ -87,8 +87,10 @@ class OpenCLDevice(Device):
     def compile(self, workload: Launchable) -> Generated | UsersKernel:
         return self._compile(workload)
 
-    def launch(self, commands: Callable[[], Iterable[Command]], errand: Errand) -> Completion[None]:
-        return Batch(self._lanes, self._stages(commands), errand).completion
+    def launch(
+        self, commands: Callable[[], Iterable[Command]], errand: Errand, inline: bool = False
+    ) -> Completion[None]:
+        return Batch(self._lanes, self._stages(commands), errand, inline).completion
 
     def close(self) -> None:
         self._lanes.close()

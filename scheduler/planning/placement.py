@@ -21,6 +21,10 @@ _RETRY_AFTER = 200
 _MOST_SPECULATIVE_BUILDS = 4
 _FAILURES_TO_RETIRE = 3
 _KEPT_TIMINGS = 4096
+#: As measured, with the fixed costs of a launch.
+_INLINE_SECONDS = 500e-6
+#: A backlog is a sum of floats, so it never quite returns to zero.
+_IDLE_SECONDS = 1e-6
 # Among devices that share hardware, this tips the choice to the one with less to do.
 _OWN_BACKLOG_WEIGHT = 0.05
 
@@ -63,6 +67,8 @@ class _Hardware:
 class Booking:
     plan: Plan
     seconds: float
+    #: Whether it should take no longer than handing it to a device's thread and back would.
+    is_inline: bool = False
     started_at: float | None = None
 
 
@@ -97,16 +103,20 @@ class Placement:
             timing, backlog = self._timing(plan), self._backlog(plan)
         basis = "measured" if timing.runs else "estimated"
         text = f"{basis} {plan.estimate * timing.ratio * 1e3:.3g} ms"
-        if backlog > 1e-6:
+        if backlog > _IDLE_SECONDS:
             text += f", after a backlog of {backlog * 1e3:.3g} ms"
         if not plan.is_built:
             return f"{text}, once it is built"
         return text if plan.build().error is None else "it doesn't build"
 
-    def book(self, plan: Plan, rivals: Sequence[Plan]) -> Booking:
+    def book(self, plan: Plan, rivals: Sequence[Plan], may_be_inline: bool) -> Booking:
         with self._lock:
             timing = self._timing(plan)
             booking = Booking(plan, plan.estimate * timing.ratio)
+            if may_be_inline and timing.runs and booking.seconds < _INLINE_SECONDS:
+                booking.is_inline = self._backlog(plan) < _IDLE_SECONDS and _is_one_bounded_task(
+                    plan
+                )
             self._add_backlog(plan, booking.seconds)
             for rival in rivals:
                 self._timing(rival).passed_over += booking.seconds
@@ -183,3 +193,8 @@ class Placement:
         for device in plan.devices:
             self._hardware[device.hardware].backlog += seconds / len(plan.devices)
             self._backlogs[device] += seconds / len(plan.devices)
+
+
+def _is_one_bounded_task(plan: Plan) -> bool:
+    is_built_in = all(each.workload.built_in for each in plan.executables)
+    return is_built_in and len(plan.tasks) == 1 and plan.tasks[0].device.allows_inline

@@ -105,7 +105,9 @@ def test_promotion_between_arrays(check, first):
 @pytest.mark.parametrize("number", [3, 0.1, True, np.float32(0.1), np.int64(3), np.array(2.5)])
 def test_promotion_of_scalars(check, number):
     arrays = [sample(9, dtype) for dtype in ["?", "u1", "i4", "f2", "bfloat16", "f4"]]
-    check(lambda arrays: [(number + x, np.where(x, x, number)) for x in arrays], arrays)
+    check(lambda arrays: [number + x for x in arrays], arrays)
+    del arrays[4]  # whether bfloat16 has a common type with int64 depends on ml_dtypes' version
+    check(lambda arrays: [np.where(x, x, number) for x in arrays], arrays)
 
 
 def test_comparisons_that_no_one_dtype_can_hold(check):
