@@ -172,7 +172,7 @@ class Ticket(Turn):
         elif self.is_in_log:
             calls = core.system.log.leave(self, wrote=True)
         else:
-            calls = None
+            self.is_over, calls = True, None  # or a job that names it would wait for ever
         core.admission.leave(self)
         self.completion.finish()
         # Users keep finished jobs by the thousand, and each object slows the garbage collector.

@@ -135,6 +135,12 @@ async def test_a_close_doesnt_hide_half_written_bytes_from_later_readers(s):
             await job.result()
 
 
+async def test_a_job_may_name_one_that_was_over_at_once(s, device):
+    instant = await s.submit(double, ramp(4), device="cpu")
+    assert instant.done
+    assert np.array_equal(await s.run(double, instant, device=device), 4 * ramp(4))
+
+
 async def test_a_view_outlives_its_result(s, device):
     view = (await s.run(double, ramp(), device=device))[5:9]
     for _ in range(4):
