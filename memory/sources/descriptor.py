@@ -65,7 +65,7 @@ def allocate(system: MemorySystem, nbytes: int) -> Borrowed:
 
 
 def _open(obj: Any) -> int | None:
-    if isinstance(obj, numbers.Integral) and not isinstance(obj, bool):
+    if not isinstance(obj, bool) and isinstance(obj, numbers.Integral):
         return os.dup(int(obj))
     if isinstance(obj, str) or hasattr(obj, "__fspath__"):
         mode = os.O_RDWR if os.access(obj, os.W_OK) else os.O_RDONLY

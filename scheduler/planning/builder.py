@@ -173,11 +173,7 @@ class Builder:
             self._deliver(buffer, computed)
         tasks, bins, bin_of = self.sequence.finish(self.kept.values(), serial)
         homes = tuple(self._homes.get(index) for index in range(len(self.ports)))
-        fetches = tuple(
-            index
-            for index, (port, home) in enumerate(zip(self.ports, homes, strict=True))
-            if home is not None and home not in port.spaces and not port.is_fresh
-        )
+        fetches = tuple(n for n, port in enumerate(self.ports) if port.needs_fetch(homes[n]))
         estimate = self.sequence.seconds() + sum(self._fetch_seconds(index) for index in fetches)
         steps = zip(self.devices, self.program.steps, strict=True)
         kind = (

@@ -14,10 +14,9 @@ from ...workloads.dataflow import Dataflow
 from ...workloads.fusion import fuse
 from ...workloads.program import Program, Step
 from .builder import Builder, Site, home_of
+from .oversized import Oversized
 from .plan import Plan, Port
-from .repeating import keeps_windows_apart, plan_in_windows
 from .streaming import add_streamed
-from .windows import windowings
 
 # Smaller pieces cost more in calls than their overlap saves; larger ones overlap less.
 _SMALLEST_PIECE, _LARGEST_PIECE = 4 << 20, 24 << 20
@@ -81,14 +80,22 @@ class _Planner:
         return tuple(_assign(self._program(preference, _Style()), preference)[0])
 
     def plan(self, preference: Preference) -> Plan:
-        least = self._step_by_step(preference)
-        if self._fits(least):
+        def plan_steps(dataflow: Dataflow, ports: Sequence[Port]) -> Plan:
+            is_whole = dataflow is self._dataflow and ports is self._ports
+            part = self if is_whole else _Planner(self._site, self._budget, dataflow, ports)
+            return part._step_by_step(preference)
+
+        # A window leaves room for other jobs, and for copies that a streamed step doesn't make.
+        window_bytes = max(min(self._room(preference) // 4, _LARGEST_PIECE), 1)
+        oversized = Oversized(self._site.host, window_bytes, plan_steps, self._fits)
+        plans = oversized.plans(self._dataflow, self._ports)
+        if self._fits(least := next(plans)):
             return least
         with contextlib.suppress(UnsupportedError):  # a user's kernel may not run on windows
-            for plan in self._in_windows(preference, least):
+            for plan in plans:
                 if self._fits(plan):
                     return plan
-                least = min(least, plan, key=_total_bytes)
+                least = min(least, plan, key=lambda each: each.total_bytes)
         needs = " and ".join(f"{n:,} bytes on {space.name}" for space, n in least.needs.items())
         limit = self._budget.limit
         bound = "the device can hold" if limit is None else f"memory_limit={limit:,}"
@@ -109,21 +116,7 @@ class _Planner:
             plans.append(self._build(preference, style))
             if self._fits(plans[-1]):
                 return plans[-1]
-        return min(plans, key=_total_bytes)
-
-    def _in_windows(self, preference: Preference, whole: Plan) -> Iterator[Plan]:
-        """Plans that take one window through all the steps, then the next: ever more windows."""
-
-        def plan_window(dataflow: Dataflow, ports: Sequence[Port]) -> Plan:
-            return _Planner(self._site, self._budget, dataflow, ports)._step_by_step(preference)
-
-        # Leave room for other jobs, and for the copies that streaming kept out of `whole`.
-        wanted = max(min(self._room(preference) // 4, _LARGEST_PIECE), 1)
-        for windowing in windowings(self._dataflow):
-            if keeps_windows_apart(windowing, self._ports):
-                most, count = windowing.units // windowing.least, _total_bytes(whole) // wanted + 1
-                for each in sorted({min(count * factor, most) for factor in (1, 4, 16)}):
-                    yield plan_in_windows(windowing, self._ports, each, plan_window)
+        return min(plans, key=lambda each: each.total_bytes)
 
     def _styles(self, preference: Preference) -> Iterator[_Style]:
         first = preference.devices[0]
@@ -176,10 +169,6 @@ class _Planner:
         ):
             return strides
         return _compact(info, port.strides)
-
-
-def _total_bytes(plan: Plan) -> int:
-    return sum(plan.needs.values())
 
 
 def _compact(info: TensorInfo, strides: Strides) -> Strides | None:

@@ -31,6 +31,10 @@ class Port(NamedTuple):
     #: For an output, the inputs that share bytes with it, and whether each is the very same view.
     overlaps: tuple[tuple[int, bool], ...] = ()
 
+    def needs_fetch(self, home: MemorySpace | None) -> bool:
+        """Whether its bytes must first be brought to the space where a plan uses it."""
+        return home is not None and home not in self.spaces and not self.is_fresh
+
 
 class Place(NamedTuple):
     """A tensor in a slot. The first slots are the ports; the rest are working memory."""
@@ -106,6 +110,10 @@ class Plan:
             needs[space] += nbytes
         return +needs
 
+    @property
+    def total_bytes(self) -> int:
+        return sum(self.needs.values())
+
     @functools.cached_property
     def followers(self) -> tuple[tuple[int, ...], ...]:
         followers: list[list[int]] = [[] for _ in self.tasks]
@@ -126,9 +134,14 @@ class Plan:
             self.build()
         return bool(self._built) and self._built[0].done
 
+    @property
+    def build_error(self) -> BaseException | None:
+        return self._built[-1].error if self._built else None
+
     def build(self) -> Completion[None]:
-        if not self._built:
-            self._built.append(spawn(self._build()))
+        """After a failure, it tries again."""
+        if not self._built or self.build_error is not None:
+            self._built[:] = [spawn(self._build())]
         return self._built[0]
 
     async def _build(self) -> None:

@@ -1,16 +1,23 @@
-"""Makes the plan of a whole dataflow from the plans of its windows, run one after another."""
+"""Makes the plan of a whole dataflow from the plans of its parts, run one after another."""
 
 import itertools
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import attrs
 
 from ...memory.info import Strides, TensorInfo, dense_strides
 from ...memory.planner import Bin
-from ...memory.space import is_dense
+from ...memory.space import MemorySpace, is_dense
 from ...workloads.dataflow import Dataflow
 from .plan import Launch, Operation, Place, Plan, Port, Task
 from .windows import Windowing
+
+
+class Part(NamedTuple):
+    plan: Plan
+    #: For each of its ports, the whole's slot, and the offset there in bytes.
+    places: Sequence[tuple[int, int]]
 
 
 def keeps_windows_apart(windowing: Windowing, ports: Sequence[Port]) -> bool:
@@ -22,23 +29,18 @@ def keeps_windows_apart(windowing: Windowing, ports: Sequence[Port]) -> bool:
     )
 
 
-def plan_in_windows(
+def window_parts(
     windowing: Windowing,
     ports: Sequence[Port],
     count: int,
     plan: Callable[[Dataflow, Sequence[Port]], Plan],
-) -> Plan:
+) -> list[Part]:
     """The windows differ by one unit at most, so `plan` is called twice at most."""
     dataflow = windowing.dataflow
     infos = (*dataflow.inputs, *(root.info for root in dataflow.roots))
-    layouts = [
-        port.strides or dense_strides(info.shape, info.dtype.itemsize)
-        for port, info in zip(ports, infos, strict=True)
-    ]
-    described = list(zip(ports, infos, layouts, windowing.axes, strict=True))
-    unit_bytes = [
-        0 if axis is None else strides[axis] * (info.shape[axis] // windowing.units)
-        for _, info, strides, axis in described
+    described = [
+        (port, info, port.strides or dense_strides(info.shape, info.dtype.itemsize), axis)
+        for port, info, axis in zip(ports, infos, windowing.axes, strict=True)
     ]
     short, longer = divmod(windowing.units, count)
     lengths = [short + 1] * longer + [short] * (count - longer)
@@ -52,40 +54,64 @@ def plan_in_windows(
         )
         for length in dict.fromkeys(lengths)
     }
-    starts = itertools.accumulate(lengths[:-1], initial=0)
-    offsets = [[start * nbytes for nbytes in unit_bytes] for start in starts]
-    return _in_turn([plans[length] for length in lengths], offsets)
+
+    def offset(slot: int, number: int, start: int) -> int:
+        _, info, strides, axis = described[slot]
+        if axis is None:
+            return 0
+        if info.shape[axis] == 1:  # a fold along the axis: the windows' results are stacked
+            return number * info.nbytes
+        return strides[axis] * (info.shape[axis] * start // windowing.units)
+
+    starts = itertools.accumulate(lengths, initial=0)
+    return [
+        Part(plans[length], [(slot, offset(slot, number, start)) for slot in range(len(ports))])
+        for number, (length, start) in enumerate(zip(lengths, starts, strict=False))
+    ]
 
 
 def _window_of(port: Port, info: TensorInfo, strides: Strides) -> Port:
-    return port._replace(strides=None if is_dense(info, strides) else strides, is_keepable=False)
+    return port._replace(strides=None if is_dense(info, strides) else strides)
 
 
-def _in_turn(windows: Sequence[Plan], offsets: Sequence[Sequence[int]]) -> Plan:
-    """`offsets` has, for each window, where it starts in each port."""
-    distinct = list(dict.fromkeys(windows))
+def in_turn(
+    parts: Sequence[Part], ports: Sequence[Port], input_count: int, link: Bin | None = None
+) -> Plan:
+    """A `link` is memory that lasts from part to part. Its slot is the first after the ports."""
     bins: list[Bin] = []
     bin_of: dict[int, int] = {}
     shifts: dict[Plan, int] = {}
-    for plan in distinct:
-        shift = shifts[plan] = max(bin_of, default=0)
+    homes: dict[int, MemorySpace] = {}
+    downloads: set[int] = set()
+    for plan, places in {part.plan: part.places for part in parts}.items():
+        shift = shifts[plan] = max(bin_of, default=len(ports))
         shared = _share_bins(plan.bins, bins)
         bin_of |= {slot + shift: shared[index] for slot, index in plan.bin_of.items()}
+        homes |= {slot: home for (slot, _), home in zip(places, plan.homes, strict=True) if home}
+        downloads |= {places[port][0] for port in plan.downloads}
+    if link is not None:
+        bin_of[len(ports)] = len(bins)
+        bins.append(link)
     tasks: list[Task] = []
     previous = frozenset[int]()
-    for plan, starts in zip(windows, offsets, strict=True):
+    for plan, places in parts:
         first = len(tasks)
         for device, operations, after in plan.tasks:
-            moved = tuple(_move(each, starts, shifts[plan]) for each in operations)
+            moved = tuple(_move(each, places, shifts[plan]) for each in operations)
             tasks.append(Task(device, moved, frozenset(first + n for n in after) or previous))
         previous = frozenset(first + n for n, others in enumerate(plan.followers) if not others)
     return attrs.evolve(
-        windows[0],
+        parts[0].plan,
         tasks=tuple(tasks),
+        input_count=input_count,
+        homes=tuple(map(homes.get, range(len(ports)))),
+        fetches=tuple(n for n, port in enumerate(ports) if port.needs_fetch(homes.get(n))),
+        downloads=frozenset(downloads - {len(ports)}),
         bins=tuple(bins),
         bin_of=bin_of,
-        piece_count=sum(plan.piece_count or 1 for plan in windows),
-        estimate=sum(plan.estimate for plan in windows),
+        piece_count=sum(plan.piece_count or 1 for plan, _ in parts),
+        fallbacks=tuple(dict.fromkeys(why for plan in shifts for why in plan.fallbacks)),
+        estimate=sum(plan.estimate for plan, _ in parts),
     )
 
 
@@ -103,14 +129,15 @@ def _share_bins(wanted: Sequence[Bin], bins: list[Bin]) -> dict[int, int]:
     return shared
 
 
-def _move(operation: Operation, starts: Sequence[int], slot_shift: int) -> Operation:
+def _move(operation: Operation, places: Sequence[tuple[int, int]], slot_shift: int) -> Operation:
     def move(place: Place) -> Place:
-        if place.slot < len(starts):
-            return place._replace(offset=place.offset + starts[place.slot])
-        return place._replace(slot=place.slot + slot_shift)
+        if place.slot >= len(places):
+            return place._replace(slot=place.slot + slot_shift)
+        slot, offset = places[place.slot]
+        return place._replace(slot=slot, offset=place.offset + offset)
 
     if isinstance(operation, Launch):
         executable, inputs, outputs, scratch = operation
-        places = tuple(map(move, inputs)), tuple(map(move, outputs))
-        return Launch(executable, *places, scratch and move(scratch))
+        moved = tuple(map(move, inputs)), tuple(map(move, outputs))
+        return Launch(executable, *moved, scratch and move(scratch))
     return operation._replace(source=move(operation.source), target=move(operation.target))

@@ -1,7 +1,7 @@
 """Finds an axis along which a whole dataflow can run a window at a time."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import TypeAlias
 
 import attrs
@@ -60,7 +60,9 @@ class Windowing:
         )
 
     def narrow_info(self, info: TensorInfo, axis: Axis, units: int) -> TensorInfo:
-        shape = [n * units // self.units if k == axis else n for k, n in enumerate(info.shape)]
+        shape = list(info.shape)
+        if axis is not None and shape[axis] > 1:  # or it is a fold along the axis
+            shape[axis] = shape[axis] * units // self.units
         return TensorInfo(shape, info.dtype)
 
     def _narrow_workload(
@@ -82,9 +84,29 @@ class Windowing:
 
 def windowings(dataflow: Dataflow) -> Iterator[Windowing]:
     """One for each axis of the roots that works, the outermost first."""
-    for axis in range(max((root.info.ndim for root in dataflow.roots), default=0)):
+    shapes = [root.info.shape for root in dataflow.roots]
+    largest = max(shapes, key=math.prod, default=())
+    choices: dict[Sequence[Axis], None] = {}
+    for axis, length in enumerate(largest):
+        choices[tuple(_if_long(shape, axis) for shape in shapes)] = None
+        # Or each window computes all of the roots that have another length there.
+        alike = [shape if shape[axis : axis + 1] == (length,) else () for shape in shapes]
+        choices[tuple(_if_long(shape, axis) for shape in alike)] = None
+    return _workable(dataflow, choices)
+
+
+def fold_windowings(dataflow: Dataflow) -> Iterator[Windowing]:
+    """For a dataflow whose one root is a fold: windows along an axis that it folds."""
+    (root,) = dataflow.roots
+    assert isinstance(root.workload, Reduce)
+    shape = root.operands[0].info.shape
+    return _workable(dataflow, ([axis] for axis in root.workload.axes if shape[axis] > 1))
+
+
+def _workable(dataflow: Dataflow, choices: Iterable[Sequence[Axis]]) -> Iterator[Windowing]:
+    for root_axes in choices:
         try:
-            found = _along(dataflow, [_if_long(root.info.shape, axis) for root in dataflow.roots])
+            found = _along(dataflow, root_axes)
         except _Inseparable:
             continue
         if found.units >= 2 * found.least:
@@ -110,10 +132,12 @@ def _along(dataflow: Dataflow, root_axes: Sequence[Axis]) -> Windowing:
             needs[node, axis] = axes
             for operand, each in zip(node.operands, axes, strict=True):
                 wanted[operand].add(each)
-            if axis is not None and not isinstance(workload, Custom):
-                units = math.gcd(units, node.info.shape[axis])
-            elif axis is not None and isinstance(workload, Custom) and workload.definition.hints:
+            if axis is None:
+                continue
+            if isinstance(workload, Custom) and workload.definition.hints:
                 least = max(least, workload.definition.hints.min_size)
+            elif node.info.shape[axis] > 1:
+                units = math.gcd(units, node.info.shape[axis])
     return Windowing(dataflow, (*input_axes, *root_axes), units, least, needs)
 
 

@@ -11,6 +11,7 @@ import pytest
 
 import treadle as td
 from support.memory import Gate, N, copies, double, ramp, read
+from treadle.memory.sources import dma_buf
 
 SHARED = td.MemorySource.SHARED
 
@@ -117,6 +118,20 @@ async def test_read_only_and_sealed_descriptors(s, device, memfd):
         assert np.array_equal(await s.run(double, handle, device=device), 2 * ramp())
         with pytest.raises(td.ValidationError, match="read-only"):
             await s.submit(double, handle, out=handle)
+
+
+async def test_every_device_works_between_a_dma_bufs_syncs(s, device, memfd, monkeypatch):
+    fd, seen = memfd(ramp()), []
+
+    def note(edge):
+        return lambda _, write: seen.append((edge, write, *np.frombuffer(os.pread(fd, 4, 4), "f4")))
+
+    monkeypatch.setattr(dma_buf, "is_dma_buf", lambda _: True)
+    monkeypatch.setattr(dma_buf.Sync, "begin", note("begin"))
+    monkeypatch.setattr(dma_buf.Sync, "end", note("end"))
+    handle = s.memory.import_(fd, dtype="f4")
+    await s.run(double, handle, out=handle, device=device)
+    assert seen == [("begin", False, 1), ("begin", True, 1), ("end", True, 2), ("end", False, 2)]
 
 
 async def test_refusals_and_closes_leave_no_descriptor(memfd, tmp_path):

@@ -78,6 +78,30 @@ async def test_several_steps_stream_together(configuration, device, work, shapes
         assert "streamed in" in str(await s.explain(work, *arguments, device=device))
 
 
+@pytest.mark.parametrize(
+    "work",
+    [
+        lambda x, rows: sandwich(x).sum(axis=0),
+        lambda x, rows: hinted(x - hinted(x).max(axis=0)).sum(),
+        # The check of a gather's indices is a fold.
+        lambda x, rows: sandwich(np.take(ramp(8, 256) + x[0], rows, axis=0)),
+    ],
+)
+async def test_folds_along_the_windows_get_passes_of_their_own(configuration, device, work):
+    x, rows = small_numbers(4099, 256), np.arange(4099) % 8
+    async with configuration.open(memory_limit=MIB) as s:
+        handle = s.memory.import_(x, copy=True)
+        result = await s.run(td.pipeline(work), handle, rows, device=device)
+        assert np.array_equal(result, work(x, rows)) and s.stats().peak_bytes <= MIB
+
+
+async def test_a_bad_index_in_the_last_window_is_an_error():
+    rows = np.append(np.zeros(4098, int), 8)
+    async with td.open_scheduler([td.Cpu()], memory_limit=MIB) as s:
+        with pytest.raises(IndexError):
+            await s.run(td.pipeline(lambda x, rows: sandwich(x[rows])), ramp(8, 256), rows)
+
+
 async def test_windows_write_in_place_and_through_handles_and_jobs(configuration, device):
     x = ramp(4099, 256)
     async with configuration.open(memory_limit=MIB) as s:
@@ -105,7 +129,7 @@ async def test_five_hundred_operations_stream():
     [
         lambda x: unhinted(x * 2) * 2,
         lambda x: hinted(x * 2)[::-1] * 2,
-        lambda x: hinted(x - x.max()) * 2,
+        lambda x: hinted(x * 2)[1:] * 2,
     ],
 )
 async def test_what_cant_stream_is_refused_and_the_scheduler_goes_on(configuration, device, work):
