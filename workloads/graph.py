@@ -175,19 +175,28 @@ def trace(pipeline: Callable[..., R], /, *examples: Any, **keywords: Any) -> Gra
 
 def _replay(call: Call) -> list[Tracer]:
     """Adds a graph's work to the current recording."""
-    recording, dataflow = current(), call.dataflow
-    inputs = [node_of(tensor) for tensor in call.tensors]
-    offset = len(recording.scalars)
+    recording = current()
+    inputs = tuple([node_of(tensor) for tensor in call.tensors])
+    outputs, checks = _grafted(call.dataflow, inputs, len(recording.scalars))
     recording.scalars += call.scalars
+    recording.checks += checks
+    return [fresh(output) for output in outputs]
+
+
+@functools.lru_cache(maxsize=1024)
+def _grafted(
+    dataflow: Dataflow, inputs: tuple[Node, ...], scalars_before: int
+) -> tuple[list[Node], list[Check]]:
+    """The dataflow's outputs and checks, on other inputs. A model has thousands of nodes."""
     copies: dict[Node, Node] = {}
     for node in in_order(dataflow.roots):
         if isinstance(node.workload, Input):
             copies[node] = inputs[node.workload.index]
         else:
             operands = (copies[operand] for operand in node.operands)
-            copies[node] = apply(node.workload.shift_scalars(offset), *operands)
-    recording.checks += [attrs.evolve(c, failed=copies[c.failed]) for c in dataflow.checks]
-    return [fresh(copies[output]) for output in dataflow.outputs]
+            copies[node] = apply(node.workload.shift_scalars(scalars_before), *operands)
+    checks = [attrs.evolve(check, failed=copies[check.failed]) for check in dataflow.checks]
+    return [copies[output] for output in dataflow.outputs], checks
 
 
 @attrs.frozen

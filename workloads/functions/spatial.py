@@ -4,12 +4,11 @@ import math
 from typing import Any, TypeAlias
 
 import numpy as np
-from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import ArrayLike
 
-from ...memory.info import FLOAT_DTYPES, Array
-from ..recorder.reductions import widened
+from ...memory.info import Array
 from .operands import array_function, as_array, as_float
+from .sliding import Sliding, convolve, lowest
 
 #: One number for both axes, or `(height, width)`.
 Pair: TypeAlias = int | tuple[int, int]
@@ -25,22 +24,14 @@ def pair(name: str, value: Any, least: int = 1) -> tuple[int, int]:
     return first, second
 
 
-def _windows(x: Any, size: Pair, stride: Pair, padding: Padding, dilation: Pair, fill: Any) -> Any:
-    """A view of shape `(..., rows, columns, window height, window width)`."""
-    if x.ndim < 2:
-        raise ValueError(f"x must end in a height and a width, but has shape {x.shape}")
+def _sliding(size: Pair, stride: Pair | None, padding: Padding, dilation: Pair) -> Sliding:
     sides = padding if isinstance(padding, tuple | list) else (padding, padding)
     if len(sides) != 2:
         raise ValueError(f"padding must have an entry for the height and the width: {padding!r}")
     margins = [pair("padding", side, least=0) for side in sides]
-    if any(map(any, margins)):
-        x = np.pad(x, [(0, 0)] * (x.ndim - 2) + margins, constant_values=fill)
-    (down, across), gaps = pair("stride", stride), pair("dilation", dilation)
-    span = tuple((n - 1) * gap + 1 for n, gap in zip(pair("size", size), gaps, strict=True))
-    if span[0] > x.shape[-2] or span[1] > x.shape[-1]:
-        raise ValueError(f"a window spans {span}, but the padded image is only {x.shape[-2:]}")
-    windows: Any = sliding_window_view(x, span, (-2, -1))
-    return windows[..., ::down, ::across, :: gaps[0], :: gaps[1]]
+    lengths = pair("size", size)
+    strides = lengths if stride is None else pair("stride", stride)
+    return Sliding(lengths, strides, pair("dilation", dilation), margins)
 
 
 @array_function
@@ -60,29 +51,8 @@ def conv2d(
     images, filters = as_array(x), as_array(weight)
     if images.ndim != 4 or filters.ndim != 4:
         raise ValueError(f"x and weight must have 4 axes, not {images.shape} and {filters.shape}")
-    (batch, channels, *_), (count, depth, *size) = images.shape, filters.shape
-    if groups < 1 or channels != depth * groups or count % groups:
-        raise ValueError(f"weight {filters.shape} doesn't fit {channels} channels in {groups=}")
-    dtype = np.result_type(images.dtype, filters.dtype)
-    wide = widened(dtype) if dtype in FLOAT_DTYPES else np.result_type(dtype, np.int32)
-    images, filters = images.astype(wide, copy=False), filters.astype(wide, copy=False)
-
-    windows = _windows(images, tuple(size), stride, padding, dilation, 0)
-    rows, columns = windows.shape[2:4]
-    if depth == 1 and count == groups:
-        # With one filter a channel there is no matrix to speak of, and this way no copy.
-        result = (windows * filters.reshape(count, 1, 1, *size)).sum((-2, -1), wide)
-    else:
-        inner = depth * math.prod(size)
-        patches = windows.transpose(0, 1, 4, 5, 2, 3).reshape(batch, groups, inner, rows * columns)
-        result = filters.reshape(groups, count // groups, inner) @ patches
-        result = result.reshape(batch, count, rows, columns)
-    if bias is not None:
-        offsets = as_array(bias)
-        if offsets.shape != (count,):
-            raise ValueError(f"bias must have shape {(count,)}, not {offsets.shape}")
-        result = result + offsets.astype(wide, casting="same_kind").reshape(count, 1, 1)
-    return result.astype(dtype, copy=False) if dtype in FLOAT_DTYPES else result
+    sliding = _sliding(filters.shape[2:], stride, padding, dilation)
+    return convolve(images, filters, None if bias is None else as_array(bias), sliding, groups)
 
 
 @array_function
@@ -91,10 +61,8 @@ def max_pool2d(
 ) -> Array:
     """The maximum of each window over the last two axes. `stride` defaults to `size`."""
     array = as_array(x)
-    dtype = array.dtype
-    lowest = -np.inf if dtype in FLOAT_DTYPES else np.iinfo(dtype).min if dtype.kind == "i" else 0
-    stride = size if stride is None else stride
-    return _windows(array, size, stride, padding, dilation, lowest).max((-2, -1))
+    windows = _sliding(size, stride, padding, dilation).windows(array, lowest(array.dtype))
+    return windows.max((-2, -1))
 
 
 @array_function
@@ -111,13 +79,9 @@ def avg_pool2d(
     Padding counts as zeros, or with `count_include_pad=False` not at all.
     """
     wide, dtype = as_float(x)
-
-    def sums(array: Any) -> Any:
-        step = size if stride is None else stride
-        return _windows(array, size, step, padding, dilation, 0).sum((-2, -1))
-
+    sliding = _sliding(size, stride, padding, dilation)
     if count_include_pad:
-        counts = math.prod(pair("size", size))
+        counts = math.prod(sliding.size)
     else:
-        counts = sums(np.ones_like(wide, shape=wide.shape[-2:]))
-    return (sums(wide) / counts).astype(dtype, copy=False)
+        counts = sliding.sums(np.ones_like(wide, shape=wide.shape[-2:]))
+    return (sliding.sums(wide) / counts).astype(dtype, copy=False)

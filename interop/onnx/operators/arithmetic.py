@@ -9,8 +9,7 @@ import numpy as np
 from ....memory.info import FLOAT_DTYPES
 from ....workloads import functions as td
 from ....workloads.functions.operands import as_float
-from ....workloads.recorder import Tracer
-from .table import Data, Like, Type, Unlifted, operator
+from .table import Data, Like, Type, Unlifted, is_known, operator
 
 _UNARY: dict[str, Callable[[Any], Any]] = {
     "Abs": np.abs,
@@ -91,7 +90,7 @@ for _table, _adapt in (_UNARY, _unary), (_BINARY, _binary), (_VARIADIC, _variadi
 @operator("Mean")
 def mean(first: Data, *others: Data) -> Any:
     total, dtype = as_float(first)
-    return (sum(others, total) / (1 + len(others))).astype(dtype)
+    return (functools.reduce(np.add, others, total) / (1 + len(others))).astype(dtype)
 
 
 @operator("Div")
@@ -111,7 +110,7 @@ def power(x: Data, exponent: Unlifted) -> Any:
         return td.cast(np.power(x, exponent), x.dtype)
     wide, dtype = as_float(x)
     exponent = exponent.astype(wide.dtype)
-    if not isinstance(exponent, Tracer) and exponent.size == 1 and exponent.ndim <= x.ndim:
+    if is_known(exponent) and exponent.size == 1 and exponent.ndim <= x.ndim:
         exponent = exponent.item()
         if exponent == 3:  # GELU's, and far quicker than a general power.
             return (wide * wide * wide).astype(dtype)
@@ -125,7 +124,7 @@ def shift(x: Data, by: Data, *, direction: Literal["LEFT", "RIGHT"]) -> Any:
 
 @operator("IsInf")
 def is_inf(x: Data, *, detect_negative: int = 1, detect_positive: int = 1) -> Any:
-    return np.isinf(x) & np.where(x < 0, bool(detect_negative), bool(detect_positive))
+    return np.isinf(x) & where(x < 0, bool(detect_negative), bool(detect_positive))
 
 
 @operator("Where")
@@ -178,12 +177,12 @@ def leaky_relu(x: Data, *, alpha: float = 0.01) -> Any:
 
 @operator("PRelu")
 def parametric_relu(x: Data, slope: Data) -> Any:
-    return np.where(x < 0, x * slope, x)
+    return where(x < 0, x * slope, x)
 
 
 @operator("ThresholdedRelu")
 def thresholded_relu(x: Data, *, alpha: float = 1.0) -> Any:
-    return np.where(x > alpha, x, x.dtype.type(0))
+    return where(x > alpha, x, x.dtype.type(0))
 
 
 @operator("HardSigmoid")

@@ -5,14 +5,23 @@ from typing import Any, Literal
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
-from ....workloads.recorder import Tracer
 from ....workloads.recorder.views import along
-from .table import Data, Known, Plain, Unlifted, operator
+from .arithmetic import where
+from .table import Data, Known, Plain, Unlifted, is_known, operator
 
 
-def positions(length: int, axis: int, rank: int) -> Any:
+def positions(length: int, axis: int = 0, rank: int = 1) -> Any:
     """`range(length)` along one of `rank` axes."""
     return np.arange(length).reshape((length,) + (1,) * (rank - axis % rank - 1))
+
+
+def numbered(x: Any) -> Any:
+    """Each element's position in C order."""
+    return positions(x.size).reshape(x.shape)
+
+
+def _grid(shape: tuple[int, ...]) -> list[Any]:
+    return [positions(length, axis, len(shape)) for axis, length in enumerate(shape)]
 
 
 @operator("Concat")
@@ -54,27 +63,27 @@ def one_hot(indices: Data, depth: Plain, values: Data, *, axis: int = -1) -> Any
     depth = int(np.reshape(depth, ()))
     chosen = np.expand_dims(indices.astype(np.int64), axis)
     is_hot = np.where(chosen < 0, chosen + depth, chosen) == positions(depth, axis, chosen.ndim)
-    return np.where(is_hot, values[1], values[0])
+    return where(is_hot, values[1], values[0])
 
 
 @operator("Gather")
 def gather(x: Data, indices: Unlifted, *, axis: int = 0) -> Any:
     axis = normalize_axis_index(axis, x.ndim)
-    if indices.ndim == 0 and not isinstance(indices, Tracer):
+    if indices.ndim == 0 and is_known(indices):
         return x[along(axis, int(indices))]
     return np.take(x, indices, axis)
 
 
 def _element_key(indices: Any, axis: int) -> tuple[Any, ...]:
     """Indexes with `indices` along `axis`, and with each element's own position along the rest."""
-    key: list[Any] = list(np.indices(indices.shape, sparse=True))
+    key = _grid(indices.shape)
     key[axis] = indices
     return tuple(key)
 
 
 def _slice_key(indices: Any, batch_axes: int = 0) -> tuple[Any, ...]:
     """Indexes the leading axes with the last axis of `indices`."""
-    batch = np.indices(indices.shape[:-1], sparse=True)[:batch_axes]
+    batch = _grid(indices.shape[:-1])[:batch_axes]
     return *batch, *(indices[..., axis] for axis in range(indices.shape[-1]))
 
 
@@ -92,8 +101,8 @@ def gather_slices(x: Data, indices: Unlifted, *, batch_dims: int = 0) -> Any:
 
 def _scatter(x: Any, key: tuple[Any, ...], updates: Any) -> Any:
     """With the indices known, this is a gather from `x` and `updates` laid end to end."""
-    sources = np.arange(x.size).reshape(x.shape)
-    sources[key] = x.size + np.arange(updates.size).reshape(updates.shape)
+    sources = numbered(x)
+    sources[key] = x.size + numbered(updates)
     return np.take(np.concatenate([x, updates], axis=None), sources)
 
 
@@ -125,4 +134,4 @@ def nonzero(x: Known) -> Any:
 def reverse_sequence(x: Data, lengths: Data, *, batch_axis: int = 1, time_axis: int = 0) -> Any:
     times = positions(x.shape[time_axis], time_axis, x.ndim)
     lengths = lengths.reshape(positions(x.shape[batch_axis], batch_axis, x.ndim).shape)
-    return np.take_along_axis(x, np.where(times < lengths, lengths - 1 - times, times), time_axis)
+    return np.take_along_axis(x, where(times < lengths, lengths - 1 - times, times), time_axis)

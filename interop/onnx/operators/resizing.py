@@ -107,7 +107,7 @@ def resize(
     result, is_outside = x, np.False_
     for axis, old, new, scale, ends in zip(chosen, lengths, sizes, scales, ranges, strict=True):
         origins = _origins(coordinate_transformation_mode, old, new, scale, *ends)
-        if np.array_equal(origins, np.arange(old)):
+        if origins.tolist() == list(range(old)):
             continue
         trailing = (1,) * (x.ndim - axis - 1)
         is_outside = is_outside | ((origins < 0) | (origins > old - 1)).reshape(new, *trailing)
@@ -131,12 +131,8 @@ def resize(
 @operator("Resize", until=10)
 @operator("Upsample")
 def upsample(x: Data, scales: Plain, *, mode: Literal["nearest", "linear"] = "nearest") -> Any:
-    rounding = "floor" if min(scales) >= 1 else "ceil"
-    return resize(
-        x,
-        None,
-        scales,
-        coordinate_transformation_mode="asymmetric",
-        mode=mode,
-        nearest_mode=rounding,
-    )
+    options: Any = {"coordinate_transformation_mode": "asymmetric", "mode": mode}
+    for axis, scale in enumerate(scales):
+        rounding = "floor" if scale >= 1 else "ceil"
+        x = resize(x, None, [scale], axes=[axis], nearest_mode=rounding, **options)
+    return x

@@ -7,6 +7,7 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
 from ....workloads.recorder.views import along
+from .movement import positions
 from .table import Data, Known, Like, OptionalType, OutputCount, Plain, operator
 
 
@@ -40,7 +41,7 @@ def eye_like(x: Like, *, dtype: OptionalType = None, k: int = 0) -> Any:
 def range_(start: Known, limit: Known, delta: Known, *, stash_type: int = 1) -> Any:
     first, step = start.item(), delta.item()
     count = max(math.ceil((limit.item() - first) / step), 0)
-    return (first + np.arange(count) * step).astype(start.dtype)
+    return (first + positions(count) * step).astype(start.dtype)
 
 
 @operator("Shape")

@@ -7,7 +7,9 @@ import numpy as np
 
 from ....errors import UnsupportedError
 from ....workloads.functions.operands import as_float
-from .sliding import Sliding, convolve, lowest
+from ....workloads.functions.sliding import Sliding, convolve, lowest
+from .arithmetic import where
+from .movement import numbered, positions
 from .table import Data, OutputCount, operator
 
 AutoPad: TypeAlias = Literal["NOTSET", "SAME_UPPER", "SAME_LOWER", "VALID"]
@@ -89,7 +91,8 @@ def transposed_convolution(
             wanted = output_shape[axis - rank] if output_shape else length * stride
             before, after = _halves(stride * (length - 1) + extra + span - wanted, auto_pad)
             before, after = max(before, 0), after + min(before, 0)
-        places = np.arange(before + 1 - span, stride * (length - 1) + extra + span - after)
+        first, end = before + 1 - span, stride * (length - 1) + extra + span - after
+        places = first + positions(end - first)
         is_element = (places % stride == 0) & (places >= 0) & (places < stride * length)
         spread = np.take(x, np.where(is_element, places // stride, 0), 2 + axis)
         x = np.where(is_element.reshape(-1, *[1] * (rank - axis - 1)), spread, x.dtype.type(0))
@@ -117,8 +120,8 @@ def max_pool(
     peaks = windows.max(sliding.axes, keepdims=True)
     if count == 1:
         return np.squeeze(peaks, sliding.axes)
-    places = np.arange(x.size).reshape(x.shape)
-    first = np.where(windows == peaks, sliding.windows(places, x.size), x.size).min(sliding.axes)
+    places = numbered(x)
+    first = where(windows == peaks, sliding.windows(places, x.size), x.size).min(sliding.axes)
     if storage_order:
         by_column = places.reshape(*x.shape[:2], *x.shape[:1:-1])
         by_column = by_column.transpose(0, 1, *range(x.ndim - 1, 1, -1))

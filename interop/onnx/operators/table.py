@@ -15,6 +15,7 @@ from onnx import NodeProto
 
 from ....errors import UnsupportedError
 from ....memory.info import DType
+from ....workloads.recorder import Tracer
 from ..reading import dtype_of
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -74,14 +75,12 @@ class Operator:
         facts = {"output count": len(node.output), "opset": opset, "node": node}
         keywords = dict(attributes)
         for name, parameter in parameters.items():
-            annotation, mark = parameter.annotation, _mark(parameter)
-            if mark in facts:
+            if (mark := _mark(parameter)) in facts:
                 keywords[name] = facts[mark]
             elif name in attributes and mark == "dtype":
                 keywords[name] = dtype_of(attributes[name]) if attributes[name] else None
-            elif name in attributes and typing.get_origin(annotation) is Literal:
-                if attributes[name] not in typing.get_args(annotation):
-                    raise UnsupportedError(f"{self.name} with {name}={attributes[name]}")
+            elif name in attributes and not _admits(parameter.annotation, attributes[name]):
+                raise UnsupportedError(f"{self.name} with {name}={attributes[name]}")
         self.signature.bind(*inputs, **keywords)
         return keywords
 
@@ -107,8 +106,17 @@ def operator(*names: str, until: int = NEWEST_OPSET) -> Callable[[F], F]:
     return register
 
 
+def is_known(operand: object) -> bool:
+    """Whether an `Unlifted` operand is an ordinary array."""
+    return not isinstance(operand, Tracer)
+
+
 def _mark(parameter: inspect.Parameter) -> Any:
     return getattr(parameter.annotation, "__metadata__", [None])[0]
+
+
+def _admits(annotation: Any, value: Any) -> bool:
+    return typing.get_origin(annotation) is not Literal or value in typing.get_args(annotation)
 
 
 def _find(name: str, until: int) -> Operator:
