@@ -24,9 +24,17 @@ class Batch:
     """
 
     def __init__(
-        self, workers: Workers, stages: Generator[Stage], errand: Errand, inline: bool = False
+        self,
+        workers: Workers,
+        stages: Generator[Stage],
+        errand: Errand,
+        inline: bool = False,
+        soon: bool = False,
     ) -> None:
-        """With `inline`, the caller takes the first turn as one of the workers."""
+        """With `inline`, the caller takes the first turn as one of the workers.
+
+        With `soon`, it queues near the front, as work that has already begun does.
+        """
         self.completion = Completion[None]()
         self._workers = workers
         self._stages = stages
@@ -41,7 +49,7 @@ class Batch:
         if inline:
             self._work()
         else:
-            self.promote()
+            workers.push(self._work, errand.priority, resumed=soon)
 
     def promote(self) -> None:
         self._workers.push(self._work, self._errand.priority)

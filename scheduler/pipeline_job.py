@@ -149,9 +149,10 @@ class PipelineJob(Ticket):
 
     async def _run(self) -> Any:
         if self._call is None and self._fallback is None:
-            # The body is the user's code, so it goes where their functions go.
+            # The body is the user's code, so it goes where their functions go. It is brief, and
+            # another device may be idle until it has run, so it passes the pool's backlog.
             pool = self.core.pool
-            recorded = pool.call(self, self.record_late) if pool else None
+            recorded = pool.call(self, self.record_late, soon=True) if pool else None
             await (recorded or self.core.system.chores.call(self.record_late))
         if self._fallback is not None:
             plain = self._fallback[0]

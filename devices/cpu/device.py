@@ -110,7 +110,9 @@ class CpuPool(Device):
     ) -> Completion[None]:
         return Batch(self.workers, self._stages(commands), errand, inline).completion
 
-    def call(self, errand: Errand, function: Callable[..., T], *args: Any) -> Completion[T]:
+    def call(
+        self, errand: Errand, function: Callable[..., T], *args: Any, soon: bool = False
+    ) -> Completion[T]:
         """Calls a function of ours on a worker, unless the errand is cancelled first."""
         outcome, values = Completion[T](), list[T]()
 
@@ -120,7 +122,7 @@ class CpuPool(Device):
         def stages() -> Generator[Stage]:
             yield Stage(1, run)
 
-        batch = Batch(self.workers, stages(), errand).completion
+        batch = Batch(self.workers, stages(), errand, soon=soon).completion
         batch.on_done(lambda: outcome.finish(values.pop() if values else None, batch.error))
         return outcome
 
