@@ -2,6 +2,7 @@
 
 import functools
 import importlib
+import importlib.machinery
 import importlib.util
 import inspect
 import operator
@@ -38,14 +39,15 @@ def load_work(spelling: str) -> Work:
 
 def _import(source: str) -> ModuleType:
     """As `python` would: a file finds its neighbours, and a module may be in the current folder."""
-    if not source.endswith(".py"):
+    if not source.lower().endswith(".py"):
         sys.path.insert(0, "")
         return importlib.import_module(source)
     sys.path.insert(0, str(Path(source).resolve().parent))
-    spec = importlib.util.spec_from_file_location("__work__", source)
-    assert spec is not None and spec.loader is not None
+    loader = importlib.machinery.SourceFileLoader("__work__", source)
+    spec = importlib.util.spec_from_loader(loader.name, loader)
+    assert spec is not None
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
+    loader.exec_module(module)
     return module
 
 

@@ -146,11 +146,11 @@ def test_several_results_make_an_archive(run, work, expected):
 def test_a_module_and_a_file_with_neighbours(run):
     save("x.npy", X)
     Path("in/neighbour_of_work.py").write_text("FACTOR = 5")
-    Path("in/my wörk.py").write_text(
+    Path("in/my wörk.PY").write_text(
         "from neighbour_of_work import FACTOR\nf = lambda x: x * FACTOR"
     )
     Path("module_of_work.py").write_text("class Model:\n    f = staticmethod(lambda x: x + 1)")
-    works = {"in/my wörk.py:f": X * 5, "module_of_work:Model.f": X + 1, "numpy:sqrt": np.sqrt(X)}
+    works = {"in/my wörk.PY:f": X * 5, "module_of_work:Model.f": X + 1, "numpy:sqrt": np.sqrt(X)}
     for work, expected in works.items():
         assert run(work, "x.npy") == (0, [])
         assert_holds("out/x.npy", expected)
