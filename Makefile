@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: run test lint dma-buf
+.PHONY: run test lint package dma-buf
 
 # Installs an extra into the virtual environment, again whenever the dependencies change.
 .PRECIOUS: .venv/.has-%
@@ -21,6 +21,10 @@ lint: .venv/.has-lint .venv/.has-test
 	$(BIN)/ruff format --check .
 	$(BIN)/pyright
 	$(BIN)/lint-imports
+
+# Installs the last commit outside the checkout, and runs the main job there. It needs git.
+package: .venv/.has-lint
+	.ci/package
 
 # Tests real dma-bufs in a virtual machine. It needs Debian on x86-64, and root to install QEMU.
 dma-buf: .venv/.has-test

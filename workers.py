@@ -74,9 +74,19 @@ class Workers:
 
     def _start_thread(self) -> None:
         with self._start_lock:
-            if self._unstarted:
+            if not self._unstarted:
+                return
+            try:
+                self._unstarted[-1].start()
+            except RuntimeError:  # the process is at its limit, and those that we have must do
+                if self._started:
+                    return
+            else:
                 self._started.append(self._unstarted.pop())
-                self._started[-1].start()
+                return
+        self._signals.get()
+        if call := self._calls.pop():  # with none at all, the caller has to
+            call()
 
     def _serve(self) -> None:
         if self._setup is not None:

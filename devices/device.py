@@ -10,6 +10,7 @@ import attrs
 from ..completion import Completion
 from ..memory.source import MemorySource
 from ..memory.space import Errand, MemorySpace, View
+from ..memory.system import MemorySystem
 from ..workloads.program import Launchable
 
 
@@ -28,7 +29,7 @@ class Executable(Protocol):
         ...
 
     def build(self) -> Completion[None]:
-        """Starts whatever slow preparation is left. It must be done before a launch."""
+        """Starts whatever slow preparation is left. It must succeed before a launch."""
         ...
 
 
@@ -118,6 +119,18 @@ class Device(abc.ABC):
     @abc.abstractmethod
     def close(self) -> None:
         """Blocks until its threads have ended."""
+
+
+class DeviceEntry(abc.ABC):
+    """What users list in `open_scheduler(devices=[...])`."""
+
+    @abc.abstractmethod
+    def open(self, system: MemorySystem, earlier: Sequence[Device]) -> Device:
+        """It may block. The earlier devices decide its name."""
+
+
+def next_name(kind: str, earlier: Sequence[Device]) -> str:
+    return f"{kind}:{sum(device.name.partition(':')[0] == kind for device in earlier)}"
 
 
 class LeftOut(NamedTuple):

@@ -13,9 +13,7 @@ from typing import Any, TypeVar
 from ..completion import Completion, all_of, carry_on, spawn
 from ..devices.cpu.device import CpuPool
 from ..devices.cpu.library_threads import apply_blas_limit
-from ..devices.cpu.options import Cpu
-from ..devices.device import Device
-from ..devices.opencl.options import OpenCL
+from ..devices.device import Device, DeviceEntry
 from ..devices.roster import open_devices
 from ..errors import UnsupportedError, ValidationError
 from ..memory.system import MemorySystem
@@ -43,7 +41,7 @@ class Core:
     def __init__(
         self,
         frontend: Frontend,
-        entries: Sequence[Cpu | OpenCL] | None,
+        entries: Sequence[DeviceEntry] | None,
         memory_limit: int | None,
         max_jobs: int,
     ) -> None:

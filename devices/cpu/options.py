@@ -2,7 +2,7 @@
 
 import enum
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from concurrent.futures import Executor
 from typing import Any
 
@@ -10,7 +10,9 @@ import attrs
 
 from ...errors import ValidationError
 from ...machine import usable_cores
+from ...memory.system import MemorySystem
 from ...validation import check_count
+from ..device import Device, DeviceEntry, next_name
 
 
 class SchedulerType(enum.Enum):
@@ -39,7 +41,7 @@ def _as_cores(affinity: Iterable[int] | None) -> frozenset[int] | None:
 
 
 @attrs.frozen
-class Cpu:
+class Cpu(DeviceEntry):
     """The CPU pool, as an entry of `open_scheduler(devices=[...])`.
 
     `THREADS` has a worker for each core that the process may use, unless `threads` says otherwise.
@@ -74,6 +76,11 @@ class Cpu:
                 )
             if self.affinity is not None:
                 raise ValidationError("affinity can't apply to the threads of your own executor")
+
+    def open(self, system: MemorySystem, earlier: Sequence[Device]) -> Device:
+        from .device import CpuPool  # which imports these options
+
+        return CpuPool(next_name("cpu", earlier).removesuffix(":0"), self, system)
 
     @property
     def cores(self) -> int:

@@ -2,12 +2,12 @@
 
 import contextlib
 import threading
-from collections.abc import Callable, Generator, Mapping, Sequence
+from collections.abc import Callable, Generator, Mapping
 from typing import Any, NamedTuple
 
 from ...meter import Event, Kind, Meter, now
 from .driver import cl, doze_until, driver_errors, is_cpu
-from .programs import BuiltKernel
+from .programs import Arguments, BuiltKernel
 
 
 class Queue:
@@ -84,7 +84,7 @@ class Chain:
     def launch(
         self,
         kernel: BuiltKernel,
-        arguments: Sequence[Any],
+        arguments: Arguments,
         sizes: tuple[tuple[int, ...], tuple[int, ...] | None],
         label: Label,
     ) -> None:

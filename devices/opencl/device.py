@@ -12,6 +12,7 @@ from ...memory.space import Errand, MemorySpace
 from ...memory.system import MemorySystem
 from ...workers import Workers
 from ...workloads.custom import Custom
+from ...workloads.product import Product
 from ...workloads.program import Launchable
 from ..batch import Batch
 from ..copying import chunks, copy_on_host
@@ -31,6 +32,8 @@ from .transfers import Transfers
 #: About how long one chain may hold a lane, so that priorities and cancellation act soon.
 _CHAIN_SECONDS = 0.002
 _MOST_LANES = 14
+#: How much faster a CPU adds in a matrix product than in elementwise work.
+_PRODUCT_ADVANTAGE = 10
 
 
 class OpenCLDevice(Device):
@@ -84,6 +87,12 @@ class OpenCLDevice(Device):
             return None if workload.definition.opencl else "it has no opencl= kernel"
         return refusal(workload, self._target)  # pyright: ignore[reportArgumentType]
 
+    def estimate(self, workload: Launchable) -> float:
+        seconds = super().estimate(workload)
+        if self._target.is_cpu and isinstance(workload, Product):
+            return seconds / _PRODUCT_ADVANTAGE + self.speed.command
+        return seconds
+
     def compile(self, workload: Launchable) -> Generated | UsersKernel:
         return self._compile(workload)
 
@@ -120,7 +129,7 @@ class OpenCLDevice(Device):
             yield self._stage([links])
 
     def _steps(self, commands: Iterable[Command]) -> Iterator[tuple[Stage | Link, float]]:
-        meter = self._system.meter
+        meter, bind = self._system.meter, self._buffers.binder()
         for command in commands:
             if isinstance(command, Copy):
                 yield self._copy_step(command), 0.0
@@ -129,7 +138,7 @@ class OpenCLDevice(Device):
             workload = command.executable.workload
             seconds = self.estimate(workload) if workload.built_in else 2 * _CHAIN_SECONDS
             with driver_errors(f"binding the operands of {workload.name} on {self.name}"):
-                stages: list[Sequence[Link]] = list(command.executable.links(command))
+                stages: list[Sequence[Link]] = list(command.executable.links(command, bind))
             for stage in stages:
                 if len(stage) > 1 and self._target.is_cpu:
                     yield self._stage([[link] for link in stage]), 0.0

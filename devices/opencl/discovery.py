@@ -3,16 +3,19 @@
 import functools
 import os
 import re
+import threading
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from ...errors import ClosedError, DeviceError
+from .caches import private_pocl_cache
 from .driver import cl, driver_errors, is_cpu
 from .unknown_cpu import name_the_processor
 from .verdicts import Verdict, verdict_on
 
 # The process that first used a driver: drivers' threads and state don't survive a fork.
 _first_user = os.getpid()
+_listing = threading.Lock()  # the environment is changed meanwhile
 
 
 class Found(NamedTuple):
@@ -33,15 +36,16 @@ def list_devices() -> list[Found]:
     """Every device, the most promising first."""
     if os.getpid() != _first_user:
         raise ClosedError('OpenCL does not survive a fork: use the "spawn" start method')
-    try:
-        platforms = cl.get_platforms()
-    except cl.Error as error:
-        raise DeviceError(f"no OpenCL driver is installed ({error})") from None
-    found = [
-        Found(device, (platform_index, device_index))
-        for platform_index, platform in enumerate(platforms)
-        for device_index, device in enumerate(_devices_of(platform))
-    ]
+    with _listing, private_pocl_cache():
+        try:
+            platforms = cl.get_platforms()
+        except cl.Error as error:
+            raise DeviceError(f"no OpenCL driver is installed ({error})") from None
+        found = [
+            Found(device, (platform_index, device_index))
+            for platform_index, platform in enumerate(platforms)
+            for device_index, device in enumerate(_devices_of(platform))
+        ]
     if not found:
         raise DeviceError("no OpenCL driver has a device")
     for each in found:

@@ -17,12 +17,14 @@ from ..device import Run, describe
 from .chain import Chain, Label, Queues
 from .generator import build_options, generate
 from .generator.recipe import ENTRY, CallScalar, Launch, Pointer, Target
-from .programs import BuiltKernel, Programs
+from .programs import Arguments, BuiltKernel, Programs
 from .signature import Signature
 from .space import BufferSpace
 
 #: Adds some commands to a chain.
 Link: TypeAlias = Callable[[Chain], object]
+#: Gives a buffer that holds a view, and the view's offset in it.
+Bind: TypeAlias = Callable[[View], tuple[Any, int]]
 
 _pack_offset = struct.Struct("q").pack
 
@@ -36,6 +38,35 @@ class Workshop(NamedTuple):
     space: BufferSpace
 
 
+class _Blanks:
+    """A launch's arguments, sorted once into those that are fixed and those that a run supplies."""
+
+    def __init__(self, launch: Launch) -> None:
+        self._fixed: list[Any] = []
+        self._pointers: list[tuple[int, int]] = []
+        self._scalars: list[tuple[int, int]] = []
+        position = 0
+        for argument in launch.arguments:
+            if type(argument) is Pointer:
+                self._pointers.append((position, argument.operand))
+                position += 1
+            elif type(argument) is CallScalar:
+                self._scalars.append((position, argument.index))
+            else:
+                self._fixed += (position, argument)
+            position += 1
+
+    def filled(self, bound: Sequence[tuple[Any, int]], scalars: Sequence[Any]) -> Arguments:
+        numbers, buffers = self._fixed.copy(), list[Any]()
+        for position, operand in self._pointers:
+            buffer, offset = bound[operand]
+            buffers += (position, buffer)
+            numbers += (position + 1, _pack_offset(offset))
+        for position, index in self._scalars:
+            numbers += (position, scalars[index].tobytes())
+        return Arguments(tuple(numbers), tuple(buffers))
+
+
 class Generated:
     def __init__(self, workload: Launchable, workshop: Workshop) -> None:
         self.workload = workload
@@ -45,38 +76,30 @@ class Generated:
         self._kernels: dict[str, BuiltKernel] = {}
         self._built: Completion[None] | None = None
         self._examples = {each.source: each for stage in self._recipe.stages for each in stage}
+        self._stages = [[(each, _Blanks(each)) for each in stage] for stage in self._recipe.stages]
 
     @property
     def is_built(self) -> bool:
         return all(self._workshop.programs.has(source, ENTRY) for source in self._examples)
 
     def build(self) -> Completion[None]:
-        if self._built is None:
+        if self._built is None or self._built.error is not None:
             self._built = spawn(self._build())
         return self._built
 
-    def links(self, run: Run) -> Iterator[Sequence[Link]]:
+    def links(self, run: Run, bind: Bind) -> Iterator[Sequence[Link]]:
         """Stages, each of links that are independent."""
         views = [*run.inputs, *run.outputs, *([run.scratch] if run.scratch else ())]
-        bind = self._workshop.space.bind
         bound = [bind(view) if view.info.size else (None, 0) for view in views]
         label = Label(self.workload.name, "compute", functools.partial(describe, run))
 
-        def enqueue(launch: Launch, chain: Chain) -> None:
-            arguments: list[Any] = []
-            for argument in launch.arguments:
-                if type(argument) is Pointer:
-                    buffer, offset = bound[argument.operand]
-                    arguments += (buffer, _pack_offset(offset))
-                elif type(argument) is CallScalar:
-                    arguments.append(run.scalars[argument.index].tobytes())
-                else:
-                    arguments.append(argument)
+        def enqueue(launch: Launch, blanks: _Blanks, chain: Chain) -> None:
+            arguments = blanks.filled(bound, run.scalars)
             sizes = (launch.global_size, launch.local_size)
             chain.launch(self._kernels[launch.source], arguments, sizes, label)
 
-        for stage in self._recipe.stages:
-            yield [functools.partial(enqueue, launch) for launch in stage]
+        for stage in self._stages:
+            yield [functools.partial(enqueue, *each) for each in stage]
 
     async def _build(self) -> None:
         target, programs = self._workshop.target, self._workshop.programs
@@ -93,7 +116,7 @@ class Generated:
             for each in Signature(kernel.kernel).parameters
         ]
         queue = self._workshop.queues.rehearsal
-        kernel.enqueue(queue, zeros, launch.local_size, launch.local_size).wait()
+        kernel.enqueue(queue, Arguments.of(zeros), launch.local_size, launch.local_size).wait()
 
 
 class UsersKernel:
@@ -111,11 +134,11 @@ class UsersKernel:
         return self._workshop.programs.has(self._definition.source, self._definition.name)
 
     def build(self) -> Completion[None]:
-        if self._built is None:
+        if self._built is None or self._built.error is not None:
             self._built = spawn(self._build())
         return self._built
 
-    def links(self, run: Run) -> Iterator[Sequence[Link]]:
+    def links(self, run: Run, bind: Bind) -> Iterator[Sequence[Link]]:
         yield [functools.partial(self._enqueue, run)]
 
     async def _build(self) -> None:
@@ -157,7 +180,7 @@ class UsersKernel:
         if all(sizes[0]):
             chain.is_open_ended = True
             label = Label(self.workload.name, "compute", functools.partial(describe, run))
-            chain.launch(self._kernel, arguments, sizes, label)
+            chain.launch(self._kernel, Arguments.of(arguments), sizes, label)
         for move_back in returns:
             move_back()
 

@@ -1,33 +1,34 @@
 """Turns what discovery found into devices."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 
 from ...errors import DeviceError
 from ...memory.system import MemorySystem
-from ..device import LeftOut
+from ..device import Device, LeftOut, next_name
 from .device import OpenCLDevice
 from .discovery import choose, context_of, list_devices, survey
 from .options import OpenCL
 
 
-def open_entry(entry: OpenCL, system: MemorySystem) -> OpenCLDevice:
+def open_entry(entry: OpenCL, system: MemorySystem, earlier: Sequence[Device]) -> OpenCLDevice:
     context, found, verdict = choose(entry.match)
-    return OpenCLDevice(_next_name(system), entry, context, found, verdict.is_coherent, system)
+    return OpenCLDevice(
+        next_name("opencl", earlier), entry, context, found, verdict.is_coherent, system
+    )
 
 
 def open_working(
-    system: MemorySystem, fresh: bool, leave_out: Callable[[LeftOut], object]
+    system: MemorySystem,
+    earlier: Sequence[Device],
+    fresh: bool,
+    leave_out: Callable[[LeftOut], object],
 ) -> Iterator[OpenCLDevice]:
     for found, verdict in survey(list_devices(), fresh):
         if verdict.fault is not None:
             leave_out(LeftOut(found.label, verdict.fault))
             continue
         try:
-            name, context = _next_name(system), context_of(found.device)
+            name, context = next_name("opencl", earlier), context_of(found.device)
             yield OpenCLDevice(name, OpenCL(), context, found, verdict.is_coherent, system)
         except DeviceError as error:
             leave_out(LeftOut(found.label, str(error)))
-
-
-def _next_name(system: MemorySystem) -> str:
-    return f"opencl:{len(system.device_spaces)}"

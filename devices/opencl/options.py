@@ -1,15 +1,18 @@
 """How users ask for an OpenCL device. Importing this loads no driver."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import attrs
 
 from ...errors import ValidationError
+from ...memory.system import MemorySystem
 from ...validation import check_count
+from ..device import Device, DeviceEntry
 
 
 @attrs.frozen
-class OpenCL:
+class OpenCL(DeviceEntry):
     """An OpenCL device, as an entry of `open_scheduler(devices=[...])`.
 
     `match` is part of a device's name, or your own `pyopencl.Context`; without it, the best device
@@ -30,3 +33,8 @@ class OpenCL:
             check_count("queues", self.queues)
         if self.unified not in (None, False, True):
             raise ValidationError(f"unified must be None, False or True, not {self.unified!r}")
+
+    def open(self, system: MemorySystem, earlier: Sequence[Device]) -> Device:
+        from .opening import open_entry  # pyopencl is slow to load, and a pool needs no driver
+
+        return open_entry(self, system, earlier)

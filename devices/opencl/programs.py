@@ -3,7 +3,7 @@
 import functools
 import threading
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -11,10 +11,29 @@ from ...completion import Completion
 from ...errors import ClosedError, DeviceError
 from ...meter import Meter, now
 from ...workers import Workers
+from .caches import create_kernel
 from .driver import build_program, cl, driver_errors
 
 _KEPT = 512
-_NUMBERS = (np.generic, bytes)
+
+
+class Arguments(NamedTuple):
+    """Positions and values in turn, as pyopencl takes them all at once.
+
+    Its `set_arg` learns that a number is no buffer from C++ exceptions, which takes 7 µs.
+    """
+
+    numbers: tuple[Any, ...]
+    buffers: tuple[Any, ...]
+
+    @classmethod
+    def of(cls, values: Sequence[Any]) -> "Arguments":
+        numbers, buffers = list[Any](), list[Any]()
+        for position, value in enumerate(values):
+            (numbers if isinstance(value, np.generic | bytes) else buffers).extend(
+                (position, value)
+            )
+        return cls(tuple(numbers), tuple(buffers))
 
 
 class BuiltKernel:
@@ -27,17 +46,15 @@ class BuiltKernel:
     def enqueue(
         self,
         queue: Any,
-        arguments: Sequence[Any],
+        arguments: Arguments,
         global_size: tuple[int, ...],
         local_size: tuple[int, ...] | None,
         wait_for: Sequence[Any] | None = None,
     ) -> Any:
         kernel = self.kernel
         with self._lock:
-            for position, argument in enumerate(arguments):
-                # `set_arg` learns that a number is no buffer from C++ exceptions, in 7 µs.
-                is_number = isinstance(argument, _NUMBERS)
-                (kernel._set_arg_buf if is_number else kernel.set_arg)(position, argument)
+            kernel._set_arg_buf_multi(arguments.numbers)
+            kernel._set_arg_multi(arguments.buffers)
             return cl.enqueue_nd_range_kernel(
                 queue, kernel, global_size, local_size, None, wait_for
             )
@@ -62,17 +79,18 @@ class Programs:
         label: str,
         finish: Callable[[BuiltKernel], object] | None = None,
     ) -> Completion[BuiltKernel]:
-        """The kernel, built at most once. `finish` is the last step of a fresh build."""
+        """The kernel, built once. `finish` is the last step of a fresh build."""
         with self._lock:
             builds = self._entries(source, entry)
-            if not builds:
+            if not builds or builds[0].error is not None:  # it may have been a passing fault
+                builds.clear()
                 builds.append(
                     self._builder.call(self._build, source, entry, options, label, finish)
                 )
             return builds[0]
 
     def has(self, source: str, entry: str) -> bool:
-        return any(build.done for build in self._entries(source, entry))
+        return any(build.done and build.error is None for build in self._entries(source, entry))
 
     def close(self) -> None:
         self._is_closed = True
@@ -97,7 +115,7 @@ class Programs:
             if entry not in names:
                 found = ", ".join(filter(None, names)) or "none"
                 raise DeviceError(f"the source has no kernel named {entry!r}; it has: {found}")
-            built = BuiltKernel(cl.Kernel(program, entry))
+            built = BuiltKernel(create_kernel(program, entry))
             if finish is not None:
                 finish(built)
         self._meter.count_build()

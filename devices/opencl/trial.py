@@ -9,18 +9,18 @@ from typing import Any
 
 import numpy as np
 
+from .caches import create_kernel
+from .discovery import list_devices
 from .driver import build_program, cl
-from .unknown_cpu import name_the_processor
 
 _SOURCE = "kernel void advance(global int *x) { x[get_global_id(0)] += 1; }"
 
 
-def main(platform_index: int, device_index: int) -> None:
-    device = cl.get_platforms()[platform_index].get_devices()[device_index]
-    name_the_processor(device)
+def main(*position: int) -> None:
+    device = next(each.device for each in list_devices() if each.position == position)
     context = cl.Context([device])
     queue = cl.CommandQueue(context)
-    kernel = cl.Kernel(build_program(context, device, _SOURCE, []), "advance")
+    kernel = create_kernel(build_program(context, device, _SOURCE, []), "advance")
 
     def step(buffer: Any) -> None:
         kernel.set_arg(0, buffer)

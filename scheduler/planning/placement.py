@@ -94,7 +94,7 @@ class Placement:
         for plan in ranked:
             if not is_built[plan]:
                 self._build_meanwhile(plan)
-            elif plan.build().error is None:
+            elif plan.build_error is None:
                 return plan
         return next((plan for plan in ranked if not is_built[plan]), ranked[0])
 
@@ -107,7 +107,7 @@ class Placement:
             text += f", after a backlog of {backlog * 1e3:.3g} ms"
         if not plan.is_built:
             return f"{text}, once it is built"
-        return text if plan.build().error is None else "it doesn't build"
+        return text if plan.build_error is None else "it doesn't build"
 
     def book(self, plan: Plan, rivals: Sequence[Plan], may_be_inline: bool) -> Booking:
         with self._lock:
@@ -159,7 +159,7 @@ class Placement:
 
     def _built(self, plan: Plan) -> None:
         self._building.discard(plan)
-        if (error := plan.build().error) is not None and not isinstance(error, ClosedError):
+        if (error := plan.build_error) is not None and not isinstance(error, ClosedError):
             logger.warning("running elsewhere, as %s", error)
 
     def _timing(self, plan: Plan) -> _Timing:

@@ -1,0 +1,142 @@
+"""A scheduler with no threads at work: a device and a front end that a test steps by hand."""
+
+import attrs
+import numpy as np
+
+import treadle as td
+from treadle.completion import Completion, finished
+from treadle.devices.cpu.windows import prepare
+from treadle.devices.device import Copy, Device, DeviceEntry, Speed, next_name
+from treadle.memory.space import Block, DeviceSpace
+from treadle.scheduler.core import Core
+from treadle.scheduler.frontends.on_threads import ThreadFrontend, complete
+
+
+class SteppedFrontend(ThreadFrontend):
+    """Its tasks are coroutines given to `spawn`."""
+
+    async def wait(self, completion, cancel=None):
+        arrived = Completion()
+        completion.on_done(arrived.finish)
+        await arrived
+
+    def current_task(self):
+        return object()
+
+
+class _Space(DeviceSpace):
+    shares_host = False
+    capacity = largest_block = 1 << 30
+
+    def __init__(self, device):
+        self.name, self._device = device.name, device
+
+    def allocate(self, nbytes):
+        return Block(self, np.full(nbytes, 0x5A, np.uint8))
+
+    def copy(self, source, target, errand):
+        return self._device.launch(lambda: [Copy(source, target, "asked for")], errand)
+
+    def allocate_pinned(self, nbytes):
+        return None
+
+    allocate_to_give = adopt = expose = None
+
+
+@attrs.frozen(eq=False)
+class _Executable:
+    workload: object
+    routine: object
+    is_built = True
+
+    @property
+    def scratch_bytes(self):
+        return self.routine.scratch_bytes
+
+    def build(self):
+        return finished(None)
+
+
+class Task:
+    """Commands that run one at a time, when the test says so."""
+
+    def __init__(self, queue, commands, errand):
+        self.completion, self.errand = Completion(), errand
+        self._queue, self._commands, self._rest = queue, commands, None
+        queue.append(self)
+        errand.watch(self)
+
+    def step(self):
+        self._rest = self._rest or iter(self._commands())
+        command = next(self._rest, None)
+        if command is None:
+            self.end(None)
+        elif isinstance(command, Copy):
+            np.copyto(command.target.array(), command.source.array())
+        else:
+            arrays = [[view.array() for view in group] for group in command[1:3]]
+            scratch = command.scratch and command.scratch.array()
+            for stage in command.executable.routine.stages(*arrays, command.scalars, scratch):
+                for window in range(stage.windows):
+                    stage.run(window)
+
+    def end(self, error):
+        if self in self._queue:
+            self._queue.remove(self)
+            self._commands = self._rest = None
+            self.completion.finish(error=error)
+
+    def stop(self):
+        self.end(td.JobCancelled("stopped"))
+
+    def promote(self):
+        pass
+
+
+class SteppedDevice(Device):
+    description = "stepped by hand"
+    speed = Speed(1e-4, 1e-5, 1e9, 1e9, 1e9)
+    pieces_in_flight = 2
+
+    def __init__(self, name, system, queue, separate):
+        self.name = self.hardware = name
+        self.space = _Space(self) if separate else system.host
+        self._queue, self._separate = queue, separate
+        system.device_spaces += [self.space] * separate
+
+    def owns(self, space):
+        return self._separate and space is self.space
+
+    def refusal(self, workload):
+        return None
+
+    def compile(self, workload):
+        return _Executable(workload, prepare(workload, 1))
+
+    def launch(self, commands, errand, inline=False):
+        return Task(self._queue, commands, errand).completion
+
+    def close(self):
+        pass
+
+
+@attrs.frozen
+class Stepped(DeviceEntry):
+    queue: list
+    separate: bool
+
+    def open(self, system, earlier):
+        return SteppedDevice(next_name("stepped", earlier), system, self.queue, self.separate)
+
+
+def open_stepped(queue, memory_limit, max_jobs):
+    """One device on the host's memory and two on their own. Their tasks gather in `queue`."""
+    entries = [Stepped(queue, separate) for separate in (False, True, True)]
+    core = Core(SteppedFrontend(), entries, memory_limit, max_jobs)
+    core.system.chores.close()  # so that chores are done on the spot
+    return core, td.Scheduler(core)
+
+
+def close_stepped(core):
+    core.frontend = ThreadFrontend()
+    complete(core.close(after_error=True))
