@@ -7,7 +7,7 @@ from typing import NamedTuple
 import attrs
 
 from ..memory.info import DType, Shape, Strides, dense_strides, reach
-from .fused import Access, Fused, touched
+from .fused import TINY, Access, Fused, touched
 from .grid import Grid
 from .product import Product
 from .rewriting import NOWHERE, accesses_of, by_stride, coalesce, counting, pick, rewrite
@@ -100,7 +100,13 @@ class Cutter:
             )
             for dimension in dimensions
         }
-        return sorted(filter(jumps.__getitem__, jumps), key=jumps.__getitem__, reverse=True)
+        order = sorted(filter(jumps.__getitem__, jumps), key=jumps.__getitem__, reverse=True)
+        # Channels stay together: apart, they would be gathered, and each count needs its own build.
+        return sorted(order, key=self._is_interleaved)
+
+    def _is_interleaved(self, dimension: int) -> bool:
+        steps = [abs(group.strides[dimension]) for group in self._staged_groups]
+        return self._kernel.shape[dimension] <= TINY and 1 in steps
 
     def grid(self, order: Sequence[int], max_bytes: int) -> Grid | None:
         """The largest blocks that fit, cutting a dimension only if one slice before it doesn't."""
@@ -173,7 +179,7 @@ class Cutter:
         kernel, product, (inputs, outputs) = self._kernel, self._workload, dtypes
         if isinstance(product, Fused):
             body = rewrite(kernel.values, kernel.stores, moves[0].__getitem__, moves[1].__getitem__)
-            return Fused(block, kernel.reduced, *body, inputs, outputs)
+            return Fused(block, kernel.reduced, *body, inputs, outputs, kernel.joins_parts)
 
         shape = block[:-1]
         provided = Access(len(inputs), 0, (*dense_strides(shape), 0))

@@ -13,6 +13,9 @@ from ..memory.info import DType, Shape, Strides
 from .elementwise import Operation
 from .program import cached
 
+#: Lengths and strides up to this, such as those of colour channels, may be written into a source.
+TINY = 4
+
 
 @attrs.frozen
 class Access:
@@ -113,6 +116,8 @@ class Fused:
     stores: tuple[Store, ...]
     inputs: tuple[DType, ...]
     outputs: tuple[DType, ...]
+    #: Whether the last dimension counts the parts of a split fold, whose number no source may hold.
+    joins_parts: bool = False
 
     built_in = True
 

@@ -50,7 +50,7 @@ def split_folds(fused: Fused, parts: int) -> tuple[Fused, Fused]:
     second = rewrite(values, filter(fused.is_row_store, fused.stores), over_parts, over_rows)
     return (
         Fused(fused.shape, fused.reduced, *first, fused.inputs, fused.outputs + dtypes),
-        Fused((*rows, parts), 1, *second, fused.inputs + dtypes, fused.outputs),
+        Fused((*rows, parts), 1, *second, fused.inputs + dtypes, fused.outputs, joins_parts=True),
     )
 
 

@@ -64,7 +64,7 @@ class Runner:
             else:
                 scalar = scalars[argument.index] if isinstance(argument, CallScalar) else argument
                 values.append(scalar.view(f"u{scalar.itemsize}"))
-        if kernel not in self._warm:  # As a device finishes a build.
+        if self.target.is_cpu and kernel not in self._warm:  # As a device finishes a build.
             self._warm.add(kernel)
             kernel.set_args(*[None if isinstance(v, cl.Buffer) else type(v)(0) for v in values])
             cl.enqueue_nd_range_kernel(self.queue, kernel, launch.local_size, launch.local_size)

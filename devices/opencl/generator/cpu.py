@@ -16,7 +16,7 @@ from .points import Layouts, Point
 from .recipe import Launch, Recipe, Target
 from .space import Operands, Space
 from .splitting import in_two_stages
-from .vectors import SHORT, Vectors
+from .vectors import Vectors
 
 # What one core does in a microsecond, roughly.
 _BYTES_PER_MICROSECOND = 16_000
@@ -63,8 +63,6 @@ def generate(fused: Fused, operands: Operands, target: Target) -> Recipe:
         tile = microseconds(fused.traffic, fused.arithmetic) / tiles
         if tile > (2 * _ITEM_MICROSECONDS if tiles < wanted else _LONGEST_TILE_MICROSECONDS):
             parts = max(wanted, int(2 * tile / _LONGEST_TILE_MICROSECONDS))
-            if space.along_row:  # So that the second stage has one source, whatever the size.
-                parts = max(parts, 2 * SHORT)
             return in_two_stages(space, parts, lambda stage: schedule(stage, target))
     return Recipe((schedule(space, target),))
 

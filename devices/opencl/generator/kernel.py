@@ -39,7 +39,6 @@ class Kernel:
         self.library = library(target.is_cpu and target.has_float64)
         #: Declarations, which touch no memory.
         self.head = Scope()
-        #: What runs unless the launch is only there to finish a build.
         self.body = Scope(self.head)
         self._index = np.int64 if target.is_cpu or reach >= 2**31 - 2**20 else np.int32
         self._parameters: dict[str, str] = {}
@@ -77,12 +76,15 @@ class Kernel:
         self._definitions.setdefault(name, definitions)
 
     def launch(self, groups: int, group_size: int) -> Launch:
-        """The launch of a GPU kernel."""
-        live = self.size(1)
+        """The launch of a GPU kernel. Its body must not return early.
+
+        Where an early return skips a barrier, PoCL 7 sends a whole group down the branch that its
+        first work-item takes after that barrier.
+        """
         source = self._source(
             f"kernel __attribute__((reqd_work_group_size({group_size}, 1, 1)))",
             f"void {ENTRY}({self._signature()}) {{",
-            *indented([*self.head.lines, f"if (!{live}) return;", *self.body.lines]),
+            *indented([*self.head.lines, *self.body.lines]),
             "}",
         )
         return Launch(source, (groups * group_size,), (group_size,), tuple(self._arguments))

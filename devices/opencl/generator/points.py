@@ -5,11 +5,11 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from ....memory.info import Strides
-from ....workloads.fused import Access, Compute, Fold, Load, Parameter, Position, Store
+from ....workloads.fused import TINY, Access, Compute, Fold, Load, Parameter, Position, Store
 from . import operations
 from .code import Scope, Term, innermost
 from .kernel import Kernel, ctype
-from .space import TINY, Space, needed
+from .space import Space, needed
 
 
 class Coordinate(NamedTuple):
@@ -35,6 +35,7 @@ class Layouts:
     def __init__(self, kernel: Kernel, space: Space) -> None:
         self.kernel, self.space = kernel, space
         self._sizes: dict[object, str] = {}
+        self._pointers: dict[object, str] = {}
         self._anchors: dict[object, list[int]] = {}
 
     def length(self, axis: int, point: "Point | None" = None) -> str:
@@ -78,9 +79,11 @@ class Layouts:
 
     def pointer(self, target: Load | Store) -> str:
         fused, operands, buffer = self.space.fused, self.space.operands, target.access.buffer
+        # Named in order of use, so that a source doesn't depend on how buffers are numbered.
+        name = self._pointers.setdefault((type(target), buffer), f"array{len(self._pointers)}")
         if isinstance(target, Load):
-            return self.kernel.pointer(operands.inputs[buffer], target.dtype)
-        return self.kernel.pointer(operands.outputs[buffer], fused.outputs[buffer])
+            return self.kernel.pointer(operands.inputs[buffer], target.dtype, name)
+        return self.kernel.pointer(operands.outputs[buffer], fused.outputs[buffer], name)
 
     def _size(self, key: object, value: int) -> str:
         if key not in self._sizes:

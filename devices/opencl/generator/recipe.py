@@ -51,7 +51,7 @@ Argument: TypeAlias = Pointer | CallScalar | np.generic
 class Launch:
     """One run of a kernel.
 
-    To finish a build, the device launches one group with null buffers and all other arguments
+    To finish a build, a CPU device launches one group with null buffers and all other arguments
     zero, which must touch no memory.
     """
 

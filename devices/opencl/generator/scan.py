@@ -6,13 +6,13 @@ import numpy as np
 
 from ....memory.info import DType, Shape
 from ....workloads.elementwise import UFUNCS
-from ....workloads.fused import Access, Fold, Fused, Load, Store
+from ....workloads.fused import TINY, Access, Fold, Fused, Load, Store
 from ....workloads.scan import Scan
 from . import cpu, gpu, host, operations
 from .code import Scope, Term, ceil_divide, power_of_two, unravel
 from .kernel import Kernel, ctype
 from .recipe import Launch, Recipe, Target
-from .space import TINY, Operands
+from .space import Operands
 from .splitting import PART_STEP, with_parts
 from .teams import RESIDENT, group_size
 

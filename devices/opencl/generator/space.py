@@ -8,10 +8,10 @@ from typing import NamedTuple
 import attrs
 
 from ....memory.info import DType, reach
-from ....workloads.fused import Access, Fold, Fused, Load, Position, Store, Value, operands_of
+from ....workloads.fused import TINY, Access, Fold, Fused, Load, Position, Store, Value, operands_of
 
-#: Lengths and strides up to this, such as those of colour channels, may be written into a source.
-TINY = 4
+#: The number of parts that a join is laid out for, whatever it really has.
+_USUAL_PARTS = 64
 _MAX_UNROLLED = 16
 
 
@@ -66,6 +66,8 @@ class Space:
     def __init__(self, fused: Fused, operands: Operands, cut: Cut | None = None) -> None:
         self.fused, self.operands, self.cut = fused, operands, cut
         self.shape, self.values = fused.shape, fused.values
+        #: The lengths that decide a source's form.
+        self.nominal = (*self.shape[:-1], _USUAL_PARTS) if fused.joins_parts else self.shape
         self.first_reduced = len(self.shape) - fused.reduced
         self.live = needed(self.values, [store.value for store in fused.stores])
         self.loads = {i: load for i in self.live if isinstance(load := self.values[i], Load)}
@@ -144,21 +146,22 @@ class Space:
 
     def _cost_along(self, axis: int) -> float:
         """Roughly the time that a point takes if vectors run along this axis."""
-        cost = 1.0
+        cost, row_length = 1.0, math.prod(self.nominal[self.first_reduced :])
         for access, _, is_store in self.streams:
             stride = abs(access.strides[axis])
             price = 1 if stride <= 1 else 1.5 if stride <= TINY else 12 if is_store else 8
-            repeats = 1 if any(access.strides[self.first_reduced :]) else self.fused.row_length
+            repeats = 1 if any(access.strides[self.first_reduced :]) else row_length
             cost += price / repeats
-        length = self.shape[axis]
+        length = self.nominal[axis]
         if length <= TINY:
             return cost * 100 / length
         # Lanes go to waste on a short axis, and each row's lanes must be combined.
         waste = max(1, 8 / length)
-        return cost * waste * (1 + 16 / self.fused.row_length if axis >= self.first_reduced else 1)
+        return cost * waste * (1 + 16 / row_length if axis >= self.first_reduced else 1)
 
     def _choose_unrolled(self, axes: list[int]) -> list[int]:
-        tiny = [a for a in axes if self.shape[a] <= TINY and not (self.cut and a == self.cut.axis)]
+        cut_axis = self.cut.axis if self.cut else None
+        tiny = [axis for axis in axes if self.nominal[axis] <= TINY and axis != cut_axis]
         window = list(range(self.first_reduced, len(self.shape)))
         fits = set(window) <= set(tiny) and self.fused.row_length <= _MAX_UNROLLED
         chosen = window if fits else []

@@ -7,13 +7,12 @@ import contextlib
 from collections.abc import Generator, Sequence
 from typing import NamedTuple
 
-from ....workloads.fused import Compute, Store, Value
+from ....workloads.fused import TINY, Compute, Store, Value
 from . import host, operations
 from .code import Scope, Term, ceil_divide
 from .kernel import ctype
 from .library import read
 from .points import Layouts, Point, write, writes_of
-from .space import TINY
 
 #: Work that moves more than this would only flush the caches, so its outputs bypass them.
 _BYPASS_BYTES = 24 << 20
@@ -22,7 +21,7 @@ _BLOCK_BYTES = 1024
 _PREFETCH_BYTES = 4096
 _MOST_STREAMS = 6
 #: An axis shorter than this gets narrow vectors, which leave less of a tail.
-SHORT = 32
+_SHORT = 32
 
 
 class Lanes(NamedTuple):
@@ -50,7 +49,7 @@ class Vectors:
         values = [space.values[index] for index in space.live]
         self._possible = all(map(self._vectorises, values))
         widest = max(operations.working(value.dtype).itemsize for value in values)
-        self._short = space.shape[space.along] < SHORT and bool(space.leading or space.reduced)
+        self._short = space.nominal[space.along] < _SHORT and bool(space.leading or space.reduced)
         self._lanes = 8 if self._short else host.VECTOR_BYTES // min(widest, 4)
         # Two vectors a turn hide the latency of adding to a sum.
         self._copies = 2 if space.along_row and not self._short else 1
