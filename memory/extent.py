@@ -54,7 +54,7 @@ class Extent(NamedTuple):
         return [Region(name, start, start + nbytes) for name, start in self.storage.names if nbytes]
 
     def part(self, index: Any) -> "Extent":
-        indices: tuple[Any, ...] = index if isinstance(index, tuple) else (index,)  # pyright: ignore[reportUnknownVariableType]
+        indices: tuple[Any, ...] = np.index_exp[index]
         for each in indices:
             if isinstance(each, bool) or not isinstance(each, _BASIC_INDICES):
                 raise ValidationError(

@@ -2,7 +2,7 @@
 
 import contextlib
 import mmap
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -49,7 +49,7 @@ def lease_behind(array: Array) -> Lease[Array] | None:
     owner: Any = array
     while isinstance(owner, np.ndarray | Span):
         owner = owner.owner if isinstance(owner, Span) else owner.base
-    return owner if isinstance(owner, Lease) else None  # pyright: ignore[reportUnknownVariableType]
+    return cast("Lease[Array]", owner) if isinstance(owner, Lease) else None
 
 
 def _aligned(memory: Array, nbytes: int, alignment: int) -> Array:

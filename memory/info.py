@@ -3,7 +3,7 @@
 import math
 import operator
 from collections.abc import Iterable
-from typing import Any, SupportsIndex, TypeAlias
+from typing import Any, SupportsIndex, TypeAlias, TypeGuard
 
 import attrs
 import ml_dtypes
@@ -24,6 +24,10 @@ FLOAT_DTYPES: frozenset[DType] = frozenset([BFLOAT16, *map(np.dtype, ["f2", "f4"
 COMPUTE_DTYPES: frozenset[DType] = FLOAT_DTYPES | {
     np.dtype(code) for code in ["?", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8"]
 }
+
+
+def is_array(value: object) -> TypeGuard[Array]:
+    return isinstance(value, np.ndarray)
 
 
 def as_shape(shape: ShapeLike) -> Shape:

@@ -90,7 +90,7 @@ class WorkingMemoryManager(Generic[Handle]):
         in place. `copy=True` takes a snapshot, which is then like an allocated handle.
         """
         self._system.check_open()
-        if not (copy is None or isinstance(copy, bool)):  # pyright: ignore[reportUnnecessaryIsInstance]
+        if copy is not None and type(copy) is not bool:
             raise ValidationError(f"copy must be None, False or True, not {copy!r}")
         devices = self._select(device)
         borrowed = sources.borrow(self._system, obj, None if source is None else as_source(source))

@@ -6,7 +6,7 @@ import mmap
 import os
 import weakref
 from collections.abc import Hashable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -18,7 +18,7 @@ from .info import Array, Shape, Strides, reach
 ADDRESSES = "addresses"
 
 # Enough for any slices that people write; beyond it, doubt means overlap.
-_OVERLAP_EFFORT = 2000
+_OVERLAP_EFFORT: Any = 2000  # NumPy's stubs allow only its two presets
 
 
 class Region(NamedTuple):
@@ -41,7 +41,7 @@ class Region(NamedTuple):
         if self.layout == other.layout or self.covers(other) or other.covers(self):
             return True
         try:
-            return np.shares_memory(self._phantom(), other._phantom(), _OVERLAP_EFFORT)  # pyright: ignore
+            return np.shares_memory(self._phantom(), other._phantom(), _OVERLAP_EFFORT)
         except np.exceptions.TooHardError:
             return True
 

@@ -10,10 +10,10 @@ import attrs
 import numpy as np
 
 from ..devices.cpu.device import CpuPool
-from ..memory.info import Array
+from ..memory.info import Array, is_array
 from ..meter import now
 from .intake import match_outs, resolve
-from .leaves import ATOMS, is_array, leaves_of, map_leaves
+from .leaves import ATOMS, leaves_of, map_leaves
 from .tensors import Held
 from .ticket import Ticket
 

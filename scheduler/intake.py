@@ -1,7 +1,7 @@
 """Takes in a job's arguments: what it reads and writes, and which jobs it depends on."""
 
 import contextlib
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from typing import Any, cast
 
 import numpy as np
@@ -9,7 +9,7 @@ import numpy as np
 from ..errors import ValidationError
 from ..memory.foreign import address_of
 from ..memory.handle import BaseHandle, extent_of
-from ..memory.info import Tensor, TensorInfo
+from ..memory.info import Tensor, TensorInfo, is_array
 from ..memory.layout import overlaps_itself
 from ..memory.region import Region, any_overlap, regions_of
 from ..memory.system import MemorySystem
@@ -113,18 +113,16 @@ class Intake:
         if isinstance(target, BaseHandle):
             extent = extent_of(target, self._system)
             tensor, writable = Held(extent, is_written=True), extent.storage.writable
-        elif isinstance(target, np.ndarray):
-            tensor, writable = target, target.flags.writeable  # pyright: ignore
+        elif is_array(target):
+            tensor, writable = target, target.flags.writeable
         else:
             raise ValidationError(f"{option} takes arrays and handles, not {type(target).__name__}")
         if not writable:
             raise ValidationError(f"{option} names memory that is read-only")
-        return tensor  # pyright: ignore[reportUnknownVariableType]
+        return tensor
 
     def _check_outs(self, out: Any) -> list[Any]:
-        given: Any = out.values() if isinstance(out, dict) else out  # pyright: ignore
-        several = isinstance(out, tuple | list | dict)
-        outs = [self._target("out", each) for each in (given if several else [out])]
+        outs = [self._target("out", each) for each in _members(out)]
         taken: list[Region] = []
         for each in outs:
             if hasattr(each, "mask"):
@@ -171,6 +169,12 @@ def match_outs(out: Any, outs: Sequence[Any], results: Any) -> list[Any]:
         if target.shape != result.shape or not np.can_cast(result.dtype, target.dtype, "equiv"):
             raise ValidationError(f"out is {target}, but the result's shape and dtype are {result}")
     return list(outs)
+
+
+def _members(out: Any) -> Iterable[Any]:
+    if isinstance(out, dict):
+        return cast("dict[Any, Any]", out).values()
+    return cast("Sequence[Any]", out) if isinstance(out, tuple | list) else [out]
 
 
 def _keys_of(value: Any) -> list[Any]:

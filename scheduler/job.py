@@ -3,8 +3,9 @@
 from typing import Any, Generic, NoReturn, TypeVar
 
 from ..completion import spawn
+from ..memory.info import is_array
 from ..memory.region import regions_of
-from .leaves import Promised, is_array, leaves_of, map_leaves
+from .leaves import Promised, leaves_of, map_leaves
 from .tensors import Held
 from .ticket import Ticket
 

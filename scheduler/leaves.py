@@ -2,11 +2,11 @@
 
 import copy
 from collections.abc import Callable
-from typing import Any, TypeGuard, cast
+from typing import Any, cast
 
 import numpy as np
 
-from ..memory.info import Array, Tensor
+from ..memory.info import Tensor
 
 
 class Promised:
@@ -21,10 +21,6 @@ _LEAVES: Any = (np.ndarray, Tensor, Promised)
 _CONTAINERS: Any = (list, tuple, dict)
 # Far beyond real arguments, and well within the interpreter's stack.
 _MAX_DEPTH = 100
-
-
-def is_array(leaf: object) -> TypeGuard[Array]:
-    return isinstance(leaf, np.ndarray)
 
 
 def map_leaves(value: Any, convert: Callable[[Any], Any]) -> Any:

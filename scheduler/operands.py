@@ -9,7 +9,7 @@ import numpy as np
 
 from ..memory.extent import Extent
 from ..memory.foreign import address_of
-from ..memory.info import Array, TensorInfo
+from ..memory.info import Array, TensorInfo, is_array
 from ..memory.layout import misfit
 from ..memory.region import Region, any_overlap, owner_of, regions_of
 from ..memory.space import Block, View, is_dense
@@ -87,10 +87,8 @@ def as_array_at_hand(tensor: Any) -> Array | None:
     """The tensor, if it is an array that can be touched without waiting for a disk."""
     if isinstance(tensor, Constant):
         return tensor.array
-    if isinstance(tensor, np.ndarray):
-        array: Array = tensor  # pyright: ignore[reportUnknownVariableType]
-        if array.base is None or not isinstance(owner_of(array), mmap.mmap):
-            return array
+    if is_array(tensor) and (tensor.base is None or not isinstance(owner_of(tensor), mmap.mmap)):
+        return tensor
     return None
 
 

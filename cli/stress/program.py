@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
+import trio
 
 from ...devices.device import Device
 from ...errors import ClosedError, JobCancelled
@@ -32,6 +33,8 @@ _SIZES = [(5, 56)] * 4 + [(24, 328)] * 3 + [(72, 1000)]
 _MODES: list[Literal["r", "w", "rw"]] = ["r", "w", "rw"]
 _MOST_OPERANDS = 24
 _MOST_JOBS = 96
+# Far beyond what one operation takes, even if it waits for builds on a slow board.
+_HANG_SECONDS = 120
 
 
 class _Submitted(NamedTuple):
@@ -56,7 +59,13 @@ class Program:
         self._submitted = deque[_Submitted]()
 
     async def run(self, operations: int) -> None:
-        """Raises `Mismatch` at the first difference from the oracle."""
+        """Raises `Mismatch` at the first difference from the oracle, or `TimeoutError`."""
+        with trio.move_on_after(_HANG_SECONDS) as watchdog:
+            await self._run(operations, watchdog)
+        if watchdog.cancelled_caught:
+            raise TimeoutError(f"an operation hung for {_HANG_SECONDS} seconds")
+
+    async def _run(self, operations: int, watchdog: trio.CancelScope) -> None:
         rng, stock, report = self._rng, self._stock, self._report
         # Programs that seldom wait have many jobs in flight.
         waits = rng.choice([0.1, 1, 1])
@@ -75,7 +84,8 @@ class Program:
         async with contextlib.AsyncExitStack() as owners:
             await stock.open(owners)
             for chosen in rng.choices(list(weights), list(weights.values()), k=operations):
-                device = rng.choice(self._names)
+                watchdog.deadline = trio.current_time() + _HANG_SECONDS
+                device = self._device()
                 is_adding = chosen in (self._import, self._allocate)
                 if len(stock.operands) < 4:
                     chosen = self._import

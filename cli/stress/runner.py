@@ -8,8 +8,6 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-import trio
-
 from ...devices.cpu.options import Cpu
 from ...devices.opencl.options import OpenCL
 from ...errors import ValidationError
@@ -21,8 +19,6 @@ from .program import TIGHT_LIMIT, Program
 from .report import Fault, Report
 
 PROGRAM_LENGTH = 500
-# Far beyond what a program takes, even if it builds every kernel on a slow board.
-_HANG_SECONDS = 600
 
 
 class Request(NamedTuple):
@@ -73,8 +69,7 @@ async def _run_program(
     scheduler: Scheduler, tested: slice, seed: int, length: int, report: Report
 ) -> None:
     before = leaks.held(scheduler)
-    with trio.fail_after(_HANG_SECONDS):
-        await Program(scheduler, scheduler.devices[tested], seed, report).run(length)
+    await Program(scheduler, scheduler.devices[tested], seed, report).run(length)
     if excess := await leaks.leaked(scheduler, before):
         raise _Leak(excess)
 

@@ -85,7 +85,8 @@ class Transfers:
         (step,) = fuse(identity, layouts).steps
         executable = self._compile(step.workload)
         executable.build().block()
-        for stage in executable.links(Run(executable, [source], [target], None, ())):
+        run = Run(executable, [source], [target], None, ())
+        for stage in executable.links(run, self._space.bind):
             for link in stage:
                 link(chain)
 

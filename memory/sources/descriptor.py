@@ -65,7 +65,7 @@ def allocate(system: MemorySystem, nbytes: int) -> Borrowed:
 
 
 def _open(obj: Any) -> int | None:
-    if not isinstance(obj, bool) and isinstance(obj, numbers.Integral):
+    if _is_integer(obj):
         return os.dup(int(obj))
     if isinstance(obj, str) or hasattr(obj, "__fspath__"):
         mode = os.O_RDWR if os.access(obj, os.W_OK) else os.O_RDONLY
@@ -76,6 +76,10 @@ def _open(obj: Any) -> int | None:
     if hasattr(obj, "fileno") and not hasattr(obj, "getbuffer"):
         return os.dup(obj.fileno())
     return None
+
+
+def _is_integer(obj: object) -> bool:
+    return not isinstance(obj, bool) and isinstance(obj, numbers.Integral)
 
 
 def _is_shared_memory(obj: object) -> bool:

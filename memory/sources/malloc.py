@@ -8,7 +8,7 @@ import numpy as np
 
 from ...errors import MemoryExportError, MemoryImportError
 from ..foreign import address_of
-from ..info import Array
+from ..info import Array, is_array
 from ..region import identity_of_file, origin_of
 from ..source import MemorySource
 from ..space import Borrowed, View
@@ -16,18 +16,17 @@ from ..system import MemorySystem
 from . import dlpack
 
 
-def borrow_array(system: MemorySystem, obj: Any, source: MemorySource | None) -> Borrowed | None:
-    if not isinstance(obj, np.ndarray):
+def borrow_array(system: MemorySystem, array: Any, source: MemorySource | None) -> Borrowed | None:
+    if not is_array(array):
         return None
-    array: Any = obj  # pyright: ignore[reportUnknownVariableType]
     if hasattr(array, "mask"):
         raise MemoryImportError("a masked array would lose its mask: import its .data or .filled()")
     view = View.of(array, system.host)
     memory = view.block.memory
     borrowed = Borrowed(view.block, memory.size, MemorySource.MALLOC, array.flags.writeable, view)
-    shows_file = getattr(array, "filename", None) and array.mode != "c"
-    if shows_file and source is not MemorySource.MALLOC:
-        reopen = functools.partial(_reopen, array.filename, memory)
+    filename, mode = getattr(array, "filename", None), getattr(array, "mode", None)
+    if filename and mode != "c" and source is not MemorySource.MALLOC:  # a memmap shows its file
+        reopen = functools.partial(_reopen, filename, memory)
         return borrowed._replace(source=MemorySource.SHARED, reopen=reopen)
     return borrowed
 
