@@ -1,0 +1,140 @@
+"""Pipelines on Dask arrays, with one scheduler in each worker (the `dask` extra)."""
+
+import asyncio
+import atexit
+import functools
+import io
+import pickle
+import threading
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, cast
+
+from ..devices.cpu.options import Cpu
+from ..devices.opencl.options import OpenCL
+from ..errors import ValidationError
+from ..scheduler.blocking import BlockingScheduler
+from ..workloads.pipeline import Pipeline
+from .extras import require
+
+if TYPE_CHECKING:
+    from dask.array.core import Array as DaskArray
+
+__all__ = ["SchedulerPlugin", "current_scheduler", "map_blocks"]
+
+_dask, _dask_array = require("dask", "dask"), require("dask.array", "dask")
+_distributed, _cloudpickle = require("distributed", "dask"), require("cloudpickle", "dask")
+
+#: Work that pickles to more than this, as a model does, goes to each worker once, not in each task.
+_LARGEST_IN_A_TASK = 1 << 16
+
+
+class SchedulerPlugin(_distributed.WorkerPlugin):
+    """Keeps one scheduler in each worker: `client.register_plugin(SchedulerPlugin())`.
+
+    Workers that join later get one too. The arguments are `BlockingScheduler`'s, for each worker.
+    """
+
+    name = "treadle"
+
+    def __init__(
+        self, devices: Sequence[Cpu | OpenCL] | None = None, memory_limit: int | None = None
+    ) -> None:
+        self._devices = devices
+        self._memory_limit = memory_limit
+        self.scheduler: BlockingScheduler | None = None
+
+    # Both run on the worker's event loop, which must go on sending heartbeats.
+    async def setup(self, worker: object) -> None:
+        self.scheduler = await asyncio.to_thread(
+            BlockingScheduler, self._devices, self._memory_limit
+        )
+
+    async def teardown(self, worker: object) -> None:
+        scheduler, self.scheduler = self.scheduler, None
+        if scheduler is not None:
+            await asyncio.to_thread(scheduler.close)
+
+
+def current_scheduler() -> BlockingScheduler:
+    """For use in a task: its worker's scheduler or, without the plugin, one for the process."""
+    try:
+        plugin = _distributed.get_worker().plugins.get(SchedulerPlugin.name)
+    except ValueError:  # one of Dask's local schedulers is running the task
+        plugin = None
+    if plugin is None:
+        with _opening:
+            return _process_scheduler()
+    if plugin.scheduler is None:
+        raise ValidationError("this worker's SchedulerPlugin isn't open: see the worker's log")
+    return plugin.scheduler
+
+
+_opening = threading.Lock()
+
+
+@functools.cache
+def _process_scheduler() -> BlockingScheduler:
+    scheduler = BlockingScheduler()
+    atexit.register(scheduler.close)
+    return scheduler
+
+
+def map_blocks(
+    work: Callable[..., Any], *args: Any, device: str | Sequence[str] | None = None, **options: Any
+) -> "DaskArray":
+    """`dask.array.map_blocks`, with each block run by `current_scheduler()`.
+
+    `work` is a pipeline, graph, workload or model with one output. `device` is as in `run`. Other
+    keywords are Dask's (`dtype`, `chunks`, `drop_axis`, ...), which hands `work` any others.
+    """
+    if not callable(work):
+        raise ValidationError(f"work must be a pipeline or a function, not {work!r}")
+
+    def plainly(*blocks: Any, **keywords: Any) -> Any:
+        return _only_output(work(*blocks, **keywords))
+
+    # Dask learns the result's type by calling the work on tiny arrays, which needs no scheduler.
+    like = _dask_array.map_blocks(plainly, *args, **(options | {"name": False}))
+    pickled = _pickled(work)
+    shipped = _dask.delayed(pickled, pure=True) if len(pickled) > _LARGEST_IN_A_TASK else pickled
+    if "name" not in options:
+        options.setdefault("token", getattr(work, "__name__", "treadle"))
+    options |= {"dtype": like.dtype, "meta": _dask_array.utils.meta_from_array(like)}
+    return _dask_array.map_blocks(_run_block, *args, _work=shipped, _device=device, **options)
+
+
+def _run_block(*blocks: Any, _work: bytes, _device: Any, **keywords: Any) -> Any:
+    work = functools.partial(_unpickled(_work), **keywords)
+    return _only_output(current_scheduler().run(work, *blocks, device=_device))
+
+
+def _only_output(result: Any) -> Any:
+    if not isinstance(result, tuple | list | dict):
+        return result
+    several = cast(Any, result)
+    if len(several) != 1:
+        raise ValidationError(
+            f"map_blocks makes one array, but the work has {len(several)} outputs:"
+            " wrap it in a pipeline that returns one"
+        )
+    return next(iter(several.values() if hasattr(several, "values") else several))
+
+
+class _Pickler(_cloudpickle.Pickler):
+    def reducer_override(self, value: Any) -> Any:
+        # A pipeline pickles by name, but workers can't import those of a notebook.
+        if value.__class__ is Pipeline and value.__module__ == "__main__":
+            return Pipeline, (value.function,)
+        return _cloudpickle.Pickler.reducer_override(self, value)
+
+
+def _pickled(work: Callable[..., Any]) -> bytes:
+    file = io.BytesIO()
+    _Pickler(file).dump(work)
+    return file.getvalue()
+
+
+@functools.lru_cache(maxsize=8)
+def _unpickled(pickled: bytes) -> Callable[..., Any]:
+    """Cached, so that a model's weights stay on the device from one block to the next."""
+    return pickle.loads(pickled)
