@@ -21,7 +21,6 @@ from pathlib import Path
 from statistics import median
 from typing import IO, NamedTuple
 
-import httpx
 import numpy as np
 import psutil
 import trio
@@ -102,22 +101,22 @@ def serving(name: str) -> Generator[Server]:
 
 
 def make_photos(chance: random.Random, count: int) -> list[Photo]:
+    """Large enough that the scheduler sets the capacity, not the HTTP server."""
     photos = []
     for _ in range(count):
         name = chance.choice(["astronaut.png", "chelsea.png", "coffee.png", "rocket.jpg"])
-        jpeg, size = io.BytesIO(), (chance.randint(600, 2000), chance.randint(600, 1500))
+        jpeg, size = io.BytesIO(), (chance.randint(1200, 3000), chance.randint(900, 2000))
         with Image.open(str(files("skimage") / "data" / name)) as image:
-            image.resize(size).save(jpeg, "JPEG")
+            image.resize(size).save(jpeg, "JPEG", progressive=True)
         expected = SERVICE["prepare"](SERVICE["decode"](jpeg.getvalue()))
         photos.append(Photo(jpeg.getvalue(), expected))
     return photos
 
 
 class Load:
-    def __init__(self, server: Server, http: httpx.AsyncClient, seed: int) -> None:
+    def __init__(self, server: Server, seed: int) -> None:
         self.outcomes = Counter[tuple[str, str]]()
         self._server = server
-        self._http = http
         self._chance = random.Random(seed)
         self._photos = make_photos(self._chance, 24)
         self._clients = trio.Semaphore(256)
@@ -153,7 +152,7 @@ class Load:
             try:
                 with trio.fail_after(PATIENCE):
                     outcome = await self._act(client, self._chance.choice(self._photos))
-            except (OSError, httpx.HTTPError, trio.BrokenResourceError, trio.TooSlowError) as error:
+            except (OSError, trio.BrokenResourceError, trio.TooSlowError) as error:
                 outcome = type(error).__name__
         self.outcomes[client, outcome] += 1
 
@@ -161,26 +160,25 @@ class Load:
         size = len(photo.jpeg)
         match client:
             case "good":
-                return await self._post(photo.jpeg, photo)
+                return await self._post(size, photo.jpeg, photo)
             case "truncated":
-                return await self._post(photo.jpeg[: size // 2], photo)
+                return await self._post(size // 2, photo.jpeg[: size // 2], photo)
             case "garbage":
-                return await self._post(self._chance.randbytes(2000), photo)
+                return await self._post(2000, self._chance.randbytes(2000), photo)
             case "oversized":
-                async with await self._send(SERVICE["MAX_BYTES"] + 1, b"") as stream:
-                    return b"".join([part async for part in stream])[9:12].decode()
+                return await self._post(SERVICE["MAX_BYTES"] + 1, b"", photo)
             case _:
                 sent = size // 2 if client == "hangs up midway" else size
                 async with await self._send(size, photo.jpeg[:sent]):
                     return "gone"
 
-    async def _post(self, upload: bytes, photo: Photo) -> str:
-        url = f"http://127.0.0.1:{self._server.port}/prepare"
-        response = await self._http.post(url, content=upload)
-        if response.status_code != 200:
-            return str(response.status_code)
-        is_right = np.array_equal(np.load(io.BytesIO(response.content)), photo.expected)
-        return "right" if is_right else "WRONG"
+    async def _post(self, length: int, upload: bytes, photo: Photo) -> str:
+        """By hand, as an HTTP client would take a good part of the cores from the server."""
+        async with await self._send(length, upload) as stream:
+            head, _, body = b"".join([part async for part in stream]).partition(b"\r\n\r\n")
+        if (status := head[9:12].decode()) != "200":
+            return status or "no answer"
+        return "right" if np.array_equal(np.load(io.BytesIO(body)), photo.expected) else "WRONG"
 
     async def _send(self, length: int, body: bytes) -> trio.SocketStream:
         stream = await trio.open_tcp_stream("127.0.0.1", self._server.port)
@@ -243,25 +241,27 @@ async def interrupt(server: Server, load: Load, rate: float) -> list[str]:
 
 async def soak(server: Server, seconds: float, seed: int) -> list[str]:
     """Returns what went wrong."""
-    limits = httpx.Limits(max_connections=None, max_keepalive_connections=0)
-    async with httpx.AsyncClient(limits=limits, timeout=None, trust_env=False) as http:
-        load, samples = Load(server, http, seed), list[Usage]()
-        await load.visit("good")
-        await load.capacity(2)  # builds kernels and fills pools
-        if not (capacity := await load.capacity(3)):
-            return [f"no right answer: {dict(load.outcomes)}\n{server.output()}"]
-        print(f"capacity: {capacity:.0f} photos/s; offering {2 * capacity:.0f}")
-        before, at_rest = load.outcomes.copy(), await server.usage_at_rest()
-        async with trio.open_nursery() as nursery:
-            nursery.start_soon(watch, server, samples, seconds)
-            await load.offer(2 * capacity, seconds)
-        for (client, outcome), count in sorted((load.outcomes - before).items()):
-            print(f"{client:<18}{outcome:<8}{count:>8,}{count / seconds:>8.1f}/s")
-        good = sum(n for (client, _), n in (load.outcomes - before).items() if client == "good")
-        print(f"good uploads came at {good / seconds / capacity:.2f} times capacity")
-        faults = [f"{c}: {o}" for c, o in load.outcomes if o not in CLIENTS[c][1]]
-        faults += await growth(server, samples, at_rest)
-        return faults + await interrupt(server, load, 2 * capacity)
+    load, samples = Load(server, seed), list[Usage]()
+    await load.visit("good")
+    await load.capacity(2)  # builds kernels and fills pools
+    if not (capacity := await load.capacity(3)):
+        return [f"no right answer: {dict(load.outcomes)}\n{server.output()}"]
+    print(f"capacity: {capacity:.0f} photos/s; offering {2 * capacity:.0f}")
+    before, at_rest = load.outcomes.copy(), await server.usage_at_rest()
+    async with trio.open_nursery() as nursery:
+        nursery.start_soon(watch, server, samples, seconds)
+        await load.offer(2 * capacity, seconds)
+
+    outcomes = load.outcomes - before
+    for (client, outcome), count in sorted(outcomes.items()):
+        print(f"{client:<18}{outcome:<8}{count:>8,}{count / seconds:>8.1f}/s")
+    faults = [f"{c}: {outcome}" for c, outcome in load.outcomes if outcome not in CLIENTS[c][1]]
+    offered = sum(n for (client, _), n in outcomes.items() if client == "good") / seconds / capacity
+    print(f"good uploads came at {offered:.2f} times capacity")
+    if offered < 1.8:
+        faults.append("the load fell short of twice the capacity: is the machine busy?")
+    faults += await growth(server, samples, at_rest)
+    return faults + await interrupt(server, load, 2 * capacity)
 
 
 def main() -> None:
