@@ -82,13 +82,13 @@ async def with_treadle(photos: Photos, out: Path) -> tuple[Photos, td.Profile]:
 def with_numpy(photos: Photos, out: Path) -> float:
     """Does the same in a plain loop, checks Treadle's files, and returns the loop's seconds."""
     seconds = 0.0
-    for photo, name in track(photos.items(), "Checking "):
-        with tempfile.TemporaryDirectory(dir=out) as scratch:
+    with tempfile.TemporaryDirectory(dir=out) as scratch:
+        for photo, name in track(photos.items(), "Checking "):
             start = time.perf_counter()
             expected = prepare(read_image(photo))
-            save(Path(scratch, "result"), expected)
+            save(Path(scratch, name), expected)
             seconds += time.perf_counter() - start
-        check(out / name, expected)
+            check(out / name, expected)
     return seconds
 
 

@@ -13,7 +13,7 @@ from ..meter import Event
 from .profile_perfetto import lanes_by_device
 from .profile_totals import BusyTime, legible
 
-_WIDTH, _MARGIN, _LEFT = 960, 16, 150
+_WIDTH, _MARGIN, _LEFT = 960, 16, 170
 _PLOT = _WIDTH - _LEFT - 2 * _MARGIN
 _ROW, _BAR, _COLUMN = 22, 18, 2
 _CHARACTER = 7  # a generous width, as the viewer chooses the font
