@@ -65,6 +65,8 @@ class Speed:
 
 
 class Device(abc.ABC):
+    """Something that computes: one of `scheduler.devices`."""
+
     name: str
     description: str
     #: Where its working memory is.

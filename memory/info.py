@@ -6,7 +6,6 @@ from collections.abc import Iterable
 from typing import Any, SupportsIndex, TypeAlias, TypeGuard
 
 import attrs
-import ml_dtypes
 import numpy as np
 import numpy.typing as npt
 
@@ -18,12 +17,25 @@ Shape: TypeAlias = tuple[int, ...]
 Strides: TypeAlias = tuple[int, ...]
 ShapeLike: TypeAlias = SupportsIndex | Iterable[SupportsIndex]
 
-BFLOAT16: DType = np.dtype(ml_dtypes.bfloat16)
-FLOAT_DTYPES: frozenset[DType] = frozenset([BFLOAT16, *map(np.dtype, ["f2", "f4", "f8"])])
+
+def is_bfloat16(dtype: DType) -> bool:
+    """Without importing ml_dtypes, which is slow: whoever has such a dtype has imported it."""
+    return dtype.type.__name__ == "bfloat16" and dtype.isnative
+
+
+class _WithBfloat16:
+    def __init__(self, codes: str) -> None:
+        #: All but bfloat16.
+        self.built_in: frozenset[DType] = frozenset(map(np.dtype, codes.split()))
+
+    def __contains__(self, dtype: DType) -> bool:
+        return dtype in self.built_in or is_bfloat16(dtype)
+
+
+HALF_DTYPES = _WithBfloat16("f2")
+FLOAT_DTYPES = _WithBfloat16("f2 f4 f8")
 #: The dtypes that built-in workloads compute with.
-COMPUTE_DTYPES: frozenset[DType] = FLOAT_DTYPES | {
-    np.dtype(code) for code in ["?", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8"]
-}
+COMPUTE_DTYPES = _WithBfloat16("? i1 i2 i4 i8 u1 u2 u4 u8 f2 f4 f8")
 
 
 def is_array(value: object) -> TypeGuard[Array]:

@@ -6,6 +6,8 @@ from ..errors import ValidationError
 
 
 class MemorySource(enum.IntFlag):
+    """A kind of memory. A device's import and export flags are unions of these."""
+
     UNDEFINED = 0
     #: Ordinary memory of this process.
     MALLOC = 1

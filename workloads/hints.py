@@ -9,6 +9,8 @@ from ..errors import ValidationError
 
 
 class Strategy(enum.Enum):
+    """How many windows the pool cuts a workload into."""
+
     #: One window for each thread. Best when every window takes as long.
     STATIC = "static"
     #: More windows than threads, each taken by the next free one.

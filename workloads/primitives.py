@@ -10,7 +10,7 @@ import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
 from ..errors import ValidationError
-from ..memory.info import BFLOAT16, FLOAT_DTYPES, Array, DType, Shape, TensorInfo
+from ..memory.info import FLOAT_DTYPES, HALF_DTYPES, Array, DType, Shape, TensorInfo
 from .dataflow import ARRAYS, BYTE_COST, CALL_COST, SCALARS, Workload
 from .elementwise import CAST, SATURATE, Operation
 from .folding import FOLDS, fold
@@ -18,7 +18,7 @@ from .folding import FOLDS, fold
 #: The dtypes that `MatMul` computes in.
 PRODUCT_DTYPES: frozenset[DType] = frozenset(map(np.dtype, ["f4", "f8", "i4", "i8", "u4", "u8"]))
 #: The floats that NumPy computes with in software, and that sums would stall in.
-HALF_DTYPES: frozenset[DType] = frozenset([BFLOAT16, np.dtype("f2")])
+
 
 #: Nanoseconds for each element of a 16-bit float.
 _HALF_COST = 4.0

@@ -2,10 +2,9 @@
 
 import math
 
-from ...memory.info import Strides
+from ...memory.info import HALF_DTYPES, Strides
 from ...workloads.fused import Fused, Load, Value, operands_of, touched
 from ...workloads.grid import Grid
-from ...workloads.primitives import HALF_DTYPES
 from ...workloads.rewriting import by_stride
 
 #: Around this much is live in a window: small enough to stay in cache, and large enough that

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from ..info import BFLOAT16, Array
+from ..info import Array
 
 _UNSIGNED, _BFLOAT = 1, 4
 
@@ -65,4 +65,8 @@ def _tensor_in(capsule: object) -> _Tensor | None:
 
 def as_array(producer: Any) -> Array:
     array = np.from_dlpack(disguise := _Disguise(producer))
-    return array.view(BFLOAT16) if disguise.is_bfloat16 else array
+    if not disguise.is_bfloat16:
+        return array
+    import ml_dtypes  # slow to load, and needed nowhere else
+
+    return array.view(ml_dtypes.bfloat16)

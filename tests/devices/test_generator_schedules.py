@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 
 from support.dataflows import cast, check_case, elementwise, random_case
+from support.oracle import BFLOAT16
 from support.recipes import Runner, case_of
 from treadle.devices.opencl.generator import generate, refusal, vectors
-from treadle.memory.info import BFLOAT16
 from treadle.workloads import primitives as p
 from treadle.workloads.dataflow import apply
 from treadle.workloads.elementwise import UFUNCS

@@ -6,12 +6,13 @@ import ml_dtypes
 import numpy as np
 import pytest
 
+from support.oracle import BFLOAT16
 from support.recipes import Runner
-from treadle.memory.info import BFLOAT16, COMPUTE_DTYPES, FLOAT_DTYPES
+from treadle.memory.info import COMPUTE_DTYPES, FLOAT_DTYPES
 from treadle.workloads.elementwise import CAST, ERF, SATURATE, UFUNCS, WHERE
 from treadle.workloads.fused import Access, Compute, Fused, Load, Store
 
-DTYPES = sorted(COMPUTE_DTYPES, key=str)
+DTYPES = sorted([*COMPUTE_DTYPES.built_in, BFLOAT16], key=str)
 APPROXIMATE = {
     *("power", "float_power", "cbrt", "hypot", "exp", "exp2", "expm1", "log", "log2", "log10"),
     *("log1p", "logaddexp", "logaddexp2", "sin", "cos", "tan", "arcsin", "arccos", "arctan"),

@@ -16,10 +16,11 @@ from support.dataflows import (
     run_step,
     seeded,
 )
+from support.oracle import BFLOAT16
 from treadle.devices.cpu import instructions, products, scans, shortcuts, tiling
 from treadle.devices.cpu.windows import prepare
 from treadle.errors import UnsupportedError
-from treadle.memory.info import BFLOAT16, TensorInfo
+from treadle.memory.info import TensorInfo
 from treadle.workloads import primitives as p
 from treadle.workloads.custom import Custom, Definition, ScalarArgument, TensorArgument
 from treadle.workloads.dataflow import Dataflow, apply

@@ -126,7 +126,7 @@ def run_script(source, **environment):
 def test_importing_starts_nothing_and_a_forked_child_is_told_to_spawn():
     done = run_script("""
         import os, sys, threading, warnings, treadle as td
-        assert threading.active_count() == 1 and "pyopencl" not in sys.modules
+        assert threading.active_count() == 1 and not {"pyopencl", "ml_dtypes"} & set(sys.modules)
         warnings.simplefilter("ignore", DeprecationWarning)
         with td.BlockingScheduler() as s:
             s.run(int)

@@ -7,7 +7,10 @@ from treadle.memory.info import COMPUTE_DTYPES, FLOAT_DTYPES
 from treadle.workloads.dataflow import Constant
 from treadle.workloads.pipeline import Recordable, pipeline
 
-DTYPES = sorted(COMPUTE_DTYPES, key=lambda dtype: (dtype in FLOAT_DTYPES, dtype.name))
+BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
+DTYPES = sorted(
+    [*COMPUTE_DTYPES.built_in, BFLOAT16], key=lambda dtype: (dtype in FLOAT_DTYPES, dtype.name)
+)
 FLOATS = [dtype for dtype in DTYPES if dtype in FLOAT_DTYPES]
 INTEGERS = [dtype for dtype in DTYPES if dtype.kind in "iu"]
 

@@ -14,7 +14,9 @@ COMPARISONS: frozenset[np.ufunc] = frozenset(
     [np.equal, np.not_equal, np.less, np.less_equal, np.greater, np.greater_equal]
 )
 #: The types whose values become `Scalar` nodes.
-SCALAR_TYPES: frozenset[type] = frozenset([bool, int, float, *(d.type for d in COMPUTE_DTYPES)])
+SCALAR_TYPES: frozenset[type] = frozenset(
+    [bool, int, float, *(d.type for d in COMPUTE_DTYPES.built_in)]
+)
 
 #: A node, or the type of a scalar.
 Operand: TypeAlias = Node | type
@@ -39,7 +41,7 @@ def resolve(
     """
     options: dict[str, Any] = {} if dtype is None else {"signature": (*[None] * ufunc.nin, dtype)}
     *loop, result = ufunc.resolve_dtypes((*map(promotes_as, operands), None), **options)
-    if not COMPUTE_DTYPES.issuperset([*loop, result]):
+    if not all(dtype in COMPUTE_DTYPES for dtype in (*loop, result)):
         return None
     conversions: list[type] = []
     converted: list[Node] = []

@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
-from ...memory.info import BFLOAT16, FLOAT_DTYPES, DType
+from ...memory.info import FLOAT_DTYPES, HALF_DTYPES, DType, is_bfloat16
 from ..dataflow import apply
 from ..elementwise import UFUNCS
-from ..primitives import HALF_DTYPES, CumSum, Reduce
+from ..primitives import CumSum, Reduce
 from . import nodes
 from .dispatch import HANDLERS, Handler, implements, remembered
 from .pointwise import computable
@@ -204,7 +204,7 @@ HANDLERS.update({np.argmax: _position_of(max_), np.argmin: _position_of(min_)})
 @implements(np.linalg.norm)
 @remembered
 def norm(x: Any, ord: Any = None, axis: Any = None, keepdims: bool = False) -> Tracer:
-    dtype = _FLOAT64 if x.dtype == BFLOAT16 else _mean_dtype(x, None)
+    dtype = _FLOAT64 if is_bfloat16(x.dtype) else _mean_dtype(x, None)
     rank = len(_axes(x, axis))
     if rank not in (1, 2) and not (axis is None and ord is None):
         raise ValueError(f"a norm is taken over one or two axes, not {rank}")

@@ -12,7 +12,7 @@ its error is within 32 roundings of the sum of magnitudes, whatever its length.
 
 import numpy as np
 
-from ....memory.info import FLOAT_DTYPES, DType
+from ....memory.info import DType, is_bfloat16
 from ....workloads.elementwise import CAST, SATURATE, WHERE
 from ....workloads.fused import Access, Compute, Fold, Fused
 from ....workloads.product import Product
@@ -64,7 +64,7 @@ def refusal(workload: Fused | Product | Scan, target: Target) -> str | None:
                 return f"its float32 {name} is not correctly rounded"
     if np.dtype(np.float64) in dtypes and not target.has_float64:
         return "it has no float64"
-    if not target.has_subnormals and computed & (FLOAT_DTYPES - {np.dtype("f2"), np.dtype("f8")}):
+    if not target.has_subnormals and any(each == "f4" or is_bfloat16(each) for each in computed):
         return "it flushes float32 subnormals to zero"
     if isinstance(workload, Product) and not product.fits(target):
         return "its work-groups are too small for a matrix product"

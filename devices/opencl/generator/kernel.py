@@ -4,7 +4,7 @@ import functools
 
 import numpy as np
 
-from ....memory.info import BFLOAT16, DType
+from ....memory.info import FLOAT_DTYPES, DType
 from . import host
 from .code import Scope, indented
 from .library import Function, library, read
@@ -17,7 +17,7 @@ _FLOATS = {2: "ushort", 4: "float", 8: "double"}
 @functools.cache
 def ctype(dtype: DType) -> str:
     """The C type that holds a dtype. A bool is a byte, and a 16-bit float is its bits."""
-    if dtype.kind == "f" or dtype == BFLOAT16:
+    if dtype in FLOAT_DTYPES:
         return _FLOATS[dtype.itemsize]
     return ("" if dtype.kind == "i" else "u") + _INTEGERS[dtype.itemsize]
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ....memory.info import BFLOAT16, FLOAT_DTYPES, DType
+from ....memory.info import FLOAT_DTYPES, HALF_DTYPES, DType, is_bfloat16
 from ....workloads.elementwise import CAST, SATURATE, WHERE, Operation
 from .code import Term
 from .kernel import Kernel, ctype
@@ -13,20 +13,19 @@ from .library import Function, Library
 
 FLOAT32: DType = np.dtype(np.float32)
 #: The 16-bit floats, as the C functions that widen and narrow them are named.
-_SHORT_FLOATS: dict[DType, str] = {np.dtype(np.float16): "half", BFLOAT16: "bfloat"}
 
 
 def working(dtype: DType) -> DType:
     """The dtype in which arithmetic on `dtype` is done."""
-    return FLOAT32 if dtype in _SHORT_FLOATS else dtype
+    return FLOAT32 if dtype in HALF_DTYPES else dtype
 
 
 def widen(kernel: Kernel, text: str, dtype: DType) -> str:
-    return kernel.call(f"widen_{_SHORT_FLOATS[dtype]}", text) if dtype in _SHORT_FLOATS else text
+    return kernel.call(f"widen_{_short_name(dtype)}", text) if dtype in HALF_DTYPES else text
 
 
 def narrow(kernel: Kernel, text: str, dtype: DType) -> str:
-    return kernel.call(f"narrow_{_SHORT_FLOATS[dtype]}", text) if dtype in _SHORT_FLOATS else text
+    return kernel.call(f"narrow_{_short_name(dtype)}", text) if dtype in HALF_DTYPES else text
 
 
 def apply(
@@ -75,7 +74,7 @@ def _cast(kernel: Kernel, text: str, given: DType, result: DType, clamps: bool) 
     text, given = widen(kernel, text, given), working(given)
     if result.kind == "b":
         return f"{text} != 0"
-    if result in _SHORT_FLOATS:
+    if result in HALF_DTYPES:
         if _rounds_twice(given, result):
             text = kernel.call(f"round_to_odd_{ctype(given)}", text)
         return narrow(kernel, text, result)
@@ -99,4 +98,8 @@ def _rounds_twice(given: DType, result: DType) -> bool:
     """Whether going through float32 could change the result. Large integers overflow a float16."""
     if given.kind == "f":
         return given.itemsize == 8
-    return result == BFLOAT16 and given.itemsize >= 4
+    return is_bfloat16(result) and given.itemsize >= 4
+
+
+def _short_name(dtype: DType) -> str:
+    return "bfloat" if is_bfloat16(dtype) else "half"
