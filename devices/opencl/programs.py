@@ -30,9 +30,8 @@ class Arguments(NamedTuple):
     def of(cls, values: Sequence[Any]) -> "Arguments":
         numbers, buffers = list[Any](), list[Any]()
         for position, value in enumerate(values):
-            (numbers if isinstance(value, np.generic | bytes) else buffers).extend(
-                (position, value)
-            )
+            kind = numbers if isinstance(value, np.generic | bytes) else buffers
+            kind += (position, values[position])
         return cls(tuple(numbers), tuple(buffers))
 
 

@@ -136,6 +136,20 @@ class BufferSpace(DeviceSpace):
         access = cl.mem_flags.READ_WRITE if memory.flags.writeable else cl.mem_flags.READ_ONLY
         return cl.Buffer(self._context, access | cl.mem_flags.USE_HOST_PTR, hostbuf=memory), -low
 
+    def binder(self) -> Callable[[View], tuple[Any, int]]:
+        """`bind` for one run of kernels, most of which use the same views again."""
+        # The view is kept so that its memory's `id` stays its own.
+        known: dict[object, tuple[tuple[Any, int], View]] = {}
+
+        def bind(view: View) -> tuple[Any, int]:
+            info = view.info
+            key = id(view.block.memory), view.offset, info.shape, info.dtype, view.strides
+            if (found := known.get(key)) is None:
+                found = known[key] = self.bind(view), view
+            return found[0]
+
+        return bind
+
     def sub_buffer(self, buffer: Any, offset: int, nbytes: int) -> Any | None:
         if offset % self.alignment:
             return None

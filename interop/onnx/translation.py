@@ -83,7 +83,7 @@ class Translator:
                     steps.append(step)
             scope.update((k, n) for k, n in zip(node.output, outputs, strict=True) if n is not None)
         results = tuple(self._find(each.name, scope) for each in graph.output)
-        return Block(simplified(steps, results), results)
+        return Block(simplified(steps, results, self._constants, self._numbers), results)
 
     def _find(self, name: str, scope: Scope) -> int:
         if name not in scope:

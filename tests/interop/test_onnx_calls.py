@@ -147,6 +147,25 @@ def test_a_branch_on_a_shape_leaves_the_data_to_the_device():
     assert [model(x)[0].tolist() for x in ([3], [3, 4])] == [[-3], [6, 8]]
 
 
+async def test_linear_layers_on_one_input_are_one_product():
+    model = td.load_onnx(
+        parse("""g (float[N, 3] x) => (float[N, 2] y)
+            <float[3, 1] u = {1, 2, 3}, float[1] a = {4},
+             float[3, 2] v = {1, 0, 0, 1, 1, 0}, float[2] b = {5, 6}> {
+            xu = MatMul(x, u)
+            xv = MatMul(x, v)
+            second = Add(b, xv)
+            first = Add(xu, a)
+            y = Sub(first, second)
+        }""")
+    )
+    async with td.open_scheduler([td.Cpu(type=td.SchedulerType.SINGLE)]) as s:
+        with s.profile() as profile:
+            (y,) = await s.run(model, X)
+    assert y.tolist() == [[5, 5], [17, 20]]
+    assert sum(event.name.startswith("matmul") for event in profile.events) == 1
+
+
 @pytest.mark.parametrize(
     "opset, body",
     [

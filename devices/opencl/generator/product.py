@@ -66,18 +66,21 @@ class _Writer:
     def for_cpu(self) -> tuple[Launch, ...]:
         product, body = self.product, self.kernel.body
         # Sixteen registers hold four rows of sums; a processor that has only sixteen gets eight.
-        vectors = max(1, (256 if host.HAS_AVX512 else 64) // (16 * product.dtype.itemsize))
+        widest = max(1, (256 if host.HAS_AVX512 else 64) // (16 * product.dtype.itemsize))
+        # A narrow product, as of attention's heads, holds more rows instead.
+        is_narrow = product.shape[-1] <= 8 * widest and widest > 1
+        vectors, held = (widest // 2, 8) if is_narrow else (widest, 4)
         counts = self._counts(_CPU_ROWS, 16 * vectors)
         with body.loop("first", "last") as unit:
             corner = self._open(unit, counts, _CPU_ROWS, 16 * vectors)
-            self._fill(unit, "cpu_product.cl", ROWS=_CPU_ROWS, VECTORS=vectors)
+            self._fill(unit, "cpu_product.cl", ROWS=_CPU_ROWS, VECTORS=vectors, HELD=held)
             hint = Vectors(self.layouts).hint
             with (
                 unit.scope.loop(0, "height") as row,
                 row.scope.loop(0, "width", hint=hint) as column,
             ):
                 self._finish(corner, row, column, f"((const {self.ctype} *)sums[{row}])[{column}]")
-        duration = cpu.microseconds(product.traffic, product.arithmetic / 2)
+        duration = cpu.microseconds(product.traffic, product.arithmetic / (widest + 1))
         return cpu.share_out(self.kernel, math.prod(counts), duration)
 
     def for_gpu(self) -> Launch:

@@ -124,7 +124,7 @@ def shift(x: Data, by: Data, *, direction: Literal["LEFT", "RIGHT"]) -> Any:
 
 @operator("IsInf")
 def is_inf(x: Data, *, detect_negative: int = 1, detect_positive: int = 1) -> Any:
-    return np.isinf(x) & where(x < 0, bool(detect_negative), bool(detect_positive))
+    return where(np.isinf(x), where(x < 0, bool(detect_negative), bool(detect_positive)), False)
 
 
 @operator("Where")
