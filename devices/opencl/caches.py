@@ -6,7 +6,9 @@ import functools
 import os
 import shutil
 import tempfile
+import zipfile
 from collections.abc import Generator
+from pathlib import Path
 from typing import Any
 
 import platformdirs
@@ -14,6 +16,8 @@ import platformdirs
 from .driver import cl
 
 _POCL_SETTING = "POCL_CACHE_DIR"
+#: Every process unpacks them all, so only the latest used.
+_KEPT_PROGRAMS = 64
 
 
 @contextlib.contextmanager
@@ -44,15 +48,36 @@ def create_kernel(program: Any, name: str) -> Any:
 
 @functools.cache
 def _private_folder() -> str:
+    """It starts with the last process's kernels, from an archive whose checksums vouch for them."""
+    shared = platformdirs.user_cache_path("treadle")
     try:  # the system's temporary folder comes second, as it may forbid running code
-        parent = platformdirs.user_cache_dir("treadle", ensure_exists=True)
-        folder = tempfile.mkdtemp(prefix="kernels-", dir=parent)
+        shared.mkdir(parents=True, exist_ok=True)
+        folder = Path(tempfile.mkdtemp(prefix="kernels-", dir=shared))
     except OSError:
-        folder = tempfile.mkdtemp(prefix="treadle-kernels-")
-    atexit.register(_remove, folder, os.getpid())
-    return folder
+        folder = Path(tempfile.mkdtemp(prefix="treadle-kernels-"))
+    try:
+        with zipfile.ZipFile(shared / "kernels.zip") as archive:
+            archive.extractall(folder)
+    except Exception:  # missing, or damaged in any of many ways
+        shutil.rmtree(folder)
+        folder.mkdir(0o700)
+    atexit.register(_put_away, folder, shared / "kernels.zip", _libraries(folder), os.getpid())
+    return str(folder)
 
 
-def _remove(folder: str, owner: int) -> None:
-    if os.getpid() == owner:
-        shutil.rmtree(folder, ignore_errors=True)
+def _libraries(folder: Path) -> set[Path]:
+    return set(folder.glob("*/*/*/*/*.so"))
+
+
+def _put_away(folder: Path, archive: Path, unpacked: set[Path], owner: int) -> None:
+    if os.getpid() != owner:
+        return
+    with contextlib.suppress(OSError):
+        if _libraries(folder) - unpacked:
+            stamps = sorted(folder.glob("*/*/last_accessed"), key=lambda each: each.stat().st_mtime)
+            with zipfile.ZipFile(folder / archive.name, "w") as draft:
+                for stamp in stamps[-_KEPT_PROGRAMS:]:
+                    for path in stamp.parent.rglob("*"):
+                        draft.write(path, path.relative_to(folder))
+            os.replace(folder / archive.name, archive)
+    shutil.rmtree(folder, ignore_errors=True)

@@ -5,6 +5,7 @@ whether kernels and the host see each other's writes to host memory with no call
 """
 
 import sys
+import uuid
 from typing import Any
 
 import numpy as np
@@ -13,14 +14,16 @@ from .caches import create_kernel
 from .discovery import list_devices
 from .driver import build_program, cl
 
-_SOURCE = "kernel void advance(global int *x) { x[get_global_id(0)] += 1; }"
+# A new name each time, or a cached build would hide that the driver can't make one.
+_NAME = f"advance_{uuid.uuid4().hex}"
+_SOURCE = f"kernel void {_NAME}(global int *x) {{ x[get_global_id(0)] += 1; }}"
 
 
 def main(*position: int) -> None:
     device = next(each.device for each in list_devices() if each.position == position)
     context = cl.Context([device])
     queue = cl.CommandQueue(context)
-    kernel = create_kernel(build_program(context, device, _SOURCE, []), "advance")
+    kernel = create_kernel(build_program(context, device, _SOURCE, []), _NAME)
 
     def step(buffer: Any) -> None:
         kernel.set_arg(0, buffer)
