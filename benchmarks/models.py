@@ -48,13 +48,13 @@ async def race(name: str, ours: Rival, theirs: Rival, seconds: float) -> None:
     print_row(name, times["ours"] * 1e3, times["theirs"] * 1e3, times["theirs"] / times["ours"])
 
 
-async def settle(s: td.Scheduler, call: Rival, quiet_seconds: float = 1.5) -> None:
-    """Calls until kernels have stopped being built, so that placement has timed its choices."""
-    builds = None
-    while builds != (builds := s.stats().builds):
-        deadline = trio.current_time() + quiet_seconds
-        while trio.current_time() < deadline:
-            await call()
+async def warm_up(s: td.Scheduler, call: Callable[..., Awaitable[Any]]) -> None:
+    """Waits for the kernels, which otherwise build meanwhile, and lets placement time its plans."""
+    if any(device.name.startswith("opencl") for device in s.devices):
+        await call(device="opencl")
+    deadline = trio.current_time() + 1
+    while trio.current_time() < deadline:
+        await call()
 
 
 async def crowd(embed: Callable[..., Awaitable[Any]], requests: list[Any]) -> list[Any]:
@@ -92,7 +92,7 @@ async def on_cpu(s: td.Scheduler, parts: list[str], seconds: float) -> None:
         inputs = feed(text[None, :length].copy())
         ours = functools.partial(s.run, model, *inputs.values())
         theirs = awaitable(session.run, None, inputs)
-        await settle(s, ours)
+        await warm_up(s, ours)
         check(await ours(), await theirs())
         await race(f"one call, {length} tokens", ours, theirs, seconds)
     if "crowd" not in parts:
@@ -102,11 +102,15 @@ async def on_cpu(s: td.Scheduler, parts: list[str], seconds: float) -> None:
         inputs = feed(ids[None, : mask.sum()])  # Alone, it needs no padding.
         return embeddings.pool(session.run(None, inputs)[0], inputs["attention_mask"])[0]
 
-    ours = functools.partial(crowd, s.batched(embeddings.embedding_pipeline(model)), requests)
+    embed = embeddings.embedding_pipeline(model)
+
+    def ours(**options: Any) -> Awaitable[list[Any]]:
+        return crowd(s.batched(embed, **options), requests)
+
     theirs = functools.partial(
         crowd, functools.partial(trio.to_thread.run_sync, embed_alone), requests
     )
-    await settle(s, ours)
+    await warm_up(s, ours)
     check(await ours(), await theirs())
     await race(f"{CALLERS} callers, {CALLS_EACH} short sentences each", ours, theirs, 2 * seconds)
 

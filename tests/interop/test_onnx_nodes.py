@@ -16,7 +16,7 @@ from onnx.backend.test.runner import Runner
 import treadle as td
 from treadle.interop.onnx.backend import Backend
 
-LEAST_PASSED = 1690
+LEAST_PASSED = 1700
 OPENCL_SAMPLE = 24
 
 
