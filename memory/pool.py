@@ -36,12 +36,18 @@ class Pool(Generic[T]):
     """There is no lock, as a finalizer may interrupt any code: every change is one atomic call."""
 
     def __init__(
-        self, create: Callable[[int], T], janitor: "Janitor", max_idle: int, linger: float = 2.0
+        self,
+        create: Callable[[int], T],
+        janitor: "Janitor",
+        max_idle: int,
+        linger: float = 2.0,
+        may_free: Callable[[], bool] = lambda: True,
     ) -> None:
         self._create = create
         self._janitor = janitor
         self._max_idle = max_idle
         self._linger = linger
+        self._may_free = may_free
         # By size: when each was returned and its memory, the oldest first.
         self._idle: dict[int, deque[tuple[float, T]]] = {}
         janitor.pools.append(self)
@@ -70,7 +76,7 @@ class Pool(Generic[T]):
     def trim(self, keep_bytes: int, keep_since: float = 0.0) -> None:
         """Frees the oldest idle memory until what is left is within both bounds."""
         excess = self.idle_bytes - keep_bytes
-        if excess <= 0 and not keep_since:
+        if (excess <= 0 and not keep_since) or not self._may_free():
             return
         ages = [(at, size) for size, idle in list(self._idle.items()) for at, _ in idle.copy()]
         for returned_at, size in sorted(ages):

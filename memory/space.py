@@ -166,6 +166,10 @@ class DeviceSpace(MemorySpace):
         """Host bytes that move to and from here at full speed, if there are such and to spare."""
 
     @abc.abstractmethod
+    def is_pinned(self, array: Array) -> bool:
+        """Whether it lies in bytes from `allocate_pinned`."""
+
+    @abc.abstractmethod
     def allocate_to_give(self, nbytes: int) -> Borrowed:
         """Bytes that no pool takes back, as a user will hold on to them."""
 

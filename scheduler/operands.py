@@ -9,7 +9,7 @@ import numpy as np
 
 from ..memory.extent import Extent
 from ..memory.foreign import address_of
-from ..memory.info import Array, TensorInfo, is_array
+from ..memory.info import Array, Strides, TensorInfo, is_array
 from ..memory.layout import misfit
 from ..memory.region import Region, any_overlap, owner_of, regions_of
 from ..memory.space import Block, View, is_dense
@@ -71,14 +71,25 @@ class Operands:
     def _port(self, operand: View | Extent) -> Port:
         strides = None if is_dense(operand.info, operand.strides) else operand.strides
         if isinstance(operand, View):
-            return Port(self._on_host, strides, misfit(operand))
+            return self._fixed_port(operand, strides)
         storage = operand.storage
         if (home := storage.home) is not None:
-            return Port(frozenset([home]), strides, misfit(operand.view(storage.block_in(home))))
+            return self._fixed_port(operand.view(storage.block_in(home)), strides)
         swapped = None if operand.info.dtype.isnative else "its bytes are in the other order"
         return Port(storage.spaces, strides, swapped, True, operand.is_whole and not swapped)
 
+    def _fixed_port(self, view: View, strides: Strides | None) -> Port:
+        space, memory = view.block
+        if space is not self._system.host:
+            return Port(frozenset([space]), strides, misfit(view))
+        needs_staging = memory.size > _LARGE_BYTES and (
+            strides is not None
+            or not any(each.is_pinned(memory) for each in self._system.device_spaces)
+        )
+        return Port(self._on_host, strides, misfit(view), needs_staging=needs_staging)
 
+
+_LARGE_BYTES = 4 << 20
 _FRESH_RESULT = Port(frozenset(), is_fresh=True)
 _KEPT_RESULT = Port(frozenset(), is_fresh=True, is_keepable=True)
 

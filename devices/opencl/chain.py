@@ -33,6 +33,12 @@ class Queues:
         self.rehearsal = cl.CommandQueue(context, device)
         self._compute = [Queue(f"queue {index}", context, device) for index in range(count)]
         self._lock = threading.Lock()
+        #: The chains that may take long, which only a user's kernel does.
+        self.open_ended: set[Chain] = set()
+
+    def may_free(self) -> bool:
+        """A GPU's driver frees memory only once its kernels end, and holds the GIL till then."""
+        return not (self.wait_spins and self.open_ended)
 
     @contextlib.contextmanager
     def chain(self) -> Generator["Chain"]:
@@ -50,6 +56,7 @@ class Queues:
                 chain.conclude()
         finally:
             chain.let_go()
+            self.open_ended.discard(chain)
             with self._lock:
                 queue.chains -= 1
 
@@ -75,8 +82,6 @@ class Chain:
         self.held: list[object] = []
         #: What the host has left to do after them.
         self.afterwards: list[Callable[[], object]] = []
-        #: Whether it may take long, which only a user's kernel does.
-        self.is_open_ended = False
         self._queues = queues
         self._compute = compute
         self._enqueued: list[_Enqueued] = []
@@ -95,6 +100,7 @@ class Chain:
     def upload(self, array: Any, buffer: Any, offset: int, label: Label) -> None:
         queue, after = self._follow(self._queues.upload)
         event = cl._enqueue_write_buffer(queue.queue, buffer, array, offset, after, False)
+        queue.queue.flush()
         self._note(event, queue, label)
 
     def download(self, buffer: Any, offset: int, array: Any, label: Label) -> None:
@@ -122,7 +128,7 @@ class Chain:
         if self._enqueued:
             last = self._enqueued[-1]
             last.queue.queue.flush()
-            if self.is_open_ended and self._queues.wait_spins:
+            if self in self._queues.open_ended and self._queues.wait_spins:
                 doze_until(last.event)
             else:
                 last.event.wait()

@@ -68,7 +68,9 @@ class OpenCLDevice(Device):
         self._programs = Programs(name, context, device, system.meter)
         with driver_errors(f"opening {found.label}"):
             self._queues = Queues(name, context, device, queue_count, system.meter)
-            self._buffers = BufferSpace(name, context, device, unified, system, self.launch)
+            self._buffers = BufferSpace(
+                name, context, device, unified, system, self.launch, self._queues.may_free
+            )
         self.space = system.host if unified else self._buffers
         self.largest_operand = self._buffers.largest_block
         self._workshop = Workshop(target, self._programs, self._queues, self._buffers)

@@ -68,8 +68,8 @@ def survey(found: list[Found], fresh: bool = False) -> Iterator[tuple[Found, Ver
         yield each, verdict
 
 
-def choose(match: Any) -> tuple[Any, Found, Verdict]:
-    """The context and the device for one `td.OpenCL` entry."""
+def choose(match: Any) -> tuple[Found, Verdict]:
+    """The device for one `td.OpenCL` entry."""
     found = list_devices()
     if isinstance(match, str):
         matching = [each for each in found if match.casefold() in each.label.casefold()]
@@ -80,16 +80,19 @@ def choose(match: Any) -> tuple[Any, Found, Verdict]:
     faults: list[str] = []
     for each, verdict in survey(matching):
         if verdict.fault is None:
-            is_own = not isinstance(match, str | None)
-            return (match if is_own else context_of(each.device)), each, verdict
+            return each, verdict
         faults.append(f"{each.label}: {verdict.fault}")
     reason = "; ".join(faults) or "there are only " + ", ".join(each.label for each in found)
     raise DeviceError(f"no working OpenCL device fits match={match!r}: {reason}")
 
 
 @functools.cache
-def context_of(device: Any) -> Any:
-    """One for the life of the process, as a GPU's takes a good part of a second to make."""
+def context_of(device: Any, name: str) -> Any:
+    """It lasts as long as the process, as a GPU's takes a good part of a second to make.
+
+    Each name has its own: NVIDIA's driver runs the kernels of one context one at a time, whatever
+    their queues, but shares the GPU between contexts.
+    """
     with driver_errors(f"opening {device.name}"):
         return cl.Context([device])
 

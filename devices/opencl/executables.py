@@ -178,7 +178,7 @@ class UsersKernel:
                 chain.clear(buffer, 0, nbytes)
             arguments[position] = buffer
         if all(sizes[0]):
-            chain.is_open_ended = True
+            self._workshop.queues.open_ended.add(chain)
             label = Label(self.workload.name, "compute", functools.partial(describe, run))
             chain.launch(self._kernel, Arguments.of(arguments), sizes, label)
         for move_back in returns:

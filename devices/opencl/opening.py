@@ -11,10 +11,10 @@ from .options import OpenCL
 
 
 def open_entry(entry: OpenCL, system: MemorySystem, earlier: Sequence[Device]) -> OpenCLDevice:
-    context, found, verdict = choose(entry.match)
-    return OpenCLDevice(
-        next_name("opencl", earlier), entry, context, found, verdict.is_coherent, system
-    )
+    name, (found, verdict) = next_name("opencl", earlier), choose(entry.match)
+    is_named = isinstance(entry.match, str | None)
+    context = context_of(found.device, name) if is_named else entry.match
+    return OpenCLDevice(name, entry, context, found, verdict.is_coherent, system)
 
 
 def open_working(
@@ -28,7 +28,7 @@ def open_working(
             leave_out(LeftOut(found.label, verdict.fault))
             continue
         try:
-            name, context = next_name("opencl", earlier), context_of(found.device)
+            context = context_of(found.device, name := next_name("opencl", earlier))
             yield OpenCLDevice(name, OpenCL(), context, found, verdict.is_coherent, system)
         except DeviceError as error:
             leave_out(LeftOut(found.label, str(error)))

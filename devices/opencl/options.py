@@ -16,7 +16,7 @@ class OpenCL(DeviceEntry):
     """An OpenCL device, as an entry of `open_scheduler(devices=[...])`.
 
     `match` is part of a device's name, or your own `pyopencl.Context`; without it, the best device
-    is taken. `queues` is how many kernels may run at once. `unified=False` treats the device as
+    is taken. `queues` is how many kernels may be in flight. `unified=False` treats the device as
     having separate memory, and `unified=True` insists that it uses the host's in place.
     """
 

@@ -42,6 +42,7 @@ class BufferSpace(DeviceSpace):
         shares_host: bool,
         system: MemorySystem,
         launch: Callable[[Callable[[], list[Command]], Errand], Completion[None]],
+        may_free: Callable[[], bool],
     ) -> None:
         self.name = name
         self.shares_host = shares_host
@@ -54,12 +55,12 @@ class BufferSpace(DeviceSpace):
         self._launch = launch
         self._map_queue = cl.CommandQueue(context, device)
         max_idle = min(self.capacity // 5, system.budget.limit or self.capacity)
-        self._buffers = Pool(self._create_buffer, system.janitor, max_idle)
+        self._buffers = Pool(self._create_buffer, system.janitor, max_idle, may_free=may_free)
         # Pinned pages can't be swapped, and users may keep any number of results.
         self._max_pinned = system.host.largest_block // 4
         self._pinned_sizes: dict[object, int] = {}
         max_idle = min(self._max_pinned, system.budget.limit or self._max_pinned)
-        self._pinned = Pool(self._pin, system.janitor, max_idle, _PINNED_LINGER_SECONDS)
+        self._pinned = Pool(self._pin, system.janitor, max_idle, _PINNED_LINGER_SECONDS, may_free)
 
     def allocate(self, nbytes: int) -> Block:
         if nbytes > self.largest_block * 7 // 8:  # the pool's rounding could exceed the limit

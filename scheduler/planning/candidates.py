@@ -19,8 +19,10 @@ from .plan import Plan, Port
 from .streaming import add_streamed
 
 # Smaller pieces cost more in calls than their overlap saves; larger ones overlap less.
-_SMALLEST_PIECE, _LARGEST_PIECE = 4 << 20, 24 << 20
-_PIECES_WANTED = 24
+_SMALLEST_PIECE, _LARGEST_PIECE = 8 << 20, 48 << 20
+_PIECES_WANTED = 16
+#: With nothing to stage, more than this only makes threads compete for the GIL.
+_PINNED_DEPTH = 4
 _SMALLEST_FRUGAL_PIECE = 4 << 10
 
 
@@ -125,7 +127,9 @@ class _Planner:
             and first.space is not self._site.host
         ):
             share = sum(info.nbytes for info in self._infos) // _PIECES_WANTED
-            yield _Style(min(max(share, _SMALLEST_PIECE), _LARGEST_PIECE), first.pieces_in_flight)
+            stages = any(port.needs_staging for port in self._ports)
+            depth = first.pieces_in_flight if stages else min(first.pieces_in_flight, _PINNED_DEPTH)
+            yield _Style(min(max(share, _SMALLEST_PIECE), _LARGEST_PIECE), depth)
         yield _Style()
         yield _Style(is_serial=True)
         room = self._room(preference)

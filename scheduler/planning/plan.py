@@ -30,6 +30,8 @@ class Port(NamedTuple):
     is_fresh: bool = False
     #: For an output, the inputs that share bytes with it, and whether each is the very same view.
     overlaps: tuple[tuple[int, bool], ...] = ()
+    #: Whether it is large and in ordinary memory, so that threads must stage it for a device.
+    needs_staging: bool = False
 
     def needs_fetch(self, home: MemorySpace | None) -> bool:
         """Whether its bytes must first be brought to the space where a plan uses it."""

@@ -40,9 +40,9 @@ SEED = np.ones(1, np.uint32)
 
 
 async def rounds_for(s, seconds):
-    await s.run(spin, SEED, 1)
+    await s.run(spin, SEED, 1, device="opencl:0")
     start = time.perf_counter()
-    await s.run(spin, SEED, 10_000_000)
+    await s.run(spin, SEED, 10_000_000, device="opencl:0")
     return int(10_000_000 * seconds / (time.perf_counter() - start))
 
 
@@ -93,12 +93,14 @@ async def test_a_bad_kernel_is_explained_and_the_scheduler_goes_on(configuration
 @on_opencl
 async def test_a_short_job_passes_a_long_kernel_which_costs_our_threads_little(configuration):
     x = np.ones(8, np.float32)
-    async with configuration.open() as s:
-        await s.run(scale, x, 2)
-        long = await s.submit(spin, SEED, await rounds_for(s, 1.0))
+    # NVIDIA's driver runs one context's kernels one at a time, so a GPU needs a second entry.
+    entries = configuration.devices[1:] * (1 if OPENCL.shares_host else 2)
+    async with td.open_scheduler(entries) as s:
+        await s.run(scale, x, 2, device=s.devices[-1])
+        long = await s.submit(spin, SEED, await rounds_for(s, 1.0), device="opencl:0")
         start, spent = time.perf_counter(), _our_cpu_seconds()
         await trio.sleep(0.02)
-        await s.run(scale, x, 2)
+        await s.run(scale, x, 2, device=s.devices[-1])
         assert not long.done
         await long.wait()
         assert _our_cpu_seconds() - spent < (time.perf_counter() - start) / 4

@@ -14,7 +14,7 @@ CL_BUFFER = td.MemorySource.CL_BUFFER
 
 @pytest.fixture(scope="module")
 def queue():
-    return cl.CommandQueue(cl.Context([choose(None)[1].device]))
+    return cl.CommandQueue(cl.Context([choose(None)[0].device]))
 
 
 @pytest.fixture(params=[None, False], ids=["as found", "separate"])

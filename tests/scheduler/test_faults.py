@@ -39,7 +39,7 @@ def driver_error():
         return error
 
 
-CONTEXT = context_of(list_devices()[0].device)
+CONTEXT = context_of(list_devices()[0].device, "opencl:0")
 SITES = {
     "host allocation": (host.HostSpace, "allocate", lambda: td.OutOfMemoryError("injected")),
     "device allocation": (cl, "Buffer", driver_error),

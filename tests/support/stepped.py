@@ -40,6 +40,9 @@ class _Space(DeviceSpace):
     def allocate_pinned(self, nbytes):
         return None
 
+    def is_pinned(self, array):
+        return False
+
     allocate_to_give = adopt = expose = None
 
 
