@@ -34,5 +34,5 @@ async def leaked(scheduler: Scheduler, before: Counter[str]) -> Counter[str]:
     deadline, nap = trio.current_time() + _PATIENCE_SECONDS, 0.001
     while (excess := held(scheduler) - before) and trio.current_time() < deadline:
         await trio.sleep(nap := nap * 2)
-        gc.collect()
+        gc.collect()  # cancelled jobs' tracebacks keep the program's own mappings in cycles
     return excess

@@ -102,8 +102,8 @@ class Program:
             await self._collect(keep=0)
             while stock.operands:
                 await self._retire(stock.operands[-1])
-            while stock.arenas:  # popped, as cancelled jobs' tracebacks keep this program alive
-                await self._inspect(stock.arenas.pop())
+            for arena in stock.arenas:
+                await self._inspect(arena)
 
     async def _import(self, device: str) -> Cell:
         return self._stock.import_(device)
