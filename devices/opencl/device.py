@@ -15,7 +15,7 @@ from ...workloads.custom import Custom
 from ...workloads.product import Product
 from ...workloads.program import Launchable
 from ..batch import Batch
-from ..copying import chunks, copy_on_host
+from ..copying import CHUNK_BYTES, chunks, copy_on_host
 from ..cpu.device import HOST_CORES
 from ..device import Command, Copy, Device, Speed
 from ..stage import Stage
@@ -32,6 +32,7 @@ from .transfers import Transfers
 #: About how long one chain may hold a lane, so that priorities and cancellation act soon.
 _CHAIN_SECONDS = 0.002
 _MOST_LANES = 14
+_LARGEST_CHUNK = 32 << 20
 #: How much faster a CPU adds in a matrix product than in elementwise work.
 _PRODUCT_ADVANTAGE = 10
 
@@ -152,7 +153,9 @@ class OpenCLDevice(Device):
         if copy.source.block.space is host and copy.target.block.space is host:
             return copy_on_host(copy, self.name, self._system.meter)
         self._system.meter.count_copy(nbytes)
-        parts = [copy] if copy.is_piece else chunks(copy)
+        # Each chunk costs the lanes some contended Python, so there are no more than needed.
+        share = min(max(nbytes // self._lanes.count + 1, CHUNK_BYTES), _LARGEST_CHUNK)
+        parts = [copy] if copy.is_piece else chunks(copy, share)
         links = [functools.partial(self._transfers.enqueue, part) for part in parts]
         return links[0] if len(links) == 1 else self._stage([[link] for link in links])
 

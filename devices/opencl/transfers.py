@@ -22,7 +22,6 @@ from .space import BufferSpace
 
 # Up to this size a driver takes ordinary memory as fast as we could stage it.
 _DIRECT_UPLOAD_BYTES = 32 << 10
-_STAGED_AT_ONCE = 8 << 20
 
 
 class Transfers:
@@ -56,21 +55,13 @@ class Transfers:
             self._within(source, target, chain, details)
 
     def _upload(self, array: Array, target: View, chain: Chain, label: Label) -> None:
-        buffer, offset = self._space.bind(target)
         is_plain = array.flags.c_contiguous and array.dtype == target.info.dtype
-        if is_plain and (array.nbytes <= _DIRECT_UPLOAD_BYTES or self._space.is_pinned(array)):
-            chain.upload(_as_bytes(array), buffer, offset, label)
-            return
-        staged = self._staging(target.info)
-        if is_plain:
-            staged, array = _as_bytes(staged), _as_bytes(array)
-        staged, array = np.atleast_1d(staged, array)
-        row_bytes = staged.nbytes // len(staged)
-        # The link starts on the first rows while this thread stages the next.
-        rows = max(_STAGED_AT_ONCE // row_bytes, 1)
-        for row in range(0, len(staged), rows):
-            self._copy_on_host(part := staged[row : row + rows], array[row : row + rows], label)
-            chain.upload(_as_bytes(part), buffer, offset + row * row_bytes, label)
+        is_quick = array.nbytes <= _DIRECT_UPLOAD_BYTES or self._space.is_pinned(array)
+        if not (is_plain and is_quick):
+            staged = self._staging(target.info)
+            self._copy_on_host(staged, array, label)
+            array = staged
+        chain.upload(_as_bytes(array), *self._space.bind(target), label)
 
     def _download(self, source: View, array: Array, chain: Chain, label: Label) -> None:
         is_plain = array.flags.c_contiguous and array.dtype == source.info.dtype

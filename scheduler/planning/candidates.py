@@ -22,7 +22,7 @@ from .streaming import add_streamed
 _SMALLEST_PIECE, _LARGEST_PIECE = 8 << 20, 48 << 20
 _PIECES_WANTED = 16
 #: With nothing to stage, more than this only makes threads compete for the GIL.
-_PINNED_DEPTH = 4
+_PINNED_DEPTH = 3
 _SMALLEST_FRUGAL_PIECE = 4 << 10
 
 
