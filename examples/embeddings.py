@@ -19,7 +19,7 @@ import treadle as td
 REPOSITORY = "Xenova/all-MiniLM-L6-v2"
 MOST_TOKENS = 256
 #: Only calls of one shape share a batch, so lengths are rounded up.
-LENGTH_STEP = 4
+LENGTH_STEP = 8
 
 PASSAGES = [
     "Patch the inner tube, then pump the bicycle wheel up again.",

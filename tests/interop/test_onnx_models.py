@@ -61,6 +61,7 @@ async def test_minilm(configuration, minilm):
     model, inputs, expected = minilm
     async with configuration.open() as s:
         assert_agree(await s.run(model, inputs, device=configuration.device), expected)
+        assert s.stats().builds < 20, "the six layers share their kernels"
         copied = s.stats().bytes_copied
         assert_agree(await s.run(model, inputs, device=configuration.device), expected)
         assert s.stats().bytes_copied - copied < 1 << 20, "the weights stay on the device"

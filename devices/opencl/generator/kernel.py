@@ -42,6 +42,7 @@ class Kernel:
         self.body = Scope(self.head)
         self._index = np.int64 if target.is_cpu or reach >= 2**31 - 2**20 else np.int32
         self._parameters: dict[str, str] = {}
+        self._scalars: dict[int, str] = {}
         self._arguments: list[Argument] = []
         self._definitions: dict[str, str] = {}
 
@@ -50,7 +51,9 @@ class Kernel:
         return self._parameter("Index", f"n{len(self._parameters)}", self._index(value))
 
     def scalar(self, index: int, dtype: DType) -> str:
-        return self._parameter(ctype(dtype), f"scalar{index}", CallScalar(index))
+        # Not named by its index, so that the layers of a model share one source.
+        name = self._scalars.setdefault(index, f"scalar{len(self._scalars)}")
+        return self._parameter(ctype(dtype), name, CallScalar(index))
 
     def pointer(self, operand: int, dtype: DType, name: str = "") -> str:
         """The address of an operand's first element."""
