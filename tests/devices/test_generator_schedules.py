@@ -8,31 +8,31 @@ import numpy as np
 import pytest
 
 from support.dataflows import cast, check_case, elementwise, random_case
+from support.kernels import (
+    F2,
+    F4,
+    F8,
+    I4,
+    I8,
+    U1,
+    below_maximum,
+    fold,
+    holding_rows,
+    photo,
+    softmax,
+    stencil,
+    transpose,
+    whole_numbers,
+)
 from support.oracle import BFLOAT16
-from support.recipes import Runner, case_of
+from support.recipes import Runner, case_of, workloads_of
 from treadle.devices.opencl.generator import generate, refusal, vectors
 from treadle.workloads import primitives as p
 from treadle.workloads.dataflow import apply
-from treadle.workloads.elementwise import UFUNCS
-from treadle.workloads.fusion import fuse
-
-F2, F4, F8, U1, I4, I8 = map(np.dtype, ["f2", "f4", "f8", "u1", "i4", "i8"])
+from treadle.workloads.fusion.limits import MAX_COLUMN_LENGTH
+from treadle.workloads.pieces import cut
 
 pytestmark = pytest.mark.parametrize("is_cpu", [True, False], ids=["cpu", "gpu"])
-
-
-def whole_numbers(shape, dtype=F4):
-    """Sums of these are exact in any order."""
-    return np.random.default_rng(0).integers(0, 8, shape).astype(dtype)
-
-
-def fold(ufunc, x, *axes):
-    return apply(p.Reduce(UFUNCS[ufunc], axes), x)
-
-
-def transpose(x, *axes):
-    shape = tuple(x.info.shape[axis] for axis in axes)
-    return apply(p.View(shape, (0,) * len(axes), axes, (1,) * len(axes)), x)
 
 
 def check(is_cpu, build, *arrays, scalars=()):
@@ -41,22 +41,6 @@ def check(is_cpu, build, *arrays, scalars=()):
     check_case(case, run=Runner(is_cpu))
     with mock.patch.object(vectors, "_BYPASS_BYTES", 0):
         check_case(case, run=Runner(is_cpu, skew=1))
-
-
-def workloads_of(build, *arrays):
-    dataflow = case_of(build, *arrays).dataflow
-    layouts = (None,) * (len(arrays) + len(dataflow.roots))
-    return [step.workload for step in fuse(dataflow, layouts).steps]
-
-
-def photo(pixels):
-    x = elementwise(np.multiply, cast(pixels, F4), apply(p.Scalar(0, F4)))
-    return [cast(transpose(x, 2, 0, 1), F2), fold(np.add, x, 0, 1)]
-
-
-def softmax(x, axis=1):
-    grown = elementwise(np.exp, elementwise(np.subtract, x, fold(np.maximum, x, axis)))
-    return [elementwise(np.divide, grown, fold(np.add, grown, axis))]
 
 
 @pytest.mark.parametrize("seed", range(12))
@@ -104,16 +88,8 @@ def test_transposition(is_cpu, dtype):
 
 
 def test_stencil(is_cpu):
-    def build(x):
-        shape = tuple(length - 2 for length in x.info.shape)
-        starts = [(0, 1), (1, 0), (1, 2), (2, 1)]
-        total, *others = [apply(p.View(shape, start, (0, 1), (1, 1)), x) for start in starts]
-        for other in others:
-            total = elementwise(np.add, total, other)
-        return [total]
-
-    for shape in [(20, 66), (35, 131)]:
-        check(is_cpu, build, whole_numbers(shape))
+    for shape in [(20, 66), (35, 131), (11, 530)]:
+        check(is_cpu, stencil, whole_numbers(shape))
 
 
 def test_pooling(is_cpu):
@@ -175,12 +151,47 @@ def test_softmax_in_place(is_cpu, axis):
         wanted = np.exp(x.astype(F8)) / np.exp(x.astype(F8)).sum(axis, keepdims=True)
         (found,) = Runner(is_cpu).compute(lambda x: softmax(x, axis), x)
         np.testing.assert_allclose(found, wanted, rtol=2e-6)
-        if axis == 1:
-            (workload,) = workloads_of(softmax, x)
+        if axis == 1 or shape[0] <= MAX_COLUMN_LENGTH:
+            (workload,) = workloads_of(lambda x: softmax(x, axis), x)
             assert workload.may_share(0, 0)
             with mock.patch.object(vectors, "_BYPASS_BYTES", 0):
                 Runner(is_cpu, skew=3)(workload, [x], [x], ())
             np.testing.assert_array_equal(x, found)
+
+
+@pytest.mark.parametrize("dtype", [U1, F8], ids=str)
+def test_short_rows(is_cpu, dtype):
+    def build(x, weights):
+        return [*below_maximum(x), fold(np.add, elementwise(np.multiply, x, weights), 1)]
+
+    for rows, length in [(33, 5), (1000, 10), (147, 16), (131, 21), (70, 120)]:
+        x = np.random.default_rng(0).integers(0, 200, (rows, length + 3)).astype(dtype)
+        for each in x[:, :length], x[::-1, :length], x[:, :length].copy():
+            check(is_cpu, build, each, whole_numbers(length, dtype))
+
+
+def test_held_rows(is_cpu):
+    def build(x, weights):
+        (below,) = below_maximum(x)
+        return [
+            elementwise(np.subtract, elementwise(np.add, below, weights), fold(np.add, below, 1))
+        ]
+
+    with holding_rows():
+        for shape in [(131, 10), (9, 700), (3, 2049)]:
+            check(is_cpu, build, whole_numbers(shape) - 9, whole_numbers(shape[1]))
+
+
+def test_extreme_quotients_within_a_sweep(is_cpu):
+    def build(x, divisors):
+        quotients = elementwise(np.divide, x, divisors)
+        return [quotients, fold(np.maximum, quotients, 1)]
+
+    for length in 2048, 2051:
+        x = whole_numbers((5, length)) + 1
+        x[:, 700], x[:, 1500] = 3e38, 1e-42
+        with np.errstate(over="ignore"):
+            check(is_cpu, build, x, np.array([[3], [0.3], [-7], [1e-30], [1e30]], F4))
 
 
 @pytest.mark.parametrize("dtype", [F4, I8], ids=str)
@@ -202,18 +213,32 @@ def test_running_sums(is_cpu, dtype):
         check(is_cpu, lambda x: [apply(p.CumSum(1), x)], x.astype(dtype))
 
 
-def test_photos_of_any_size_share_their_sources(is_cpu):
-    target, rng, sources = (
-        attrs.evolve(Runner(is_cpu).target, compute_units=16),
-        random.Random(0),
-        set(),
-    )
-    for _ in range(200):
-        pixels = np.broadcast_to(U1.type(0), (rng.randint(32, 4000), rng.randint(32, 4000), 3))
-        for workload in workloads_of(photo, pixels):
-            stages = generate(workload, target).stages
-            sources |= {launch.source for stage in stages for launch in stage}
-    assert len(sources) <= 4
+def channel_means(pixels):
+    planes, sums = photo(pixels)
+    return [planes, elementwise(np.divide, sums, apply(p.Scalar(1, F4)))]
+
+
+def channel_ranges(pixels):
+    return [elementwise(np.subtract, *[fold(f, pixels, 0, 1) for f in (np.maximum, np.minimum)])]
+
+
+def column_means(pixels):
+    return [elementwise(np.divide, fold(np.add, cast(pixels, F4), 0), apply(p.Scalar(0, F4)))]
+
+
+@pytest.mark.parametrize("build", [channel_means, channel_ranges, column_means])
+def test_photos_of_any_size_share_their_sources_whole_or_streamed(is_cpu, build):
+    target = attrs.evolve(Runner(is_cpu).target, compute_units=16 if is_cpu else 132)
+    rng, workloads = random.Random(0), set()
+    for side in np.geomspace(40, 4900, 50):
+        shape = [int(side * rng.uniform(0.8, 1.25)) for _ in range(2)]
+        (whole,) = workloads_of(build, np.empty((*shape, 3), U1))
+        workloads.add(whole)
+        if whole.traffic > 4 << 20:
+            found = cut(whole, 4 << 20, frozenset(range(3)))
+            workloads |= {piece.workload for piece in (*found.pieces, found.finish) if piece}
+    stages = [stage for workload in workloads for stage in generate(workload, target).stages]
+    assert len({launch.source for stage in stages for launch in stage}) <= 4
 
 
 def test_positions_beyond_32_bits(is_cpu):

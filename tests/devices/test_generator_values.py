@@ -19,7 +19,6 @@ APPROXIMATE = {
     *("arctan2", "sinh", "cosh", "tanh", "arcsinh", "arccosh", "arctanh", "erf"),
     *("deg2rad", "radians", "rad2deg", "degrees"),
 }
-INLINED_IN_FLOAT64 = {"exp", "exp2", "expm1", "log", "log2", "log1p", "tanh", "arctanh", "erf"}
 SIGN_OF_ZERO_IS_FREE = {"maximum", "minimum", "fmax", "fmin", "sign"}
 
 pytestmark = [
@@ -115,8 +114,7 @@ def test_every_row_of_the_table(is_cpu, dtype):
         operation, arguments = compute.operation, [inputs[i] for i in compute.operands]
         arguments = [x.view(np.uint8) != 0 if x.dtype == bool else x for x in arguments]
         if operation.name in APPROXIMATE and dtype in FLOAT_DTYPES:
-            inlined = is_cpu and (dtype == np.float32 or operation.name in INLINED_IN_FLOAT64)
-            bound = 1 if dtype.itemsize == 2 else 6 if inlined else 16
+            bound = 1 if dtype.itemsize == 2 else 6 if is_cpu else 16
             bad = ~(errors_in_ulp(operation, arguments, found) <= bound)
         else:
             wanted = operation.function(*arguments).astype(found.dtype)
@@ -126,6 +124,36 @@ def test_every_row_of_the_table(is_cpu, dtype):
         if bad.any():
             wrong[operation.name] = [x[bad][:3] for x in (*arguments, found)]
     assert not wrong
+
+
+@pytest.mark.parametrize("dtype", [np.dtype("f4"), np.dtype("f8")], ids=str)
+def test_arguments_that_lose_digits(is_cpu, dtype):
+    """Angles next to multiples of pi / 2, powers near overflow, and powers of ten."""
+    rng, info, count = np.random.default_rng(0), np.finfo(dtype), 20_000
+    angles = np.rint(2 ** rng.uniform(0, 60, count)) * (np.pi / 2)
+    angles[0] = 6381956970095103 * 2.0**797 if dtype == "f8" else 16367173 * 2.0**72
+    bases = rng.uniform(0.5, 2, count).astype(dtype)
+    exponents = np.log(info.max) * rng.uniform(-0.99, 0.99, count) / np.log(bases)
+    tens = np.arange(count) % 11
+    inputs = [each.astype(dtype) for each in (angles, bases, exponents, 10**tens)]
+    uses = {np.sin: (0,), np.cos: (0,), np.tan: (0,), np.power: (1, 2), np.log10: (3,)}
+    computes = [Compute(dtype, UFUNCS[ufunc], operands) for ufunc, operands in uses.items()]
+    results = run_all(is_cpu, inputs, computes)
+    for compute, found in zip(computes, results, strict=True):
+        errors = errors_in_ulp(compute.operation, [inputs[i] for i in compute.operands], found)
+        assert errors.max() <= (6 if is_cpu else 16), compute.operation
+    if is_cpu:
+        np.testing.assert_array_equal(results[-1], tens)
+
+
+@pytest.mark.parametrize("dtype", [each for each in DTYPES if each.kind in "iu"], ids=str)
+def test_integer_quotients_next_to_whole_ones(is_cpu, dtype):
+    rng, count = np.random.default_rng(0), 50_000
+    a, b = np.frombuffer(rng.bytes(2 * count * dtype.itemsize), dtype).reshape(2, -1)
+    b = b >> rng.integers(0, 8 * dtype.itemsize, count, dtype)
+    a = a // b * b - rng.integers(0, 2, count, dtype)
+    (found,) = run_all(is_cpu, [a, b], [Compute(dtype, UFUNCS[np.floor_divide], (0, 1))])
+    np.testing.assert_array_equal(found, a // b)
 
 
 def test_division_by_a_shared_divisor_is_exact(is_cpu):

@@ -13,6 +13,7 @@ from treadle.devices.opencl.generator.recipe import ENTRY, CallScalar, Pointer, 
 from treadle.memory.info import TensorInfo
 from treadle.workloads import primitives as p
 from treadle.workloads.dataflow import Dataflow, apply
+from treadle.workloads.fusion import fuse
 
 GUARD, FILLER = 256, 0xA5
 
@@ -29,18 +30,24 @@ def _kernel(source, options):
 
 
 class Runner:
-    """Runs steps on one schedule. Operands start `skew` elements past an aligned address."""
+    """Runs steps on one schedule. Operands start `skew` elements past an aligned address.
 
-    def __init__(self, is_cpu, skew=0):
+    A simulator, which notices reads beyond a buffer too, wants no `guard` bytes.
+    """
+
+    def __init__(self, is_cpu, skew=0, guard=GUARD):
         self.target = Target(is_cpu, 2, 256, 32 << 10, True, True, True)
-        self.skew, self.queue, self._warm = skew, _queue(), set()
+        self.skew, self.guard, self.queue, self._warm = skew, guard, _queue(), set()
 
     def __call__(self, workload, inputs, outputs, scalars):
         assert refusal(workload, self.target) is None
         recipe = generate(workload, self.target)
         arrays = [*inputs, *outputs, np.full(recipe.scratch_bytes + 1, FILLER, np.uint8)]
         skews = [self.skew] * (len(arrays) - 1) + [0]
-        copies = {id(a): _Copy(self.queue, a, skew) for a, skew in zip(arrays, skews, strict=True)}
+        copies = {
+            id(array): _Copy(self.queue, array, skew, self.guard)
+            for array, skew in zip(arrays, skews, strict=True)
+        }
         pointers = [copies[id(array)].pointer for array in arrays]
         for stage in recipe.stages:
             for launch in reversed(stage):
@@ -76,6 +83,12 @@ class Runner:
         return run_case(case_of(build, *arrays, scalars=scalars), run=self)[1]
 
 
+def workloads_of(build, *arrays):
+    dataflow = case_of(build, *arrays).dataflow
+    layouts = (None,) * (len(arrays) + len(dataflow.roots))
+    return [step.workload for step in fuse(dataflow, layouts).steps]
+
+
 def case_of(build, *arrays, scalars=()):
     infos = tuple(TensorInfo(array.shape, array.dtype) for array in arrays)
     roots = build(*[apply(p.Input(index, info)) for index, info in enumerate(infos)])
@@ -85,10 +98,11 @@ def case_of(build, *arrays, scalars=()):
 class _Copy:
     """An array in a buffer, in its own layout, with filler in its gaps and around it."""
 
-    def __init__(self, queue, array, skew):
+    def __init__(self, queue, array, skew, guard):
         low, high = byte_bounds(array)
-        start = GUARD + skew * array.itemsize + array.ctypes.data - low
-        self.queue, self.bytes = queue, np.full(high - low + 3 * GUARD, FILLER, np.uint8)
+        before = guard + skew * array.itemsize
+        start, size = before + array.ctypes.data - low, before + high - low + guard
+        self.queue, self.bytes = queue, np.full(max(size, 1), FILLER, np.uint8)
         self.view = functools.partial(
             np.ndarray, array.shape, f"u{array.itemsize}", offset=start, strides=array.strides
         )

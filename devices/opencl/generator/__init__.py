@@ -1,10 +1,8 @@
 """Turns built-in workloads into OpenCL C. Nothing here calls a driver.
 
 Data movement, casts, comparisons, integer arithmetic and `+ - * / sqrt` give NumPy's bits. On a CPU
-device other functions are within 6 ulp of the true value, except for those float64 ones that the
-driver supplies: `pow`, `cbrt`, `hypot`, `log10`, and the trigonometric and hyperbolic ones but
-`tanh` and `arctanh`. For these, and on a GPU for all, OpenCL's own bounds hold: 2 to 6 ulp, and 16
-for `pow` and `erf`. `logaddexp` has that error in its larger operand's ulp.
+device other functions are within 6 ulp of the true value. On a GPU, OpenCL's own bounds hold: 2 to
+6 ulp, and 16 for `pow` and `erf`. `logaddexp` has that error in its larger operand's ulp.
 
 A float sum adds runs of at most 16 values, and joins the runs pairwise or with compensation. So
 its error is within 32 roundings of the sum of magnitudes, whatever its length.

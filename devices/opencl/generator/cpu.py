@@ -10,6 +10,7 @@ from typing import NamedTuple
 from ....workloads.fused import Fused
 from .code import Scope, Term, ceil_divide, unravel
 from .cpu_folds import AcrossRows, AlongRows, widest_columns
+from .cpu_rows import turned, widest_kept
 from .folds import fold_unrolled
 from .kernel import Kernel, ctype
 from .points import Layouts, Point
@@ -68,6 +69,7 @@ def generate(fused: Fused, operands: Operands, target: Target) -> Recipe:
 
 
 def schedule(space: Space, target: Target) -> tuple[Launch, ...]:
+    space = turned(space) or space
     kernel = Kernel(target, space.reach)
     vectors = Vectors(Layouts(kernel, space))
     duration = microseconds(space.fused.traffic, space.fused.arithmetic)
@@ -108,6 +110,7 @@ def _tile_steps(space: Space, tiles: float) -> dict[int, int]:
     if space.has_sweeps and len(space.passes) > 1:
         cached = _SECOND_LEVEL_CACHE_BYTES * all_rows // space.fused.traffic
         width = min(width, max(64, min(cached, rows) // 64 * 64))
+    width = min(width, widest_kept(space) or width)
     # Equal stretches of whole vectors.
     return steps | {space.along: 64 * ceil_divide(length, 64 * ceil_divide(length, width))}
 
@@ -151,5 +154,5 @@ def _transpose(scope: Scope, point: Point, spans: Mapping[int, _Span]) -> dict[i
         stride = kernel.size(load.access.strides[space.along])
         lengths = [spans[axis].length for axis in (space.along, space.leading[-1])]
         arguments = [f"&{corner.element(load)}", stride, *lengths, tiles[index], _PITCH]
-        scope.add(kernel.call(f"transpose_{ctype(load.dtype)}", *arguments) + ";")
+        scope.add(kernel.call(f"fill_tile_{ctype(load.dtype)}", *arguments) + ";")
     return tiles

@@ -3,19 +3,17 @@
 import contextlib
 from collections.abc import Generator, Sequence
 
-from ....workloads.fused import Compute, Store
+from ....workloads.fused import Store
 from .code import Scope, Term
+from .cpu_rows import Kept, Tiles, pitch_of
 from .folds import Folder
-from .kernel import ctype
 from .points import Point, write
-from .space import Pass, Space, needed
+from .space import Pass, Space
 from .vectors import Lanes, Vectors
 
 #: A lane adds so many floats before its sum joins a compensated total, as in NumPy's pairwise sum.
 _RUN = 16
 _COLUMN_BYTES = 16 << 10
-#: A later pass recomputes a value that costs fewer additions, or whose row is longer.
-_WORTH_KEEPING, _LONGEST_KEPT_ROW, _MOST_KEPT = 8, 1 << 15, 4
 
 
 def widest_columns(space: Space) -> int:
@@ -46,13 +44,7 @@ class AlongRows:
 
     def __init__(self, vectors: Vectors, scope: Scope, rows: list[Point]) -> None:
         self.vectors, self.space, self.scope, self.rows = vectors, vectors.space, scope, rows
-        #: For values that a later pass needs: an array for each row, and whether it is filled yet.
-        self.kept = {
-            index: [scope.array(ctype(dtype), _LONGEST_KEPT_ROW, "kept") for _ in rows]
-            for index in _worth_keeping(self.space, len(rows))
-            for dtype in [self.space.values[index].dtype]
-        }
-        self.filled: list[int] = []
+        self.kept = Kept(self.space, scope, len(rows))
 
     def write(self) -> None:
         for pass_ in self.space.passes:
@@ -82,51 +74,13 @@ class AlongRows:
                     vectors.prefetch(scope, rows[0].at({space.along: start}), count.text)
             runs = [scope.variable(folder.ctype, folder.identity, "run") for _, _, folder in folds]
             with vectors.run(scope, rows, start, count, pass_.stores) as lanes:
-                self._share_between_passes(pass_, lanes, f"{start} + {lanes.lane}")
+                self.kept.share(pass_, lanes, f"{start} + {lanes.lane}")
                 for (number, _, folder), run in zip(folds, runs, strict=True):
                     _add_elements(lanes.lane.scope, folder, run, lanes.elements[number])
             for (_, _, folder), sum_, run in zip(folds, sums, runs, strict=True):
                 scope.add(folder.accumulate(*sum_, run))
         for (number, index, folder), sum_ in zip(folds, sums, strict=True):
             self.rows[number].known[index] = self.scope.define(*folder.result(folder.settle(*sum_)))
-
-    def _share_between_passes(self, pass_: Pass, lanes: Lanes, at: str) -> None:
-        space, scope = self.space, lanes.lane.scope
-        for index in self.filled:
-            for array, (point,) in zip(self.kept[index], lanes.elements, strict=True):
-                point.take(index, f"{array}[{at}]", scope)
-        for index in needed(space.values, space.roots(pass_), [*space.folds, *self.filled]):
-            if index in self.kept:
-                self.filled.append(index)
-                for array, (point,) in zip(self.kept[index], lanes.elements, strict=True):
-                    scope.add(f"{array}[{at}] = {point.value(index)};")
-
-
-def _worth_keeping(space: Space, rows: int) -> list[int]:
-    """Costly values that one pass computes and a later one needs."""
-    length, varying = space.fused.row_length, space.fused.varying
-    if length != space.shape[space.along] or length > _LONGEST_KEPT_ROW or space.cut:
-        return []
-    kept: list[int] = []
-    computed: set[int] = set()
-
-    def steps(roots: Sequence[int]) -> list[int]:
-        return needed(space.values, roots, [*space.folds, *kept])
-
-    def cost(index: int) -> int:
-        values = [space.values[i] for i in steps([index]) if space.along in varying[i]]
-        return sum(value.operation.cost for value in values if isinstance(value, Compute))
-
-    for pass_ in space.passes:
-        roots = space.roots(pass_)
-        while len(kept) < _MOST_KEPT // rows:
-            again = (index for index in reversed(steps(roots)) if index in computed)
-            index = next((index for index in again if cost(index) >= _WORTH_KEEPING), None)
-            if index is None:
-                break
-            kept.append(index)
-        computed.update(steps(roots))
-    return kept
 
 
 class AcrossRows:
@@ -137,12 +91,17 @@ class AcrossRows:
     ) -> None:
         self.vectors, self.space, self.scope, self.rows = vectors, vectors.space, scope, rows
         self.start, self.count = start, count
+        self.kept = Kept(self.space, scope, len(rows))
+        self.pitch = vectors.kernel.size(pitch_of(self.space))
         #: The finished folds: a position in `rows`, the value, its spelling, and its array.
         self.results: list[tuple[int, int, Folder, str]] = []
 
     def write(self) -> None:
+        corner = self.rows[0].at({self.space.along: self.start})
+        tiles = Tiles(self.scope, corner, self.count, self.pitch, self.kept)
         for pass_ in self.space.passes:
-            self._sweep(pass_)
+            self._sweep(pass_, tiles)
+        tiles.empty()
         if self.space.row_stores:
             with self._lanes(self.scope, self.rows, self.space.row_stores):
                 pass
@@ -162,7 +121,7 @@ class AcrossRows:
             with scope.block(header) as body:
                 body.add(*statements)
 
-    def _sweep(self, pass_: Pass) -> None:
+    def _sweep(self, pass_: Pass, tiles: Tiles) -> None:
         space, scope, width = self.space, self.scope, widest_columns(self.space)
         folds = [
             (number, index, folder, scope.array(folder.ctype, width, "run"))
@@ -185,9 +144,15 @@ class AcrossRows:
         self._for_each_lane(scope, opening)
         steps = scope.variable("Count", "0", "steps")
         with _reduced_loops(scope, self.rows) as (inner, rows):
-            with self._lanes(inner, rows, pass_.stores) as (lane, _, elements):
+            direct = [store for store in pass_.stores if store not in tiles.stores]
+            with self._lanes(inner, rows, direct) as lanes:
+                line = rows[0].coordinates[space.reduced[-1]].variable
+                at = f"{line} * {self.pitch} + {lanes.lane}"
+                self.kept.share(pass_, lanes, at)
                 for number, _, folder, array in folds:
-                    _add_elements(lane.scope, folder, f"{array}[{lane}]", elements[number])
+                    run = f"{array}[{lanes.lane}]"
+                    _add_elements(lanes.lane.scope, folder, run, lanes.elements[number])
+                tiles.write(pass_, lanes, at)
             with inner.block(f"if (++{steps} % {_RUN} == 0)") as flush:
                 self._for_each_lane(flush, flushing)
         self._for_each_lane(scope, closing)

@@ -25,13 +25,23 @@ INLINE T confine_T(T a, T low, T high) {
   return a > high ? high : a;
 }
 
-// Processors divide vectors of floats but not of integers. With bits to spare, that is exact.
+// The estimates are a little low, so what is left is never negative, and at last below 2 b.
+INLINE ulong long_quotient_T(ulong a, ulong b) {
+  const double inverse = (1 - 0x1p-50) / b;
+  ulong whole = a * inverse;
+  whole += (ulong)((a - whole * b) * inverse);
+  return whole + (a - whole * b >= b);
+}
+
+// Processors divide vectors of floats but not of integers. With bits to spare, and half a unit
+// added, that is exact. A loop takes the inverse of a shared divisor only once.
 INLINE T quotient_T(T a, T b) {
-  T divisor = b == 0 ? 1 : b, whole;
-  if (BITS <= 16) whole = (int)((float)a / divisor);
-  else if (BITS == 32) whole = (long)((double)a / divisor);
-  else whole = b < 0 && b == (T)-1 ? -(U)a : a / (b < 0 && b == (T)-1 ? 1 : divisor);
-  return b == 0 ? 0 : whole;
+  const U size = a < 0 ? -(U)a : a, divisor = b < 0 ? -(U)b : b == 0 ? 1 : b;
+  U whole;
+  if (BITS <= 16) whole = (int)(((int)size + 0.5f) * (1.0f / (int)divisor));
+  else if (BITS == 32) whole = (size + 0.5) * (1.0 / divisor);
+  else whole = long_quotient(size, divisor);
+  return b == 0 ? 0 : (a < 0) != (b < 0) ? -whole : whole;
 }
 
 // Integers in the floats' order, whose maximum compilers do vectorise. `nan` stands for any NaN.
@@ -111,13 +121,14 @@ INLINE T tanh_T(T a) {
   return copysign(grown / (grown + 2), a);
 }
 
-INLINE float sinh_float(float a) {
-  double grown = expm1_double(confine(fabs(a), 0, 100));
-  return copysign((float)(0.5 * (grown + grown / (grown + 1))), a);
+// From the root of the exponential, which itself overflows too soon.
+INLINE T sinh_T(T a) {
+  T root = expm1(0.5f * fabs(a)), part = fma(0.5f * root, root, root);
+  return copysign(part + (part < 0x1p60f ? part / (2 * part + 1) : 0), a);
 }
 
-INLINE float cosh_float(float a) {
-  float root = exp(0.5f * fabs(a));
+INLINE T cosh_T(T a) {
+  T root = exp(0.5f * fabs(a));
   return fma(0.5f * root, root, 0.5f / (root * root));
 }
 
@@ -133,21 +144,29 @@ INLINE double erf_double(double a) {
 
 // Logarithms: a = 2^k m, with m between the roots of 1/2 and 2.
 
-INLINE float log_mantissa_float(float a, float *k) {
+// Gives m - 1.
+INLINE float mantissa_float(float a, float *k) {
   bool tiny = a < FLT_MIN;
   uint bits = as_uint(tiny ? a * 0x1p24f : a) - 0x3f3504f3;
   *k = ((int)bits >> 23) - (tiny ? 24 : 0);
-  float f = as_float((bits & 0x7fffff) + 0x3f3504f3) - 1;
+  return as_float((bits & 0x7fffff) + 0x3f3504f3) - 1;
+}
+
+INLINE float log_mantissa_float(float a, float *k) {
+  float f = mantissa(a, k);
   return fma(f * f, HORNER(f, -0.0762478858, 0.129076883, -0.132433951, 0.141813442, -0.166089758,
                            0.200019956, -0.250015885, 0.333333254, -0.499999881), f);
 }
 
-INLINE double log_mantissa_double(double a, double *k) {
+INLINE double mantissa_double(double a, double *k) {
   bool tiny = a < DBL_MIN;
   ulong bits = as_ulong(tiny ? a * 0x1p54 : a) - 0x3fe6a09e667f3bcd;
   *k = ((int)(bits >> 32) >> 20) - (tiny ? 54 : 0);
-  double f = as_double((bits & 0xfffffffffffff) + 0x3fe6a09e667f3bcd) - 1;
-  double s = f / (f + 2), z = s * s;
+  return as_double((bits & 0xfffffffffffff) + 0x3fe6a09e667f3bcd) - 1;
+}
+
+INLINE double log_mantissa_double(double a, double *k) {
+  double f = mantissa(a, k), s = f / (f + 2), z = s * s;
   return fma(s, fma(z, HORNER(z, 0.1461934345351266, 0.1533148723586573, 0.18182896183483085,
                               0.2222221103781659, 0.28571428626570206, 0.3999999999989819,
                               0.666666666666667), -f), f);
@@ -167,37 +186,73 @@ INLINE T log2_T(T a) {
   return log_or_limit(a, fma(rest, M_LOG2E, k));
 }
 
-// In double, so that powers of ten give whole numbers.
-INLINE float log10_float(float a) { return log_double(a) * M_LOG10E; }
+// The series of 2 atanh s from its third term on, over s^5, for z = s^2.
+INLINE float log_tail_float(float z) { return HORNER(z, 0.230499643, 0.28562198, 0.400000151); }
+
+INLINE double log_tail_double(double z) {
+  return HORNER(z, 0.11725771221811145, 0.11705988156500907, 0.13334813971292003,
+                0.15384594791762352, 0.1818181833699257, 0.2222222222164882, 0.2857142857142938,
+                0.4);
+}
+
+// The logarithm to some ten more bits, which go to `low`. It is k ln 2 + 2 atanh(f / (f + 2)).
+INLINE T long_log_T(T a, T *low) {
+  const T third = (T)2 / 3, third_low = fma(-3, third, 2) / 3;
+  const T ln2 = M_LN2, ln2_low = BITS == 32 ? -1.90465430e-9 : 2.3190468138462996e-17;
+  T k, f = mantissa(a, &k), divisor = f + 2, inverse = 1 / divisor;
+  T s = f * inverse, s_low = fma(-s, f - (divisor - 2), fma(-s, divisor, f)) * inverse;
+  T z = s * s, cube = z * s, cube_low = fma(fma(s, s, -z), s, fma(z, s, -cube));
+  T term = cube * third, whole = k * ln2, part = 2 * s + term, sum = whole + part;
+  T rest = fma(cube_low, third, fma(cube, third, -term)) + 2 * fma(s_low, z, s_low);
+  rest += fma(k, ln2_low, fma(k, ln2, -whole)) + (term - (part - 2 * s)) + (part - (sum - whole));
+  rest = fma(cube, fma(z, log_tail(z), third_low), rest);
+  *low = rest - (sum + rest - sum);
+  return log_or_limit(a, sum + rest);
+}
+
+// So close that powers of ten give whole numbers.
+INLINE T log10_T(T a) {
+  const T scale = M_LOG10E, scale_low = BITS == 32 ? -1.01030501e-08 : 1.098319650216765e-17;
+  T low, high = long_log(a, &low);
+  return fma(high, scale, fabs(high) < INFINITY ? fma(low, scale, high * scale_low) : 0);
+}
 
 INLINE T log1p_T(T a) {
   T sum = 1 + a, lost = (a - (sum - 1)) / sum;
   return sum == 1 ? a : log(sum) + (lost == lost ? lost : 0);
 }
 
-INLINE float asinh_float(float a) {
-  double size = fabs(a), square = size * size;
-  float result = log1p_double(size + square / (1 + sqrt_double(1 + square)));
-  return size == INFINITY ? a : copysign(result, a);
+// Far out, where squares would overflow, this and `acosh` are the logarithm of 2 a.
+INLINE T asinh_T(T a) {
+  T size = fabs(a), square = size * size, near = size + square / (1 + sqrt(1 + square));
+  return copysign(log1p(size > 0x1p60f ? size : near) + (size > 0x1p60f ? (T)M_LN2 : 0), a);
 }
 
-INLINE float acosh_float(float a) {
-  return a < 1 ? NAN : log_double(a + sqrt_double((double)a * a - 1));
+INLINE T acosh_T(T a) {
+  T over = a - 1, near = over + sqrt(over * (a + 1));
+  return a < 1 ? NAN : log1p(a > 0x1p60f ? a : near) + (a > 0x1p60f ? (T)M_LN2 : 0);
 }
 
 INLINE T atanh_T(T a) { return copysign(0.5f * log1p(2 * fabs(a) / (1 - fabs(a))), a); }
 
 // Powers
 
-INLINE float pow_float(float a, float b) {
-  float size = exp_double(b * log_double(fabs(a)));
+INLINE T pow_T(T a, T b) {
+  int k;
+  T low, high = long_log(fabs(a), &low), power = b * high, limit = BITS == 32 ? 110 : 750;
+  T lost = fabs(power) < limit ? fma(b, low, fma(b, high, -power)) : 0;
+  T r = reduce(confine(power, -limit, limit), &k), size = scaled_exp(r + lost, k);
   bool whole = rint(b) == b, odd = whole & (rint(0.5f * b) != 0.5f * b);
   size = (b == 0) | (a == 1) | ((a == -1) & whole) ? 1 : size;
   return (a < 0) & (a > -INFINITY) & !whole ? NAN : odd ? copysign(size, a) : size;
 }
 
-INLINE float cbrt_float(float a) {
-  return copysign((float)exp_double(log_double(fabs(a)) * (1.0 / 3)), a);
+// One step of Newton's method follows the estimate. The scale keeps its cube in range.
+INLINE T cbrt_T(T a) {
+  T size = fabs(a), scale = size > 1 ? 0.5f : 0x1p20f, root = exp(log(size) * ((T)1 / 3));
+  T near = root * scale, square = near * near;
+  T excess = fma(square, near, size * -(scale * scale * scale)) + fma(near, near, -square) * near;
+  return (size > 0) & (size < INFINITY) ? copysign(root - excess / (3 * square * scale), a) : a;
 }
 
 INLINE float hypot_float(float a, float b) {
@@ -213,76 +268,4 @@ INLINE float fmod_float(float a, float b) {
     rest = fma_double(-digit, divisor * two_to_double(k), rest);
   }
   return fabs(a) < fabs(b) ? a : copysign((float)(rest < 0 ? rest + divisor : rest), a);
-}
-
-// Angles
-
-// The angle in turns, less whole ones. 1 / 2 pi comes 29 bits at a time, so products are exact.
-INLINE double turns_float(float a) {
-  const double pieces[] = {0x1.45f306cp-3,   0x1.c9c882ap-31,  0x1.4fe13a8p-61, 0x1.f47d4d3p-88,
-                           0x1.dc0db62p-118, 0x1.2b32788p-147, 0x1.c820ffp-177};
-  double sum = 0;
-  UNROLL for (int i = 0; i < 7; i++) sum += a * pieces[i] - rint_double(a * pieces[i]);
-  return sum;
-}
-
-INLINE float sin_of_turns_float(double turns) {
-  double halves = rint_double(2 * turns), rest = turns - 0.5 * halves;
-  float r = (rint_double(0.5 * halves) == 0.5 * halves ? rest : -rest) * (2 * M_PI), z = r * r;
-  return fma(r * z, HORNER(z, 2.60125807e-06, -0.000198078473, 0.00833304692, -0.166666597), r);
-}
-
-INLINE float sin_float(float a) { return a == 0 ? a : sin_of_turns(turns(a)); }
-
-INLINE float cos_float(float a) { return a == 0 ? 1 : sin_of_turns(turns(a) + 0.25); }
-
-INLINE float tan_float(float a) { return sin(a) / cos(a); }
-
-INLINE float atan2_float(float a, float b) {
-  float rise = fabs(a), run = fabs(b);
-  bool steep = rise > run;
-  float r = rise == run ? rise != 0 : (steep ? run : rise) / (steep ? rise : run), z = r * r;
-  float angle = fma(r * z, HORNER(z, 0.00297454302, -0.016580997, 0.0435532406, -0.07580553,
-                                  0.106789291, -0.142142057, 0.199941367, -0.333331674), r);
-  angle = steep ? M_PI_2_F - angle : angle;
-  return copysign(as_int(b) < 0 ? M_PI_F - angle : angle, a);
-}
-
-INLINE float atan_float(float a) { return atan2(a, 1); }
-
-INLINE float asin_float(float a) { return atan2(a, sqrt(fma(a, -a, 1))); }
-
-INLINE float acos_float(float a) { return atan2(sqrt(fma(a, -a, 1)), a); }
-
-// Copies `rows` runs of `columns` elements, `stride` apart, to the columns of a tile.
-INLINE void transpose_T(const global T *from, long stride, long rows, long columns, T *tile,
-                        long pitch) {
-  typedef VECTOR __attribute__((aligned(1))) Loose;
-  for (long row = 0; row < rows; row += 16)
-    for (long column = 0; column < columns; column += 16) {
-      // At an edge, step back over elements already copied.
-      long top = LESSER(row, rows - 16), left = LESSER(column, columns - 16);
-      if (top < 0 || left < 0) {
-        for (long i = row; i < LESSER(row + 16, rows); i++)
-          for (long j = column; j < LESSER(column + 16, columns); j++)
-            tile[j * pitch + i] = from[i * stride + j];
-        continue;
-      }
-      VECTOR now[16], next[16];
-      UNROLL for (int i = 0; i < 16; i++) {
-        const global T *run = from + (top + i) * stride + left;
-        now[i] = NATIVE(*(const global Loose *)run, vload16(0, run));
-      }
-      UNROLL for (int pass = 0; pass < 4; pass++) {
-        UNROLL for (int i = 0; i < 8; i++) {
-          next[i] = (VECTOR)(now[2 * i].even, now[2 * i + 1].even);
-          next[i + 8] = (VECTOR)(now[2 * i].odd, now[2 * i + 1].odd);
-        }
-        UNROLL for (int i = 0; i < 16; i++) now[i] = next[i];
-      }
-      UNROLL for (int i = 0; i < 16; i++) {
-        T *run = tile + (left + i) * pitch + top;
-        NATIVE(*(Loose *)run = now[i], vstore16(now[i], 0, run));
-      }
-    }
 }

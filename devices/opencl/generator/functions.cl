@@ -44,13 +44,21 @@ INLINE float inverse_float(float b) {
   return fabs(b) > 0x1p-40f && fabs(b) < 0x1p40f ? 1 / b : NAN;
 }
 
-// The correctly rounded `a / b`, for a `b` that many share. The first correction leaves less than
-// an ulp of error, from which the second rounds correctly (Markstein).
+// `a / b`, for a `b` that many share. With a correctly rounded inverse, one correction rounds
+// correctly, short of underflow, and of overflow, which gives NaN.
+INLINE float close_quotient_float(float a, float b, float inverse) {
+  return fma(-fma(b, a * inverse, -a), inverse, a * inverse);
+}
+
+// A zero keeps its sign only through a positive divisor.
+INLINE bool is_exact_float(float close, float a, float inverse) {
+  return (fabs(close) > 0x1p-60f) | (a == (inverse > 0 ? 0 : NAN));
+}
+
 INLINE float divide_by_float(float a, float b, float inverse) {
-  const float rough = a * inverse, close = fma(fma(-b, rough, a), inverse, rough);
-  if (fabs(rough) > 0x1p-40f && fabs(rough) < 0x1p40f)
-    return fma(fma(-b, close, a), inverse, close);
-  return a == 0 && rough == 0 ? rough : a / b;
+  const float close = close_quotient(a, b, inverse);
+  if (fabs(close) > 0x1p-60f) return close;
+  return a == 0 && inverse == inverse ? a * inverse : a / b;
 }
 
 // Adds to a total, and what that rounds away to `error` (Knuth's two-sum).

@@ -1,24 +1,28 @@
 """The schedule for GPUs: neighbouring work-items take neighbouring chunks of the vector axis.
 
-A chunk is a few elements. Where sizes and addresses allow, they are consecutive, and move in packs
-of up to 16 bytes. Elsewhere they are spread out, so that each single access is still coalesced.
 A slot is what shares its folds: a row, or a chunk of rows. A team of work-items sweeps each slot.
 """
 
+import itertools
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from ....workloads.fused import Fused, Store
-from . import gpu_tiles
+from ....workloads.fused import Fused
+from . import gpu_maps, gpu_tiles
+from .chunks import Chunks, Form
 from .code import Scope, Term, ceil_divide, unravel
-from .folds import Folder, fold_unrolled
+from .folds import Folder
 from .kernel import Kernel
 from .packs import Packer
-from .points import Coordinate, Layouts, Point, write, writes_of
+from .points import Coordinate, Layouts, Point, write
 from .recipe import Launch, Recipe, Target
 from .space import Operands, Pass, Space, needed
 from .splitting import in_two_stages
-from .teams import Teams, group_size
+from .teams import WARP, Teams, group_size, most_at_once
+
+#: Sweeps are unrolled to so many elements, whose loads are then on their way together.
+_AHEAD_ALONG = {Form.PACKED: 16, Form.SPREAD: 16, Form.ANY: 1}
+_AHEAD_ACROSS = {Form.PACKED: 64, Form.SPREAD: 32, Form.ANY: 16}
 
 
 def generate(fused: Fused, operands: Operands, target: Target) -> Recipe:
@@ -29,8 +33,10 @@ def generate(fused: Fused, operands: Operands, target: Target) -> Recipe:
 
 
 def schedule(space: Space, target: Target) -> tuple[Launch, ...]:
+    if space.has_sweeps:
+        return (_Writer(space, target).launch(),)
     tiled = gpu_tiles.schedule(space, target, group_size(target))
-    return (tiled or _Writer(space, target).launch(),)
+    return (tiled or gpu_maps.schedule(space, target),)
 
 
 class _Slot(NamedTuple):
@@ -65,95 +71,45 @@ class _Writer:
         self.teams = Teams(space, target)
         self.kernel = Kernel(target, max(space.reach, self.teams.slots * self.teams.size))
         self.layouts = Layouts(self.kernel, space)
-        self.packer = Packer(self.layouts, self.teams.width)
+        self.chunks = Chunks(self.layouts, self.teams.width)
 
     def launch(self) -> Launch:
-        space, kernel, body = self.space, self.kernel, self.kernel.body
-        slots = kernel.size(self.teams.slots)
-        if space.has_sweeps:
-            slot = self._join_team(slots)
-            if self.teams.holds_rows:
-                self._fold_held(slot)
-            else:
-                for pass_ in space.passes:
-                    self._fold(slot, pass_)
-            with body.block(f"if ({slot.active} && {slot.member} == 0)") as scope:
-                write(scope, [(row, store) for row in slot.rows for store in space.row_stores])
+        space, slot = self.space, self._join_team()
+        if self.teams.holds_rows:
+            self._fold_held(slot)
         else:
-            with body.block(f"if (get_global_id(0) < {slots})") as scope:
-                self._map(scope, *self._place(scope.define("Index", "get_global_id(0)", "slot")))
-        self.packer.declare()
+            for pass_ in space.passes:
+                self._fold(slot, pass_)
+        with self.kernel.body.block(f"if ({slot.active} && {slot.member} == 0)") as scope:
+            write(scope, [(row, store) for row in slot.rows for store in space.row_stores])
+        self.chunks.packer.declare()
         items = self.teams.slots * self.teams.size
-        return kernel.launch(ceil_divide(items, self.group), self.group)
+        return self.kernel.launch(ceil_divide(items, self.group), self.group)
 
-    def _chunks(self, point: Point | None = None) -> str:
-        width = self.teams.width
-        return f"(({self.layouts.length(self.space.along, point)} + {width - 1}) / {width})"
-
-    def _place(self, slot: Term) -> tuple[Point, Term]:
-        """A slot's point, and its chunk if it is a chunk of rows."""
-        space = self.space
-        lengths = [self.layouts.length(axis) for axis in space.leading]
-        coordinates = unravel(slot, lengths if space.along_row else [*lengths, self._chunks()])
-        point = Point(self.layouts).at(dict(zip(space.leading, coordinates, strict=False)))
-        return point, slot if space.along_row else coordinates[-1]
-
-    def _is_packed(self, chunk: Term) -> str:
-        length = self.layouts.length(self.space.along)
-        return f"{Packer.ALIGNED} && {chunk} < {length} / {self.teams.width}"
-
-    def _lanes(self, scope: Scope, point: Point, chunk: Term, packed: bool) -> list[Point]:
-        """The points of a chunk."""
-        along, width = self.space.along, self.teams.width
-        if packed:
-            start = scope.define("Index", f"{chunk} * {width}", "x")
-            return [point.at({along: Coordinate(start, lane)}) for lane in range(width)]
-        length = self.layouts.length(along, point)
-        # The order of a sum must not depend on where its operands happen to lie.
-        together = Packer.PACKABLE if self.space.along_row else Packer.ALIGNED
-        start = scope.define("Index", f"{together} ? {chunk} * {width} : {chunk}", "x")
-        step = scope.define("Index", f"{together} ? 1 : {self._chunks(point)}", "step")
-        lanes = [point.at({along: start})]
-        for lane in range(1, width):
-            exists = scope.define("bool", f"{lane} * {step} < {length} - {start}", "exists")
-            at = scope.define("Index", f"{exists} ? {start} + {lane} * {step} : {start}", "x")
-            lanes.append(point.at({along: at}, exists.text))
-        return lanes
-
-    def _rows(self, scope: Scope, point: Point, chunk: Term, packed: bool) -> list[Point]:
-        lanes = [point] if self.space.along_row else self._lanes(scope, point, chunk, packed)
-        return [row for lane in lanes for row in lane.rows()]
-
-    def _write(self, scope: Scope, writes: Sequence[tuple[Point, Store]], packed: bool) -> None:
-        (self.packer.write if packed else write)(scope, writes)
-
-    def _map(self, scope: Scope, point: Point, chunk: Term) -> None:
-        space = self.space
-        with scope.branches(self._is_packed(chunk)) as branches:
-            for branch, packed in zip(branches, (True, False), strict=True):
-                rows = self._rows(branch, point, chunk, packed)
-                elements = [row.elements() for row in rows]
-                if packed:
-                    self.packer.load(branch, [p for each in elements for p in each], space.live)
-                writes: list[tuple[Point, Store]] = []
-                for row, each in zip(rows, elements, strict=True):
-                    fold_unrolled(row, each)
-                    writes += writes_of(row, each, space.fused.stores)
-                self._write(branch, writes, packed)
-
-    def _join_team(self, slots: str) -> _Slot:
-        body, team = self.kernel.body, self.kernel.size(self.teams.size)
-        self.kernel.head.add(f"local ulong mailboxes[{self.group}];")
-        per_group = body.define("Index", f"{self.group} / (Count){team}", "slots")
+    def _join_team(self) -> _Slot:
+        kernel, body, size = self.kernel, self.kernel.body, self.teams.size
+        kernel.head.add(f"local ulong mailboxes[{self.group}];")
+        # Constants make a held row's addresses and exchanges cheap enough to run at memory's speed.
+        number = str if self.teams.holds_rows else kernel.size
+        slots, team, per_group = (
+            kernel.size(self.teams.slots),
+            number(size),
+            number(self.group // size),
+        )
         item = body.define("Index", "get_local_id(0)", "item")
         if self.space.along_row:
             (mine, member), gap = unravel(item, [per_group, team]), "1"
         else:
-            (member, mine), gap = unravel(item, [team, per_group]), per_group.text
+            (member, mine), gap = unravel(item, [team, per_group]), per_group
         wanted = body.define("Index", f"get_group_id(0) * {per_group} + {mine}", "slot")
         active = body.define("bool", f"{wanted} < {slots}", "active")
-        point, chunk = self._place(body.define("Index", f"LESSER({wanted}, {slots} - 1)", "slot"))
-        rows = self._rows(body, point, chunk, packed=False)
+        outer = chunk = body.define("Index", f"LESSER({wanted}, {slots} - 1)", "slot")
+        if not self.space.along_row:
+            outer, chunk = kernel.divide(outer.text, self.teams.abreast)
+            active = body.define("bool", f"{active} && {chunk} < {self.chunks.count()}", "active")
+            chunk = body.define("Index", f"LESSER({chunk}, {self.chunks.count()} - 1)", "chunk")
+        point = Point(self.layouts).in_row(outer)
+        rows = self.chunks.rows(body, point, chunk, Form.ANY)
         return _Slot(point, chunk, rows, active, team, member, gap)
 
     def _fold_held(self, slot: _Slot) -> None:
@@ -165,14 +121,16 @@ class _Writer:
         own = {
             i: v for i, v in space.loads.items() if v.access.strides[space.along] and not gathers
         }
+        rest = body.define("Index", f"{slot.active} ? {length} - {slot.member} : 0", "rest")
         for lane in range(self.teams.width):
-            at = body.define("Index", f"{slot.member} + {lane} * {slot.team}", "x")
-            exists = body.define("bool", f"{slot.active} && {at} < {length}", "exists")
-            inside = body.define("Index", f"LESSER({at}, {length} - 1)", "x")
-            points.append(point := row.at({space.along: inside}, exists.text))
-            for index, load in own.items():
-                point.take(index, f"({exists} ? {point.element(load)} : 0)", body)
+            at = Coordinate(slot.member, lane * self.teams.size)
+            if gathers:
+                at = body.define("Index", f"LESSER({slot.member} + {at.shift}, {length} - 1)", "x")
+            points.append(row.at({space.along: at}, f"{lane} * {slot.team} < {rest}"))
         for pass_ in space.passes:
+            for index in needed(space.values, space.roots(pass_), points[0].known):
+                for point in points if index in own else ():
+                    point.take(index, f"({point.guard} ? {point.element(own[index])} : 1)", body)
             sums = self._declare_sums(slot, pass_)
             for sum_ in sums:
                 body.add(f"{sum_.total} = {self._chunk_fold(sum_.folder, points)};")
@@ -183,14 +141,21 @@ class _Writer:
 
     def _fold(self, slot: _Slot, pass_: Pass) -> None:
         space, sums = self.space, self._declare_sums(slot, pass_)
-        for scope, elements, packed in self._sweep(slot):
+        for scope, elements, form in self._sweep(slot):
             points = [point for each in elements for point in each]
-            if packed:
+            hopes = None if form is Form.ANY else list[str]()
+            for point in points:
+                point.hopes = hopes
+            if form is Form.PACKED:
                 wanted = needed(space.values, space.roots(pass_), space.folds)
-                self.packer.load(scope, points, wanted)
+                self.chunks.packer.load(scope, points, wanted)
+            for point, root in itertools.product(points, space.roots(pass_)):
+                point.value(root)
+            if hopes:  # The last loop takes no shortcuts, and goes on from this step.
+                scope.add(f"if (!({' & '.join(hopes)})) break;")
             for row, _, folder, total, error in sums:
                 scope.add(folder.accumulate(total, error, self._chunk_fold(folder, elements[row])))
-            self._write(scope, [(p, store) for p in points for store in pass_.stores], packed)
+            self.chunks.write(scope, [(p, store) for p in points for store in pass_.stores], form)
         for _, _, folder, total, error in sums:
             if folder.is_float_sum:
                 self.kernel.body.add(f"{total} = {folder.settle(total, error)};")
@@ -226,30 +191,37 @@ class _Writer:
         for row, index, folder, total, _ in sums:
             slot.rows[row].known[index] = body.define(*folder.result(total))
 
-    def _sweep(self, slot: _Slot) -> Iterator[tuple[Scope, list[list[Point]], bool]]:
-        """A loop over a slot's packed chunks, then one over the rest, with each row's elements."""
-        space, body, width = self.space, self.kernel.body, self.teams.width
+    def _sweep(self, slot: _Slot) -> Iterator[tuple[Scope, list[list[Point]], Form]]:
+        """A loop over a slot's chunks of each form in turn, with each row's elements."""
+        space, body, chunks = self.space, self.kernel.body, self.chunks
         lengths = [self.layouts.length(axis, slot.point) for axis in space.reduced]
         if space.along_row:
-            lengths.append(self._chunks(slot.point))
+            lengths.append(chunks.count(slot.point))
         steps = body.define("Index", f"{slot.active} ? {' * '.join(lengths)} : 0", "steps")
-        if space.along_row:
-            length, packed_rows = self.layouts.length(space.along, slot.point), slot.rows
-            whole = f"{length} % {width} ? LESSER({length} / {width}, {steps}) : {steps}"
-            packed_steps = body.define("Index", f"!{Packer.ALIGNED} ? 0 : {whole}", "steps")
-        else:
-            packed_steps = body.define("Index", f"{self._is_packed(slot.chunk)} ? {steps} : 0")
-            packed_rows = self._rows(body, slot.point, slot.chunk, packed=True)
-            for twin, row in zip(packed_rows, slot.rows, strict=True):
-                twin.known |= row.known
-
         step = body.variable("Index", slot.member.text, "step")
-        for stop, rows, packed in [(packed_steps, packed_rows, True), (steps, slot.rows, False)]:
-            hint = f'_Pragma("unroll {2 if packed else 1}")'
-            with body.block(f"{hint} for (; {step} < {stop}; {step} += {slot.team})") as scope:
+        for form in *chunks.quick_forms, Form.ANY:
+            ahead = (_AHEAD_ALONG if space.along_row else _AHEAD_ACROSS)[form]
+            turns = max(1, most_at_once(space, ahead) // self.teams.width)
+            stop = body.define("Index", self._last_step(slot, form, steps), "stop")
+            rows = chunks.rows(body, slot.point, slot.chunk, form)
+            for twin, row in zip(rows, slot.rows, strict=True):
+                twin.known |= row.known
+            header = f'_Pragma("unroll {turns}") for (; {step} < {stop}; {step} += {slot.team})'
+            with body.block(header) as scope:
                 coordinates = unravel(Term(step, scope), lengths)
                 outer = dict(zip(space.reduced, coordinates, strict=False))
                 lanes = [[row.at(outer)] for row in rows]
                 if space.along_row:
-                    lanes = [self._lanes(scope, row, coordinates[-1], packed) for (row,) in lanes]
-                yield scope, [[p for lane in row for p in lane.elements()] for row in lanes], packed
+                    lanes = [chunks.points(scope, row, coordinates[-1], form) for (row,) in lanes]
+                yield scope, [[p for lane in row for p in lane.elements()] for row in lanes], form
+
+    def _last_step(self, slot: _Slot, form: Form, steps: Term) -> str:
+        """Where the steps end that are sure to have this form."""
+        if form is Form.ANY:
+            return steps.text
+        if not self.space.along_row:
+            return f"{self.chunks.has_form(slot.chunk, form)} ? {steps} : 0"
+        length, width = self.layouts.length(self.space.along, slot.point), self.teams.width
+        holds, count = (Packer.ALIGNED, 1) if form is Form.PACKED else (f"!{Packer.PACKABLE}", WARP)
+        whole = f"LESSER({length} / {count * width} * {count}, {steps})"
+        return f"!({holds}) ? 0 : {length} % {count * width} ? {whole} : {steps}"

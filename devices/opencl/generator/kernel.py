@@ -6,7 +6,7 @@ import numpy as np
 
 from ....memory.info import FLOAT_DTYPES, DType
 from . import host
-from .code import Scope, indented
+from .code import Scope, Term, ceil_divide, indented
 from .library import Function, library, read
 from .recipe import ENTRY, Argument, CallScalar, Launch, Pointer, Target
 
@@ -50,6 +50,15 @@ class Kernel:
         """A length, stride or offset, as an argument."""
         return self._parameter("Index", f"n{len(self._parameters)}", self._index(value))
 
+    def divide(self, dividend: str, divisor: int) -> tuple[Term, Term]:
+        """The quotient and remainder of a count, without a GPU's slow division."""
+        bits, shift = np.iinfo(self._index).bits, (divisor - 1).bit_length()
+        factor = np.dtype(f"u{bits // 8}").type(ceil_divide(1 << bits - 1 + shift, divisor))
+        name = self._parameter("Count", f"n{len(self._parameters)}", factor)
+        scaled = f"mul_hi((Count){dividend} * 2, {name}) >> {self.size(shift)}"
+        whole = self.body.define("Index", scaled, "x")
+        return whole, self.body.define("Index", f"{dividend} - {whole} * {self.size(divisor)}", "x")
+
     def scalar(self, index: int, dtype: DType) -> str:
         # Not named by its index, so that the layers of a model share one source.
         name = self._scalars.setdefault(index, f"scalar{len(self._scalars)}")
@@ -79,7 +88,7 @@ class Kernel:
         self._definitions.setdefault(name, definitions)
 
     def launch(self, groups: int, group_size: int) -> Launch:
-        """The launch of a GPU kernel. Its body must not return early.
+        """The launch of a GPU kernel. A body with barriers must not return early.
 
         Where an early return skips a barrier, PoCL 7 sends a whole group down the branch that its
         first work-item takes after that barrier.

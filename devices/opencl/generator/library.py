@@ -107,4 +107,5 @@ def _specialise(template: str, ctype: str) -> str:
 
 @functools.cache
 def library(for_cpu: bool) -> Library:
-    return Library("functions.cl", "cpu_functions.cl") if for_cpu else Library("functions.cl")
+    for_cpus = ["cpu_functions.cl", "cpu_angles.cl", "cpu_transposes.cl"]
+    return Library("functions.cl", *for_cpus * for_cpu)

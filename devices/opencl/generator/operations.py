@@ -7,7 +7,7 @@ import numpy as np
 
 from ....memory.info import FLOAT_DTYPES, HALF_DTYPES, DType, is_bfloat16
 from ....workloads.elementwise import CAST, SATURATE, WHERE, Operation
-from .code import Term
+from .code import Term, innermost
 from .kernel import Kernel, ctype
 from .library import Function, Library
 
@@ -41,11 +41,21 @@ def apply(
     return narrow(kernel, kernel.call(function, *widened), result)
 
 
-def divide_by_shared(kernel: Kernel, dividend: Term, divisor: Term, dtype: DType) -> str:
-    """Float32 division that takes the divisor's reciprocal only once."""
+def divide_by_shared(
+    kernel: Kernel, dividend: Term, divisor: Term, dtype: DType, hopes: list[str] | None
+) -> str:
+    """Float32 division that takes the divisor's reciprocal only once.
+
+    With `hopes` it has no branch for extreme operands, and adds the condition that there are none.
+    """
     a, b = widen(kernel, dividend.text, dtype), widen(kernel, divisor.text, dtype)
     inverse = divisor.scope.define("float", kernel.call("inverse_float", b), "inverse")
-    return narrow(kernel, kernel.call("divide_by_float", a, b, inverse), dtype)
+    if hopes is None:
+        return narrow(kernel, kernel.call("divide_by_float", a, b, inverse), dtype)
+    scope = innermost([dividend.scope, divisor.scope])
+    close = scope.define("float", kernel.call("close_quotient_float", a, b, inverse))
+    hopes.append(kernel.call("is_exact_float", close, a, inverse))
+    return narrow(kernel, close.text, dtype)
 
 
 @functools.cache

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from ....memory.info import Strides
 from ....workloads.fused import TINY, Access, Compute, Fold, Load, Parameter, Position, Store
 from . import operations
-from .code import Scope, Term, innermost
+from .code import Scope, Term, innermost, unravel
 from .kernel import Kernel, ctype
 from .space import Space, needed
 
@@ -104,11 +104,19 @@ class Point:
         self.layouts, self.coordinates, self.known = layouts, coordinates, dict(known)
         #: If not empty, the condition that the point exists. If it doesn't, it repeats another.
         self.guard = guard
+        #: If a list, values may take shortcuts, and add the conditions on which those are right.
+        self.hopes: list[str] | None = None
 
     def at(self, coordinates: Mapping[int, Coordinate | Term], guard: str = "") -> "Point":
         """This point, placed on further axes."""
         added = {a: Coordinate(c) if isinstance(c, Term) else c for a, c in coordinates.items()}
         return Point(self.layouts, {**self.coordinates, **added}, self.known, guard or self.guard)
+
+    def in_row(self, number: Term) -> "Point":
+        """This point, placed on the leading axes by its position in their C order."""
+        axes = self.layouts.space.leading
+        coordinates = unravel(number, [self.layouts.length(axis) for axis in axes])
+        return self.at(dict(zip(axes, coordinates, strict=True)))
 
     def rows(self) -> list["Point"]:
         """One point for each position on the unrolled leading axes."""
@@ -173,7 +181,7 @@ class Point:
                 self.take(index, element, innermost([address.variable.scope, further.scope]))
             case Compute(operands=(dividend, divisor)) if self._shares_divisor(value):
                 a, b = self.known[dividend], self.known[divisor]
-                text = operations.divide_by_shared(kernel, a, b, value.dtype)
+                text = operations.divide_by_shared(kernel, a, b, value.dtype, self.hopes)
                 self.known[index] = innermost([a.scope, b.scope]).define(ctype(value.dtype), text)
             case Compute():
                 terms = [self.known[operand] for operand in value.operands]

@@ -5,7 +5,6 @@ import math
 import numpy as np
 
 from ....memory.info import DType, Shape
-from ....workloads.elementwise import UFUNCS
 from ....workloads.fused import TINY, Access, Fold, Fused, Load, Store
 from ....workloads.scan import Scan
 from . import cpu, gpu, host, operations
@@ -28,16 +27,16 @@ def generate(scan: Scan, target: Target) -> Recipe:
     span = PART_STEP * ceil_divide(length, PART_STEP * _parts(scan, target))
     parts = ceil_divide(length, span)
     if parts == 1:
-        return Recipe((_Writer(dtype, scan.shape, length, target, _INPUT, _OUTPUT).launches(),))
+        return Recipe((_Writer(scan, scan.shape, length, target, _INPUT, _OUTPUT).launches(),))
 
-    values = (Load(dtype, Access(0, 0, (length * inner, 1, inner))), Fold(dtype, UFUNCS[np.add], 0))
+    values = (Load(dtype, Access(0, 0, (length * inner, 1, inner))), Fold(dtype, scan.operation, 0))
     store = Store(1, Access(0, 0, (parts * inner, 1, 0)))
     sums = Fused((outer, inner, length), 1, values, (store,), (dtype,), (dtype,))
     totals = with_parts(sums, Operands((_INPUT,), (_SCRATCH,)), 2, span, {0: (0, inner)})
     stages = (
         (cpu if target.is_cpu else gpu).schedule(totals, target),
-        _Writer(dtype, (outer, parts, inner), parts, target, _SCRATCH, _SCRATCH).launches(),
-        _Writer(dtype, scan.shape, span, target, _INPUT, _OUTPUT).launches(),
+        _Writer(scan, (outer, parts, inner), parts, target, _SCRATCH, _SCRATCH).launches(),
+        _Writer(scan, scan.shape, span, target, _INPUT, _OUTPUT).launches(),
     )
     return Recipe(stages, outer * parts * inner * dtype.itemsize)
 
@@ -63,8 +62,9 @@ class _Writer:
     """Scans each `span` of the middle axis. Later ones start from a total in scratch memory."""
 
     def __init__(
-        self, dtype: DType, shape: Shape, span: int, target: Target, source: int, result: int
+        self, scan: Scan, shape: Shape, span: int, target: Target, source: int, result: int
     ) -> None:
+        dtype, self.operation = scan.dtype, scan.operation
         self.dtype, self.ctype, self.shape, self.span = dtype, ctype(dtype), shape, span
         self.parts = ceil_divide(shape[1], span)
         self.kernel = kernel = Kernel(target, math.prod(shape) * group_size(target))
@@ -74,6 +74,8 @@ class _Writer:
         self.inner = kernel.size(shape[2])
         # Adding this changes nothing, not even -0.
         self.zero = "0x8000" if _is_ordered(dtype) else "-0.0f" if dtype.kind == "f" else "0"
+        if scan.operation.function is np.multiply:
+            self.zero = "1"
 
     def launches(self) -> tuple[Launch, ...]:
         kernel, (outer, _, inner) = self.kernel, self.shape
@@ -99,7 +101,7 @@ class _Writer:
 
     def _add(self, first: object, second: object) -> str:
         operands = [str(first), str(second)]
-        return operations.apply(self.kernel, UFUNCS[np.add], operands, self.dtype, self.dtype)
+        return operations.apply(self.kernel, self.operation, operands, self.dtype, self.dtype)
 
     def _read(self, position: str) -> str:
         return f"({self.source}[{position}]{' != 0' * (self.dtype.kind == 'b')})"

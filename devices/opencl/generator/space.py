@@ -63,8 +63,12 @@ def needed(values: Sequence[Value], roots: Iterable[int], known: Iterable[int] =
 class Space:
     """Gives each axis one role: `along`, `unrolled`, or looped over in `leading` or `reduced`."""
 
-    def __init__(self, fused: Fused, operands: Operands, cut: Cut | None = None) -> None:
+    def __init__(
+        self, fused: Fused, operands: Operands, cut: Cut | None = None, is_turned: bool = False
+    ) -> None:
         self.fused, self.operands, self.cut = fused, operands, cut
+        #: Whether vectors run over neighbouring rows although each row is a run in memory.
+        self.is_turned = is_turned
         self.shape, self.values = fused.shape, fused.values
         #: The lengths that decide a source's form.
         self.nominal = (*self.shape[:-1], _USUAL_PARTS) if fused.joins_parts else self.shape
@@ -80,7 +84,7 @@ class Space:
 
         free = [axis for axis in range(len(self.shape)) if not (cut and axis == 0)]
         #: The axis that a CPU vectorises, and that neighbouring work-items of a GPU share.
-        self.along = min(reversed(free), key=self._cost_along)
+        self.along = self.first_reduced - 1 if is_turned else min(free[::-1], key=self._cost_along)
         #: Tiny axes, each of whose points has code of its own.
         self.unrolled = self._choose_unrolled([axis for axis in free if axis != self.along])
         looped = set(range(len(self.shape))) - {self.along, *self.unrolled}
