@@ -7,3 +7,5 @@ MAX_PARAMETERS = 48
 
 #: The longest row that is still in cache when a later pass comes back to it.
 MAX_ROW_LENGTH = 32768
+#: The same for rows that lie across memory, so that hundreds of them are visited together.
+MAX_COLUMN_LENGTH = 64

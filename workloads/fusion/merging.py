@@ -14,7 +14,7 @@ from ..fused import Access, Fused, Parameter
 from ..product import Product
 from ..program import Step
 from ..rewriting import Expression, accesses_of, by_stride, coalesce, counting, dtypes_of, pick
-from .limits import MAX_BUFFERS, MAX_PARAMETERS, MAX_ROW_LENGTH, MAX_VALUES
+from .limits import MAX_BUFFERS, MAX_COLUMN_LENGTH, MAX_PARAMETERS, MAX_ROW_LENGTH, MAX_VALUES
 from .lowering import step_of
 from .space import Index, Layout, Space
 
@@ -126,7 +126,8 @@ def _join(first: Fused, second: Fused, unread: Container[int]) -> Fused | None:
         return None
     if joined.is_multipass and not (first.is_multipass or second.is_multipass):
         innermost = by_stride(move_first(anchors[0]).strides)[-1]
-        if joined.row_length > MAX_ROW_LENGTH or innermost < len(joined.rows):
+        longest = MAX_COLUMN_LENGTH if innermost < len(joined.rows) else MAX_ROW_LENGTH
+        if joined.row_length > longest:
             return None
     return joined
 
