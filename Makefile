@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: run test lint package dma-buf
+.PHONY: run test lint package kernels dma-buf
 
 # Installs an extra into the virtual environment, again whenever the dependencies change.
 .PRECIOUS: .venv/.has-%
@@ -25,6 +25,10 @@ lint: .venv/.has-lint .venv/.has-test
 # Installs the last commit outside the checkout, and runs the main job there. It needs git.
 package: .venv/.has-lint
 	.ci/package
+
+# Looks for races and overruns in generated kernels. It needs Oclgrind, or apt and root to get it.
+kernels: .venv/.has-test
+	tests/oclgrind/run.sh
 
 # Tests real dma-bufs in a virtual machine. It needs Debian on x86-64, and root to install QEMU.
 dma-buf: .venv/.has-test
