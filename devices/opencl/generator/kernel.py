@@ -48,14 +48,13 @@ class Kernel:
 
     def size(self, value: int) -> str:
         """A length, stride or offset, as an argument."""
-        return self._parameter("Index", f"n{len(self._parameters)}", self._index(value))
+        return self._number(self._index(value))
 
     def divide(self, dividend: str, divisor: int) -> tuple[Term, Term]:
         """The quotient and remainder of a count, without a GPU's slow division."""
         bits, shift = np.iinfo(self._index).bits, (divisor - 1).bit_length()
         factor = np.dtype(f"u{bits // 8}").type(ceil_divide(1 << bits - 1 + shift, divisor))
-        name = self._parameter("Count", f"n{len(self._parameters)}", factor)
-        scaled = f"mul_hi((Count){dividend} * 2, {name}) >> {self.size(shift)}"
+        scaled = f"mul_hi((Count){dividend} * 2, {self._number(factor)}) >> {self.size(shift)}"
         whole = self.body.define("Index", scaled, "x")
         return whole, self.body.define("Index", f"{dividend} - {whole} * {self.size(divisor)}", "x")
 
@@ -119,6 +118,10 @@ class Kernel:
             bounds = map(np.int64, (mine.start, mine.stop, mine.step))
             launches.append(Launch(source, (len(mine),), (1,), (*self._arguments, *bounds)))
         return tuple(launches)
+
+    def _number(self, value: np.generic) -> str:
+        # Not as an `Index`: a rehearsal reads each argument's size from the name of its type.
+        return self._parameter(ctype(value.dtype), f"n{len(self._parameters)}", value)
 
     def _parameter(self, type_: str, name: str, argument: Argument) -> str:
         if name not in self._parameters:
