@@ -158,7 +158,11 @@ def test_pipelines_that_are_one_kernel(name):
     assert len(program.buffers) == program.input_count + program.output_count
 
 
-@pytest.mark.parametrize(("shape", "axis"), [((2, 40_000), 1), ((50, 60), 0)])
+def test_short_strided_rows_are_one_kernel():
+    assert len(fused(lambda x: functions.softmax(x, 0), floats(50, 60)).steps) == 1
+
+
+@pytest.mark.parametrize(("shape", "axis"), [((2, 40_000), 1), ((500, 60), 0)])
 def test_long_or_strided_rows_split_at_the_fold_and_store_nothing_large(shape, axis):
     program = fused(lambda x: functions.softmax(x, axis), floats(*shape))
     assert len(program.steps) == 3
