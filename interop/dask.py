@@ -3,7 +3,6 @@
 import asyncio
 import atexit
 import functools
-import io
 import pickle
 import threading
 from collections.abc import Callable, Sequence
@@ -13,7 +12,6 @@ from ..devices.cpu.options import Cpu
 from ..devices.opencl.options import OpenCL
 from ..errors import ValidationError
 from ..scheduler.blocking import BlockingScheduler
-from ..workloads.pipeline import Pipeline
 from .extras import require
 
 if TYPE_CHECKING:
@@ -95,7 +93,7 @@ def map_blocks(
 
     # Dask learns the result's type by calling the work on tiny arrays, which needs no scheduler.
     like = _dask_array.map_blocks(plainly, *args, **(options | {"name": False}))
-    pickled = _pickled(work)
+    pickled: bytes = _cloudpickle.dumps(work)
     shipped = _dask.delayed(pickled, pure=True) if len(pickled) > _LARGEST_IN_A_TASK else pickled
     if "name" not in options:
         options.setdefault("token", getattr(work, "__name__", "treadle"))
@@ -118,20 +116,6 @@ def _only_output(result: Any) -> Any:
             " wrap it in a pipeline that returns one"
         )
     return next(iter(several.values() if hasattr(several, "values") else several))
-
-
-class _Pickler(_cloudpickle.Pickler):
-    def reducer_override(self, value: Any) -> Any:
-        # A pipeline pickles by name, but workers can't import those of a notebook.
-        if value.__class__ is Pipeline and value.__module__ == "__main__":
-            return Pipeline, (value.function,)
-        return _cloudpickle.Pickler.reducer_override(self, value)
-
-
-def _pickled(work: Callable[..., Any]) -> bytes:
-    file = io.BytesIO()
-    _Pickler(file).dump(work)
-    return file.getvalue()
 
 
 @functools.lru_cache(maxsize=8)

@@ -64,7 +64,23 @@ class Pipeline(Recordable, Generic[P, R]):
             named = pkgutil.resolve_name(f"{self.__module__}:{qualified_name}")
         except (ImportError, AttributeError, ValueError):
             named = None
-        return qualified_name if named is self else (type(self), (self.function,))
+        if named is not self:
+            return type(self), (self.function,)
+        if self.__module__ == "__main__" and isinstance(self.function, types.FunctionType):
+            return type(self), (self._findable,), {"__qualname__": qualified_name}
+        return qualified_name
+
+    @functools.cached_property
+    def _findable(self) -> Callable[..., Any]:
+        """The function under a name that pickle can look up, and cloudpickle sends by value."""
+        old: Any = self.function
+        new = types.FunctionType(
+            old.__code__, old.__globals__, None, old.__defaults__, old.__closure__
+        )
+        functools.update_wrapper(new, old)
+        del new.__dict__["__wrapped__"]
+        new.__kwdefaults__, new.__qualname__ = old.__kwdefaults__, f"{old.__qualname__}._findable"
+        return new
 
     def __repr__(self) -> str:
         return f"<pipeline {self.name}>"

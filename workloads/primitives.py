@@ -12,7 +12,7 @@ from numpy.lib.stride_tricks import as_strided
 from ..errors import ValidationError
 from ..memory.info import FLOAT_DTYPES, HALF_DTYPES, Array, DType, Shape, TensorInfo
 from .dataflow import ARRAYS, BYTE_COST, CALL_COST, SCALARS, Workload
-from .elementwise import CAST, SATURATE, Operation
+from .elementwise import CAST, SATURATE, UFUNCS, Operation
 from .folding import FOLDS, fold
 
 #: The dtypes that `MatMul` computes in.
@@ -314,16 +314,18 @@ class MatMul(Workload):
 
 @attrs.frozen
 class CumSum(Workload):
-    """`np.cumsum` along an axis, in the operand's dtype."""
+    """`np.cumsum` along an axis, in the operand's dtype. With multiply, `np.cumprod`."""
 
     axis: int
+    operation: Operation = UFUNCS[np.add]
 
     def infer(self, *operands: TensorInfo) -> TensorInfo:
         _require_axis("cumsum", self.axis, operands[0])
         return operands[0]
 
     def evaluate(self, *operands: Array) -> Array:
-        return np.add.accumulate(operands[0], self.axis, operands[0].dtype)
+        ufunc: Any = self.operation.function
+        return ufunc.accumulate(operands[0], self.axis, operands[0].dtype)
 
     def cost(self, result: TensorInfo, *operands: TensorInfo) -> float:
         return 2 * CALL_COST + 3 * result.size

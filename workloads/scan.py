@@ -4,8 +4,10 @@ import math
 from collections.abc import Hashable
 
 import attrs
+import numpy as np
 
 from ..memory.info import DType
+from .elementwise import UFUNCS, Operation
 
 
 @attrs.frozen
@@ -14,13 +16,18 @@ class Scan:
 
     dtype: DType
     shape: tuple[int, int, int]
+    #: Add, or multiply for running products.
+    operation: Operation = UFUNCS[np.add]
 
-    name = "cumsum"
     built_in = True
 
     @property
+    def name(self) -> str:
+        return "cumsum" if self.operation.function is np.add else "cumprod"
+
+    @property
     def structure(self) -> Hashable:
-        return Scan, self.dtype, self.shape[2] == 1
+        return Scan, self.operation, self.dtype, self.shape[2] == 1
 
     @property
     def traffic(self) -> int:

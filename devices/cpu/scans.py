@@ -23,6 +23,7 @@ class ScanRoutine:
     scratch_bytes = 0
 
     def __init__(self, scan: Scan, threads: int) -> None:
+        self._ufunc: Any = scan.operation.function
         self._shape = outer, length, inner = scan.shape
         width = min(inner, max(8 * WIDE, min(WINDOW_POINTS // length, inner // threads)))
         self._run_length = max(1, min(length, WINDOW_POINTS // width))
@@ -41,27 +42,28 @@ class ScanRoutine:
         def run(start: int, number: int) -> None:
             outer, inner = self._grid.window(number)
             terms, sums = source[outer, :, inner], target[outer, :, inner]
-            _accumulate(terms, sums, start, min(start + self._run_length, self._shape[1]))
+            stop = min(start + self._run_length, self._shape[1])
+            _accumulate(self._ufunc, terms, sums, start, stop)
 
         starts = range(0, self._shape[1], self._run_length)
         return [Stage(self._grid.size, functools.partial(run, start)) for start in starts]
 
 
-def _accumulate(terms: Array, sums: Array, start: int, stop: int) -> None:
+def _accumulate(ufunc: np.ufunc, terms: Array, sums: Array, start: int, stop: int) -> None:
     """Fills `sums[:, start:stop]`, going on from the sums before them."""
     if terms.shape[2] >= WIDE:
         if start == 0:
             sums[:, 0] = terms[:, 0]
         for row in range(max(start, 1), stop):
-            np.add(sums[:, row - 1], terms[:, row], out=sums[:, row])
+            ufunc(sums[:, row - 1], terms[:, row], out=sums[:, row])
         return
     run, target = terms[:, start:stop], sums[:, start:stop]
     if start:
         run = run.copy()
-        run[:, 0] += sums[:, start - 1]
+        run[:, 0] = ufunc(sums[:, start - 1], run[:, 0])
     outer, length, inner = run.shape
     if outer * inner > _FEW_LINES or length <= _FEW_LINES:
-        np.add.accumulate(run, 1, sums.dtype, target)
+        ufunc.accumulate(run, 1, sums.dtype, target)
     else:
         for row, column in np.ndindex(outer, inner):
-            np.add.accumulate(run[row, :, column], 0, sums.dtype, target[row, :, column])
+            ufunc.accumulate(run[row, :, column], 0, sums.dtype, target[row, :, column])

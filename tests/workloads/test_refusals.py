@@ -74,9 +74,9 @@ def raises_something_else(x):
         lambda x: np.sort(x),  # here
         lambda x: np.fft.fft(x),  # here
         lambda x: np.nextafter(x, 1),  # here
-        lambda x: x.sum(where=x > 0),  # here
+        lambda x: x.sum(out=np.zeros(())),  # here
         lambda x: np.add(x, 1, order="F"),  # here
-        lambda x: x.reshape(4, 3, order="F"),  # here
+        lambda x: x.reshape(4, 3, order="A"),  # here
         lambda x: x.view("u4"),  # here
         lambda x: x.tolist(),  # here
         lambda x: x[x > 0],  # here

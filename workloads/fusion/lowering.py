@@ -227,7 +227,8 @@ class _Sweep:
             shape, axis = info.shape, workload.axis
             around = math.prod(shape[:axis]), shape[axis], math.prod(shape[axis + 1 :])
             source = self._homes.dense(node.operands[0])
-            self._steps.append(Step(Scan(info.dtype, around), (source,), (target.buffer,)))
+            scan = Scan(info.dtype, around, workload.operation)
+            self._steps.append(Step(scan, (source,), (target.buffer,)))
         elif isinstance(workload, Result):
             self._results[node.operands[0]][workload.index] = target.buffer
         else:

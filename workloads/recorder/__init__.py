@@ -8,7 +8,19 @@ if possible in terms of functions that are recorded already.
 from typing import Any
 
 from ..dataflow import Constant
-from . import indexing, joining, pointwise, products, protocols, reductions, ufuncs, views
+from . import (
+    einsum,
+    formulas,
+    indexing,
+    joining,
+    pointwise,
+    products,
+    protocols,
+    reductions,
+    subsets,
+    ufuncs,
+    views,
+)
 from .body import record
 from .recording import active
 from .refusals import NotRecordable
@@ -17,7 +29,18 @@ from .tracer import Tracer, as_tracer
 __all__ = ["NotRecordable", "Tracer", "lift", "record"]
 
 #: Importing these registers their handlers.
-HANDLER_MODULES = (indexing, joining, pointwise, products, reductions, ufuncs, views)
+HANDLER_MODULES = (
+    einsum,
+    formulas,
+    indexing,
+    joining,
+    pointwise,
+    products,
+    reductions,
+    subsets,
+    ufuncs,
+    views,
+)
 
 protocols.install()
 

@@ -1,7 +1,6 @@
 """The table from NumPy's functions to the handlers that record them."""
 
 import functools
-import inspect
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, TypeAlias, TypeVar
 
@@ -11,6 +10,7 @@ from ...memory.info import Array, Shape
 from ..dataflow import Node
 from .recording import active
 from .refusals import MISTAKES, as_validation_error
+from .spellings import misfit, respell
 from .tracer import Tracer, as_tracer, refuse_stranger
 
 Handler: TypeAlias = Callable[..., Any]
@@ -18,6 +18,8 @@ H = TypeVar("H", bound=Handler)
 
 #: Keyed by the function, or by `(ufunc, method)`. Filled at import.
 HANDLERS: dict[Hashable, Handler] = {}
+#: For calls with rare options, which the function's usual handler doesn't take.
+VARIANTS: dict[Hashable, Handler] = {}
 
 _MAX_REMEMBERED = 4096
 _WEIGHTLESS = np.dtype([])
@@ -43,11 +45,32 @@ def dispatch(tracer: Tracer, function: Any, args: Sequence[Any], kwargs: dict[st
     try:
         return handler(*args, **kwargs)
     except MISTAKES as error:
-        try:
-            inspect.signature(handler).bind(*args, **kwargs)
-        except TypeError as misfit:
-            tracer.recording.refuse(f"this form of {name_of(function)} is not recorded: {misfit}")
+        if misfit(handler, args, kwargs) is None:
+            raise as_validation_error(name_of(function), error) from None
+    try:
+        return _dispatch_respelled(tracer, function, *respell(function, args, kwargs))
+    except MISTAKES as error:
         raise as_validation_error(name_of(function), error) from None
+
+
+def _dispatch_respelled(
+    tracer: Tracer, function: Any, args: Sequence[Any], kwargs: dict[str, Any]
+) -> Any:
+    target, handler = kwargs.pop("out", None), HANDLERS[function]
+    if misfit(handler, args, kwargs):
+        handler = VARIANTS.get(function, handler)
+    if reason := misfit(handler, args, kwargs):
+        tracer.recording.refuse(f"this form of {name_of(function)} is not recorded: {reason}")
+    if target is None:
+        return handler(*args, **kwargs)
+    if not isinstance(target, Tracer):
+        tracer.recording.refuse("it writes into an ordinary array")
+    result = handler(*args, **kwargs)
+    # With another dtype, NumPy would also compute in another.
+    if result.node.info != target.node.info:
+        tracer.recording.refuse(f"out is {target.node.info}, but the result {result.node.info}")
+    as_tracer(target).write(result.node)
+    return target
 
 
 def name_of(function: Any) -> str:
@@ -67,7 +90,7 @@ def remembered(handler: Callable[..., Tracer]) -> Callable[..., Any]:
     results: dict[Hashable, tuple[Node, list[Any]]] = {}
 
     @functools.wraps(handler)
-    def recall(x: Any, /, *args: Any, **kwargs: Any) -> Tracer:
+    def recall(x: Any, *args: Any, **kwargs: Any) -> Tracer:
         x = as_tracer(x)
         scalars = x.recording.scalars
         known = len(scalars)

@@ -9,11 +9,12 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
 from ...memory.info import DType, Shape
-from ..dataflow import Node, apply
-from ..primitives import Take, View
+from ..dataflow import Node
+from ..primitives import View
 from . import nodes
 from .dispatch import implements
 from .recording import current
+from .selections import Selection
 from .structure import kind_of
 from .tracer import ReadOnlyTracer, Tracer, as_tracer, fresh, node_of
 from .ufuncs import require, store
@@ -102,6 +103,8 @@ def get_item(x: Tracer, key: Any) -> Tracer:
         if array.dtype == nodes.BOOL:
             _require_mask_fits(array, window.shape, landings[position])
             if isinstance(array, Tracer):
+                if position == 0 and len(arrays) == 1:
+                    return Selection(fresh(nodes.look(x.node, window)), node_of(array))
                 x.recording.refuse("it selects with a mask, so a shape depends on the data")
             parts = array.nonzero()
         indices.update(enumerate(parts, landings[position]))
@@ -139,7 +142,7 @@ def _gather(data: Node, indices: dict[int, Any], place: int) -> Node:
     )
     merged = [shape[axis] for axis in others]
     merged.insert(place, math.prod(shape[axis] for axis in indices))
-    return apply(Take(place), nodes.reshape(data, merged), node_of(flat))
+    return nodes.take(nodes.reshape(data, merged), node_of(flat), place)
 
 
 def _in_range(index: Any, length: int, axis: int) -> Any:
@@ -172,7 +175,7 @@ def take(x: Any, indices: Any, axis: int | None = None, *, mode: str = "raise") 
         return fresh(_gather(x.node, {axis: indices}, axis))
     indices = indices.astype(np.int64)
     indices = indices % length if mode == "wrap" else np.clip(indices, 0, length - 1)
-    return fresh(apply(Take(axis), x.node, node_of(indices)))
+    return fresh(nodes.take(x.node, node_of(indices), axis))
 
 
 @implements(np.take_along_axis)
@@ -205,19 +208,44 @@ def _fit(value: Node, shape: Shape) -> Node:
     return nodes.broadcast(value, shape)
 
 
+def _scatter(old: Node, positions: Any, axis: int, value: Node) -> Node:
+    """`old`, with `value` at known positions along an axis. Of repeated ones, the last counts."""
+    shape = old.info.shape
+    value = _fit(value, (*shape[:axis], len(positions), *shape[axis + 1 :]))
+    if len(positions) == 0:
+        return old
+    sources = np.full(shape[axis], -1)
+    sources[positions] = np.arange(len(positions))
+    written = node_of((sources >= 0).reshape(-1, *[1] * (len(shape) - axis - 1)))
+    return nodes.select(written, nodes.take(value, node_of(np.maximum(sources, 0)), axis), old)
+
+
 @implements(np.ndarray.__setitem__)
 def set_item(x: Tracer, key: Any, value: Any) -> None:
     if x.is_scalar:
         raise TypeError("a NumPy scalar doesn't support item assignment")
     entries, arrays = _parse(key)
     window, landings = _slicing(x.shape, *entries)
-    target, node = x.through(window), assigned(value, x.dtype)
+    target = x.through(window)
+    if isinstance(value, Selection) and list(arrays) == [0] and arrays[0].dtype == nodes.BOOL:
+        mask = node_of(arrays[0])
+        _require_mask_fits(mask.info, target.shape, 0)
+        node = assigned(Selection(target, mask).operand(value), x.dtype)
+        mask = nodes.reshape(mask, mask.info.shape + (1,) * (target.ndim - mask.info.ndim))
+        target.write(nodes.select(mask, nodes.broadcast(node, target.shape), target.node))
+        return
+    node = assigned(value, x.dtype)
     if not arrays:
         # `x[key] += y` ends by assigning the view to itself.
         if node is not target.node or type(x) is ReadOnlyTracer:
             target.write(_fit(node, target.shape))
         return
     (position, mask), *others = arrays.items()
+    is_known_list = not isinstance(mask, Tracer) and mask.ndim == 1 and mask.dtype != nodes.BOOL
+    # An integer beside the list could move its axis to the front.
+    if is_known_list and not others and int not in map(type, entries):
+        target.write(_scatter(target.node, mask, landings[position], node))
+        return
     if others or mask.dtype != nodes.BOOL:
         x.recording.refuse("it assigns through an array of indices")
     axis = landings[position]

@@ -16,18 +16,23 @@ from .dispatch import implements, remembered
 from .indexing import assigned, take
 from .pointwise import computable
 from .refusals import BadType
+from .structure import kind_of
 from .tracer import Tracer, as_tracer, fresh, fresh_array
 from .views import along
 
+_STATISTICS: dict[str, Any] = {"maximum": np.max, "minimum": np.min, "mean": np.mean}
+
 
 @implements(np.concatenate)
-def concatenate(arrays: Iterable[Any], /, axis: int | None = 0, *, dtype: Any = None) -> Tracer:
+def concatenate(
+    arrays: Iterable[Any], /, axis: int | None = 0, *, dtype: Any = None, casting: Any = "same_kind"
+) -> Tracer:
     parts: list[Any] = [as_tracer(array) for array in arrays]
     if axis is None:
         parts, axis = [part.ravel() for part in parts], 0
     dtypes = {part.dtype for part in parts}
     dtype = computable(np.result_type(*dtypes) if dtype is None else dtype)
-    if not all(np.can_cast(each, dtype, "same_kind") for each in dtypes):
+    if not all(np.can_cast(each, dtype, casting) for each in dtypes):
         raise BadType(f"can't join {', '.join(map(str, dtypes))} as {dtype} without astype")
     axis = normalize_axis_index(axis, parts[0].ndim)
     return fresh(nodes.join([nodes.cast(part.node, dtype) for part in parts], axis))
@@ -45,14 +50,14 @@ def stack(arrays: Iterable[Any], axis: int = 0, *, dtype: Any = None) -> Tracer:
 
 
 @implements(np.vstack)
-def vstack(arrays: Iterable[Any]) -> Tracer:
-    return concatenate(_each(np.atleast_2d, arrays), 0)
+def vstack(arrays: Iterable[Any], *, dtype: Any = None) -> Tracer:
+    return concatenate(_each(np.atleast_2d, arrays), 0, dtype=dtype)
 
 
 @implements(np.hstack)
-def hstack(arrays: Iterable[Any]) -> Tracer:
+def hstack(arrays: Iterable[Any], *, dtype: Any = None) -> Tracer:
     parts = _each(np.atleast_1d, arrays)
-    return concatenate(parts, 0 if parts[0].ndim == 1 else 1)
+    return concatenate(parts, 0 if parts[0].ndim == 1 else 1, dtype=dtype)
 
 
 @implements(np.dstack)
@@ -108,10 +113,13 @@ def roll(x: Any, shift: Any, axis: Any = None) -> Tracer:
 
 @implements(np.pad)
 def pad(x: Any, pad_width: Any, mode: Any = "constant", *, constant_values: Any = None) -> Tracer:
-    if mode not in ("constant", "edge", "reflect", "symmetric", "wrap") or type(pad_width) is dict:
+    if mode not in ("constant", "edge", "reflect", "symmetric", "wrap", *_STATISTICS):
         x.recording.refuse(f"this form of pad, in mode {mode!r}, is not recorded")
     if mode != "constant" and constant_values is not None:
         raise ValueError(f"constant_values doesn't go with mode {mode!r}")
+    if kind_of(pad_width) is dict:
+        by_axis = {normalize_axis_index(axis, x.ndim): pad_width[axis] for axis in pad_width}
+        pad_width = [np.broadcast_to(by_axis.get(axis, 0), 2) for axis in range(x.ndim)]
     widths = np.broadcast_to(np.asarray(pad_width), (x.ndim, 2)).tolist()
     values: Any = 0 if constant_values is None else constant_values
     values = np.broadcast_to(values, (x.ndim, 2))
@@ -122,6 +130,10 @@ def pad(x: Any, pad_width: Any, mode: Any = "constant", *, constant_values: Any 
         if mode == "constant":
             first = _constant_margin(x, axis, before, values[axis, 0])
             last = _constant_margin(x, axis, after, values[axis, 1])
+        elif mode in _STATISTICS:
+            value = _STATISTICS[mode](x, axis, keepdims=True)
+            value = np.rint(value) if mode == "mean" and x.dtype.kind in "iu" else value
+            first, last = (_constant_margin(x, axis, width, value) for width in (before, after))
         else:
             sources: Array = np.pad(range(x.shape[axis]), (before, after), mode)
             first = _copied_margin(x, axis, sources[:before])

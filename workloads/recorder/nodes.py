@@ -9,7 +9,7 @@ from ...errors import ValidationError
 from ...memory.info import DType, Shape
 from ..dataflow import Node, apply
 from ..elementwise import CAST, UFUNCS, WHERE
-from ..primitives import Concatenate, Elementwise, Iota, Reshape, View
+from ..primitives import Concatenate, Elementwise, Iota, Reshape, Take, View
 
 BOOL: DType = np.dtype(np.bool_)
 INT64: DType = np.dtype(np.int64)
@@ -44,6 +44,24 @@ def look(node: Node, window: View | Reshape) -> Node:
     ):
         return node
     return apply(window, node)
+
+
+def take(data: Node, indices: Node, axis: int) -> Node:
+    """What is taken from must be stored, so a cast that widens it is put off until after."""
+    return cast(apply(Take(axis), _before_widening(data), indices), data.info.dtype)
+
+
+def _before_widening(node: Node) -> Node:
+    source, windows = node, list[View | Reshape]()
+    while isinstance(source.workload, View | Reshape):
+        windows.append(source.workload)
+        source = source.operands[0]
+    if source.workload != Elementwise(CAST, node.info.dtype):
+        return node
+    (source,) = source.operands
+    if source.info.dtype.itemsize > node.info.dtype.itemsize:
+        return node
+    return functools.reduce(look, reversed(windows), source)
 
 
 def transposition(shape: Shape, order: Sequence[int]) -> View:

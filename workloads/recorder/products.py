@@ -29,7 +29,7 @@ def _multiply(a: Node, b: Node, dtype: DType) -> Node:
     return nodes.cast(product, dtype)
 
 
-@implements(np.matmul)
+@implements(np.matmul, np.linalg.matmul)
 def matmul(first: Any, second: Any) -> Tracer:
     a, b = node_of(first), node_of(second)
     left, right = a.info.shape, b.info.shape
@@ -70,6 +70,19 @@ def dot(a: Any, b: Any) -> Any:
 def inner(a: Any, b: Any, /) -> Any:
     a, b = as_tracer(a), as_tracer(b)
     return tensordot(a, b, (-1, -1)) if a.ndim and b.ndim else a * b
+
+
+@implements(np.vdot)
+def vdot(a: Any, b: Any, /) -> Any:
+    a, b = as_tracer(a), as_tracer(b)
+    return dot(a.ravel(), b.ravel())
+
+
+@implements(np.vecdot)
+def vecdot(a: Any, b: Any, /, *, axis: int = -1) -> Any:
+    a, b = as_tracer(a), as_tracer(b)
+    a, b = np.moveaxis(a, axis, -1), np.moveaxis(b, axis, -1)
+    return (a[..., None, :] @ b[..., None])[..., 0, 0][()]
 
 
 @implements(np.outer)

@@ -44,7 +44,10 @@ _FUNCTION_METHODS = (
         "any",
         "argmax",
         "argmin",
+        "cumprod",
         "cumsum",
+        "diagonal",
+        "trace",
         "max",
         "mean",
         "min",
@@ -62,7 +65,7 @@ _OWN_METHODS = ("astype", "fill", "flatten", "reshape", "transpose", "__getitem_
 _NEEDS_DATA = {
     "it branches on an array's values": ("__bool__", "__contains__"),
     "it turns an array into a Python number": (
-        *("__int__", "__float__", "__complex__", "__index__", "__round__"),
+        *("__int__", "__float__", "__complex__", "__round__"),
         *("__floor__", "__ceil__", "__trunc__"),
     ),
     "it needs an ordinary array, as np.asarray and other libraries do": (
@@ -111,6 +114,14 @@ def _refusing(reason: str) -> Callable[..., Any]:
         self.recording.refuse(reason)
 
     return refuse
+
+
+def _refuse_as_index(self: Tracer) -> Any:
+    """An ordinary array asks its index for this, and has no protocol to hand the work over."""
+    self.recording.refuse(
+        "it indexes an ordinary array or list with one of its arrays, or needs one as an int "
+        "(pass a table as an argument of the pipeline)"
+    )
 
 
 def _array_ufunc(
@@ -173,6 +184,7 @@ def install() -> None:
     table = members()
     for reason, names in _NEEDS_DATA.items():
         table |= dict.fromkeys(names, _refusing(reason))
+    table["__index__"] = _refuse_as_index
     for name in {*dir(np.ndarray), *dir(np.float64), *dir(np.int64)} - {*table, *dir(Tracer)}:
         if not name.startswith("_"):
             table[name] = property(_refusing(f"it uses .{name}, which is not recorded"))

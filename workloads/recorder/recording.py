@@ -127,7 +127,7 @@ class Recording:
 
     def unknowable(self, like: Node, reason: str) -> Node:
         self._doubtful = True
-        return Node(Unknowable(self._locate(reason)), (like,), like.info)
+        return Node(Unknowable(self.locate(reason)), (like,), like.info)
 
     def require_plain(self, array: Array) -> None:
         if type(array) is not np.ndarray and type(array) is not np.memmap:
@@ -137,10 +137,10 @@ class Recording:
         if dtype not in COMPUTE_DTYPES:
             self.refuse(f"it uses dtype {dtype}, which only plain NumPy computes with")
 
-    def refuse(self, reason: str) -> NoReturn:
+    def refuse(self, reason: str | NotRecordable) -> NoReturn:
         if self._closed:
             raise ValidationError(_LEAKED)
-        self.refusal = self.refusal or self._locate(reason)
+        self.refusal = self.refusal or (self.locate(reason) if isinstance(reason, str) else reason)
         raise self.refusal
 
     def overdrawn(self) -> NoReturn:
@@ -166,7 +166,7 @@ class Recording:
         self.allowance = 0
         self._tensors, self.scalars, self._lifted, self.refusal = [], [], {}, None
 
-    def _locate(self, reason: str) -> NotRecordable:
+    def locate(self, reason: str) -> NotRecordable:
         line = users_line(running_lines(Recording.run.__code__))
         return NotRecordable(reason, *(line or definition_line(self._function)))
 

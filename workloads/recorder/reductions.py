@@ -12,7 +12,7 @@ from ..dataflow import apply
 from ..elementwise import UFUNCS
 from ..primitives import CumSum, Reduce
 from . import nodes
-from .dispatch import HANDLERS, Handler, implements, remembered
+from .dispatch import HANDLERS, Handler, dispatch, implements, remembered
 from .pointwise import computable
 from .recording import current
 from .structure import kind_of
@@ -55,7 +55,7 @@ def _fold(ufunc: np.ufunc, x: Tracer, axis: Any, dtype: DType, keepdims: bool) -
     return fresh(node if keepdims else nodes.reshape(node, dropped))
 
 
-def _total_dtype(x: Tracer, dtype: Any) -> DType:
+def total_dtype(x: Tracer, dtype: Any) -> DType:
     if dtype is not None:
         return computable(dtype)
     return x.dtype if x.dtype in FLOAT_DTYPES else np.dtype("u8" if x.dtype.kind == "u" else "i8")
@@ -63,7 +63,7 @@ def _total_dtype(x: Tracer, dtype: Any) -> DType:
 
 def _total(ufunc: np.ufunc) -> Handler:
     def total(x: Any, axis: Any = None, dtype: Any = None, *, keepdims: bool = False) -> Tracer:
-        dtype = _total_dtype(x, dtype)
+        dtype = total_dtype(x, dtype)
         return _fold(ufunc, x.astype(dtype), axis, widened(dtype), keepdims).astype(dtype)
 
     return remembered(total)
@@ -84,7 +84,7 @@ any_ = implements(np.any)(_extreme(np.add, nodes.BOOL))
 all_ = implements(np.all)(_extreme(np.multiply, nodes.BOOL))
 
 
-def _mean_dtype(x: Tracer, dtype: Any) -> DType:
+def mean_dtype(x: Tracer, dtype: Any) -> DType:
     dtype = (
         computable(dtype) if dtype is not None else x.dtype if x.dtype in FLOAT_DTYPES else _FLOAT64
     )
@@ -96,7 +96,7 @@ def _mean_dtype(x: Tracer, dtype: Any) -> DType:
 @implements(np.mean)
 @remembered
 def mean(x: Tracer, axis: Any = None, dtype: Any = None, *, keepdims: bool = False) -> Tracer:
-    dtype = _mean_dtype(x, dtype)
+    dtype = mean_dtype(x, dtype)
     return (_fold(np.add, x, axis, widened(dtype), keepdims) / _count(x, axis)).astype(dtype)
 
 
@@ -113,7 +113,7 @@ def _wide_variance(x: Any, axis: Any, dtype: DType, ddof: float, keepdims: bool)
 def var(
     x: Tracer, axis: Any = None, dtype: Any = None, *, ddof: float = 0, keepdims: bool = False
 ) -> Tracer:
-    dtype = _mean_dtype(x, dtype)
+    dtype = mean_dtype(x, dtype)
     return _wide_variance(x, axis, dtype, ddof, keepdims).astype(dtype)
 
 
@@ -122,7 +122,7 @@ def var(
 def std(
     x: Tracer, axis: Any = None, dtype: Any = None, *, ddof: float = 0, keepdims: bool = False
 ) -> Tracer:
-    dtype = _mean_dtype(x, dtype)
+    dtype = mean_dtype(x, dtype)
     return np.sqrt(_wide_variance(x, axis, dtype, ddof, keepdims)).astype(dtype)
 
 
@@ -136,38 +136,6 @@ def count_nonzero(x: Any, axis: Any = None, *, keepdims: bool = False) -> Tracer
     return sum_(x.astype(bool), axis, keepdims=keepdims)
 
 
-def _without_nans(x: Any, instead: float) -> Any:
-    return np.where(np.isnan(x), instead, x) if x.dtype.kind == "f" else x
-
-
-@implements(np.nansum)
-def nansum(x: Any, axis: Any = None, dtype: Any = None, *, keepdims: bool = False) -> Any:
-    return sum_(_without_nans(x, 0), axis, dtype, keepdims=keepdims)
-
-
-@implements(np.nanmean)
-def nanmean(x: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
-    if x.dtype.kind != "f":
-        return mean(x, axis, keepdims=keepdims)
-    total = nansum(x, axis, widened(x.dtype), keepdims=keepdims)
-    count = sum_(~np.isnan(x), axis, keepdims=keepdims)
-    return (total / count.astype(total.dtype)).astype(x.dtype)
-
-
-def _skipping_nans(extreme: Handler, loser: float) -> Handler:
-    def handler(x: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
-        if x.dtype not in FLOAT_DTYPES:
-            return extreme(x, axis, keepdims=keepdims)
-        missing = np.isnan(x)
-        result = extreme(np.where(missing, loser, x), axis, keepdims=keepdims)
-        return fresh(node_of(np.where(all_(missing, axis, keepdims=keepdims), np.nan, result)))
-
-    return handler
-
-
-HANDLERS.update({np.nanmax: _skipping_nans(max_, -np.inf), np.nanmin: _skipping_nans(min_, np.inf)})
-
-
 @implements(np.average)
 def average(x: Any, axis: int | None = None, weights: Any = None, *, keepdims: bool = False) -> Any:
     if weights is None:
@@ -178,7 +146,7 @@ def average(x: Any, axis: int | None = None, weights: Any = None, *, keepdims: b
             current().refuse("its weights match neither the array nor one axis")
         weights = weights.reshape((weights.size,) + (1,) * (x.ndim - axis % x.ndim - 1))
         weights = np.broadcast_to(weights, x.shape)
-    dtype = np.result_type(_mean_dtype(x, None), weights.dtype)
+    dtype = np.result_type(mean_dtype(x, None), weights.dtype)
     scale = sum_(weights, axis, dtype, keepdims=keepdims)
     require(scale == 0, ZeroDivisionError, "Weights sum to zero, can't be normalized")
     return sum_(np.multiply(x, weights, dtype=dtype), axis, keepdims=keepdims) / scale
@@ -204,7 +172,7 @@ HANDLERS.update({np.argmax: _position_of(max_), np.argmin: _position_of(min_)})
 @implements(np.linalg.norm)
 @remembered
 def norm(x: Any, ord: Any = None, axis: Any = None, keepdims: bool = False) -> Tracer:
-    dtype = _FLOAT64 if is_bfloat16(x.dtype) else _mean_dtype(x, None)
+    dtype = _FLOAT64 if is_bfloat16(x.dtype) else mean_dtype(x, None)
     rank = len(_axes(x, axis))
     if rank not in (1, 2) and not (axis is None and ord is None):
         raise ValueError(f"a norm is taken over one or two axes, not {rank}")
@@ -212,6 +180,10 @@ def norm(x: Any, ord: Any = None, axis: Any = None, keepdims: bool = False) -> T
     result: Any
     if ord is None or (rank, ord) in ((1, 2), (2, "fro")):
         result = np.sqrt(sum_(np.square(x), axis, keepdims=keepdims))
+    elif rank == 2 and ord in (1, -1, np.inf, -np.inf) and x.size:
+        axes = (0, 1) if axis is None else axis
+        sums = sum_(abs(x), axes[abs(ord) != 1], keepdims=True)
+        result = (max_ if ord > 0 else min_)(sums, axes, keepdims=keepdims)
     elif rank == 2 or isinstance(ord, str | Tracer) or x.size == 0:
         current().refuse(f"the norm of order {ord!r} of {x!r} is not recorded")
     elif ord in (np.inf, -np.inf):
@@ -223,45 +195,65 @@ def norm(x: Any, ord: Any = None, axis: Any = None, keepdims: bool = False) -> T
     return result.astype(dtype)
 
 
-@implements(np.cumsum)
-@remembered
-def cumsum(x: Any, axis: int | None = None, dtype: Any = None) -> Tracer:
-    dtype = _total_dtype(x, dtype)
-    if axis is None or x.ndim == 0:
-        x, axis = x.ravel(), axis or 0
-    wide = x.astype(dtype).astype(nodes.INT64 if dtype == nodes.BOOL else widened(dtype))
-    return fresh(nodes.cast(apply(CumSum(normalize_axis_index(axis, x.ndim)), wide.node), dtype))
+@implements(np.linalg.vector_norm)
+def vector_norm(x: Any, /, *, axis: Any = None, keepdims: bool = False, ord: Any = 2) -> Any:
+    axes = _axes(x, axis)
+    rest = [length for each, length in enumerate(x.shape) if each not in axes]
+    vectors = np.moveaxis(x, axes, range(-len(axes), 0)).reshape(*rest, _count(x, axis))
+    result = norm(vectors, ord, -1)
+    return np.expand_dims(result, axes) if keepdims else result
+
+
+def _running(ufunc: np.ufunc) -> Handler:
+    def running(x: Any, axis: int | None = None, dtype: Any = None) -> Tracer:
+        dtype = total_dtype(x, dtype)
+        if axis is None or x.ndim == 0:
+            x, axis = x.ravel(), axis or 0
+        wide = x.astype(dtype).astype(nodes.INT64 if dtype == nodes.BOOL else widened(dtype))
+        scan = CumSum(normalize_axis_index(axis, x.ndim), UFUNCS[ufunc])
+        return fresh(nodes.cast(apply(scan, wide.node), dtype))
+
+    return remembered(running)
+
+
+cumsum = implements(np.cumsum)(_running(np.add))
+cumprod = implements(np.cumprod)(_running(np.multiply))
 
 
 @implements(np.diff)
-def diff(x: Any, n: int = 1, axis: int = -1) -> Tracer:
+def diff(x: Any, n: int = 1, axis: int = -1, prepend: Any = None, append: Any = None) -> Tracer:
     if n < 0:
         raise ValueError(f"n can't be negative: {n}")
     axis = normalize_axis_index(axis, x.ndim)
+    if n and (prepend is not None or append is not None):
+        edge = (*x.shape[:axis], 1, *x.shape[axis + 1 :])
+        parts: list[Any] = [as_tracer(part) for part in (prepend, x, append) if part is not None]
+        x = np.concatenate([p if p.ndim else np.broadcast_to(p, edge) for p in parts], axis)
     differ = np.not_equal if x.dtype == nodes.BOOL else np.subtract
     for _ in range(n):
         x = differ(x[along(axis, slice(1, None))], x[along(axis, slice(-1))])
     return x
 
 
-def _along_first_axis(handler: Handler) -> Handler:
-    def method(x: Tracer, axis: Any = 0, *, keepdims: bool = False) -> Tracer:
-        return handler(x, axis, keepdims=True) if keepdims else handler(x, axis)
+def _along_first_axis(function: Handler) -> Handler:
+    def method(x: Tracer, axis: Any = 0, **options: Any) -> Tracer:
+        return dispatch(as_tracer(x), function, (x, axis), options)
 
     return method
 
 
 HANDLERS.update(
     {
-        key: _along_first_axis(handler)
-        for key, handler in [
-            ((np.add, "reduce"), sum_),
-            ((np.multiply, "reduce"), prod),
-            ((np.maximum, "reduce"), max_),
-            ((np.minimum, "reduce"), min_),
-            ((np.logical_or, "reduce"), any_),
-            ((np.logical_and, "reduce"), all_),
-            ((np.add, "accumulate"), cumsum),
+        key: _along_first_axis(function)
+        for key, function in [
+            ((np.add, "reduce"), np.sum),
+            ((np.multiply, "reduce"), np.prod),
+            ((np.maximum, "reduce"), np.max),
+            ((np.minimum, "reduce"), np.min),
+            ((np.logical_or, "reduce"), np.any),
+            ((np.logical_and, "reduce"), np.all),
+            ((np.add, "accumulate"), np.cumsum),
+            ((np.multiply, "accumulate"), np.cumprod),
         ]
     }
 )

@@ -57,7 +57,9 @@ def call_with_options(
     recording = tracer.recording
     targets = options.pop("out", None)
     mask = options.pop("where", True)
-    casting = options.pop("casting", "same_kind") if targets else "same_kind"
+    casting = options.pop("casting", "same_kind")
+    if options.get("order") == "K":
+        del options["order"]
     if targets and not all(isinstance(target, Tracer) for target in targets):
         recording.refuse("it writes into an ordinary array")
     if ufunc.nout > 1 if targets else mask is not True:
@@ -65,6 +67,8 @@ def call_with_options(
     if casting not in ("same_kind", "unsafe"):
         recording.refuse(f"casting={casting!r} is not recorded")
 
+    if options.get("dtype") is not None and (casting == "unsafe" or ufunc in HANDLERS):
+        values = _in_loop_dtypes(ufunc, values, as_dtype(options.pop("dtype")), casting)
     if ufunc in HANDLERS or ufunc not in UFUNCS:
         result = dispatch(tracer, ufunc, values, options)
     elif options.keys() <= {"dtype"}:
@@ -73,6 +77,28 @@ def call_with_options(
     else:
         recording.refuse(f"{ufunc.__name__} is not recorded with {', '.join(options)}")
     return store(targets[0], result, casting, mask) if targets else result
+
+
+def _in_loop_dtypes(
+    ufunc: np.ufunc, values: Sequence[Any], dtype: DType, casting: Any
+) -> list[Any]:
+    """The operands, converted for the ufunc's loop that gives `dtype`."""
+    arrays: list[Any] = [as_tracer(value) for value in values]
+    kinds = [
+        kind_of(v) if type(v) in (int, float) else a.dtype
+        for v, a in zip(values, arrays, strict=True)
+    ]
+    signature = (*[None] * ufunc.nin, *[dtype] * ufunc.nout)
+    try:
+        loop = ufunc.resolve_dtypes(
+            (*kinds, *[None] * ufunc.nout), signature=signature, casting=casting
+        )
+        return [
+            wanted.type(value) if type(value) in (int, float) else array.astype(wanted)
+            for value, array, wanted in zip(values, arrays, loop, strict=False)
+        ]
+    except MISTAKES as error:
+        raise as_validation_error(ufunc.__name__, error) from None
 
 
 def store(target: Tracer, result: Tracer, casting: Any = "same_kind", mask: Any = True) -> Tracer:
@@ -143,6 +169,21 @@ def power_operator(base: Any, exponent: Any) -> Tracer:
 @implements(np.divmod)
 def divide_with_remainder(a: Any, b: Any) -> tuple[Tracer, Tracer]:
     return call(current(), np.floor_divide, [a, b]), call(current(), np.remainder, [a, b])
+
+
+@implements(np.ldexp)
+def scale_by_power_of_two(x: Any, exponent: Any) -> Any:
+    x, exponent = as_tracer(x), as_tracer(exponent)
+    dtype = np.ldexp.resolve_dtypes((x.dtype, exponent.dtype, None))[-1]
+    x, rest = x.astype(np.result_type(dtype, np.float32)), exponent.astype(np.int64)
+    limits = np.finfo(x.dtype)
+    low, high = limits.minexp, limits.maxexp - 1
+    powers: Any = as_tracer(np.ldexp(x.dtype.type(1), np.arange(low, high + 1)))
+    # A step down stops short of the subnormals, so that only the last product rounds.
+    for _ in range(2):
+        step = np.where(rest > high, high, np.where(rest < low, low + limits.nmant + 1, 0))
+        x, rest = x * powers.take(step - low, mode="clip"), rest - step
+    return (x * powers.take(rest.clip(low, high) - low, mode="clip")).astype(dtype)
 
 
 @implements(np.modf)

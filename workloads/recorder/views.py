@@ -89,16 +89,25 @@ def _require_c_order(x: Tracer, order: str) -> None:
         x.recording.refuse(f"order={order!r} is not recorded")
 
 
+def _in_fortran_order(x: Any, reversed_shape: Shape) -> Tracer:
+    return x.T.through(Reshape(reversed_shape), certain=False).T
+
+
 @implements(np.reshape, np.ndarray.reshape)
 def reshape(x: Tracer, /, *lengths: Any, shape: Any = None, order: str = "C") -> Tracer:
     if lengths and isinstance(lengths[-1], str):
         lengths, order = lengths[:-1], lengths[-1]
+    if order == "F":
+        turned = reshape(x, *lengths, shape=shape).shape[::-1]
+        return _in_fortran_order(x, turned)
     _require_c_order(x, order)
     return _reshape(x, *lengths) if shape is None else _reshape(x, shape)
 
 
 @implements(np.ravel)
 def ravel(x: Tracer, order: str = "C") -> Tracer:
+    if order == "F":
+        return _in_fortran_order(x, (x.size,))
     _require_c_order(x, order)
     return x.through(Reshape((x.size,)), certain=type(x) is Tracer and x.ndim == 1)
 
@@ -139,6 +148,15 @@ def _read_only_view(x: Tracer, window: View) -> Tracer:
     view = ViewTracer(x, window, certain=True)
     view.read_only = True
     return view
+
+
+@implements(np.diagonal)
+def diagonal(x: Any, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Tracer:
+    matrices: Any = np.moveaxis(x, (axis1, axis2), (-2, -1))
+    corner = matrices[..., max(-offset, 0) :, max(offset, 0) :]
+    *batch, rows, columns = corner.shape
+    line = corner.reshape(*batch, rows * columns)[..., :: columns + 1][..., : min(rows, columns)]
+    return broadcast_to(line, line.shape)
 
 
 @implements(np.broadcast_to)

@@ -1,0 +1,42 @@
+"""The many ways to spell one call of a NumPy function, reduced to the one that handlers take."""
+
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any
+
+#: Options that change nothing for plain arrays in host memory.
+_IDLE = ("subok", "device")
+
+
+def misfit(handler: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> str | None:
+    """Why the arguments don't fit the handler's signature, if they don't."""
+    try:
+        inspect.signature(handler).bind(*args, **kwargs)
+    except TypeError as error:
+        return str(error)
+    return None
+
+
+def respell(
+    function: Any, args: Sequence[Any], kwargs: dict[str, Any]
+) -> tuple[list[Any], dict[str, Any]]:
+    """What NumPy requires goes by position, options go by name, and defaults are left out."""
+    try:
+        signature = inspect.signature(function)
+        given = signature.bind(*args, **kwargs).arguments
+    except (TypeError, ValueError):
+        return list(args), dict(kwargs)
+    required: list[Any] = []
+    options: dict[str, Any] = {}
+    for name, value in given.items():
+        parameter = signature.parameters[name]
+        kind, default = parameter.kind, parameter.default
+        if kind is parameter.VAR_POSITIONAL:
+            required += value
+        elif kind is parameter.VAR_KEYWORD:
+            options |= value
+        elif kind is parameter.POSITIONAL_ONLY or default is parameter.empty:
+            required.append(value)
+        elif not (value is default or (type(value) is str and value == default) or name in _IDLE):
+            options[name] = value
+    return required, options
