@@ -73,9 +73,7 @@ def schedule(space: Space, target: Target) -> tuple[Launch, ...]:
     kernel = Kernel(target, space.reach)
     vectors = Vectors(Layouts(kernel, space))
     duration = microseconds(space.fused.traffic, space.fused.arithmetic)
-    steps = _tile_steps(
-        space, max(duration / _ITEM_MICROSECONDS, _TILES_EACH * target.compute_units)
-    )
+    steps = _tile_steps(space, duration, target.compute_units)
     axes = space.leading if space.along_row else [*space.leading, space.along]
     counts = [ceil_divide(space.shape[axis], steps.get(axis, 1)) for axis in axes]
 
@@ -96,17 +94,21 @@ def schedule(space: Space, target: Target) -> tuple[Launch, ...]:
     return share_out(kernel, math.prod(counts), duration)
 
 
-def _tile_steps(space: Space, tiles: float) -> dict[int, int]:
-    """A tile's lengths, on the axes where it is more than a point, for about so many tiles."""
+def _tile_steps(space: Space, duration: float, cores: int) -> dict[int, int]:
+    """A tile's lengths, on the axes where it is more than a point."""
     if space.across is not None:
-        return {space.along: _TRANSPOSED_WIDTH, space.across: _TRANSPOSED_HEIGHT}
+        # Without a copy in a tile, each step along it keeps a line of the cache in use.
+        width = _TRANSPOSED_WIDTH if space.transposed_loads else 64
+        return {space.along: width, space.across: _TRANSPOSED_HEIGHT}
+    tiles = max(duration / _ITEM_MICROSECONDS, _TILES_EACH * cores)
     length = 1 if space.along_row else space.shape[space.along]
     all_rows = space.size(space.leading) * length
     rows = math.ceil(all_rows / tiles)
     steps = {axis: max(1, rows // length) for axis in space.leading[-1:]}
     if space.along_row:
         return steps
-    width = widest_columns(space) if space.has_sweeps else max(1024, rows)
+    each_core = max(512, all_rows // cores)
+    width = min(widest_columns(space), each_core) if space.has_sweeps else max(1024, rows)
     if space.has_sweeps and len(space.passes) > 1:
         cached = _SECOND_LEVEL_CACHE_BYTES * all_rows // space.fused.traffic
         width = min(width, max(64, min(cached, rows) // 64 * 64))

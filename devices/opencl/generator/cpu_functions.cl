@@ -33,14 +33,12 @@ INLINE ulong long_quotient_T(ulong a, ulong b) {
   return whole + (a - whole * b >= b);
 }
 
-// Processors divide vectors of floats but not of integers. With bits to spare, and half a unit
-// added, that is exact. A loop takes the inverse of a shared divisor only once.
+// Processors divide vectors of floats but not of integers. With bits to spare, an inverse that is
+// a little high gives the exact quotient, and a loop takes that of a shared divisor only once.
 INLINE T quotient_T(T a, T b) {
-  const U size = a < 0 ? -(U)a : a, divisor = b < 0 ? -(U)b : b == 0 ? 1 : b;
-  U whole;
-  if (BITS <= 16) whole = (int)(((int)size + 0.5f) * (1.0f / (int)divisor));
-  else if (BITS == 32) whole = (size + 0.5) * (1.0 / divisor);
-  else whole = long_quotient(size, divisor);
+  if (BITS <= 16) return (int)(a * (b == 0 ? 0 : (1 + 0x1p-20f) / b));
+  if (BITS == 32) return (long)(a * (b == 0 ? 0 : (1 + 0x1p-45) / b));
+  const U whole = long_quotient(a < 0 ? -(U)a : a, b < 0 ? -(U)b : b == 0 ? 1 : b);
   return b == 0 ? 0 : (a < 0) != (b < 0) ? -whole : whole;
 }
 

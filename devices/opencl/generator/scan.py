@@ -51,7 +51,8 @@ def _parts(scan: Scan, target: Target) -> int:
     if _is_ordered(scan.dtype):
         return 1
     if target.is_cpu:
-        return ceil_divide(length * min(inner, _CPU_WIDTH), _CPU_ELEMENTS)
+        each_core = max(math.prod(scan.shape) // target.compute_units, _CPU_ELEMENTS // 16)
+        return ceil_divide(length * min(inner, _CPU_WIDTH), min(each_core, _CPU_ELEMENTS))
     team = group_size(target) if inner == 1 else 1
     spare = RESIDENT * target.compute_units // (outer * inner * team)
     parts = min(spare, length // (team * _GPU_RUN * 4), math.isqrt(length))

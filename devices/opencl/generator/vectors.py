@@ -50,7 +50,8 @@ class Vectors:
         self._possible = all(map(self._vectorises, values))
         widest = max(operations.working(value.dtype).itemsize for value in values)
         self._short = space.nominal[space.along] < _SHORT and bool(space.leading or space.reduced)
-        self._lanes = 8 if self._short else host.VECTOR_BYTES // min(widest, 4)
+        few = 8 if space.nominal[space.along] >= 8 else 4
+        self._lanes = few if self._short else host.VECTOR_BYTES // min(widest, 4)
         # Two vectors a turn hide the latency of adding to a sum.
         self._copies = 2 if space.along_row and not self._short else 1
         self._streams: list[str] = []
