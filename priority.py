@@ -2,6 +2,7 @@
 
 import enum
 import itertools
+import sys
 from collections import deque
 from typing import Generic, TypeVar
 
@@ -35,10 +36,12 @@ class ShareQueue(Generic[T]):
     def push_near_front(self, item: T, priority: Priority, behind: int) -> None:
         self._queues[priority].insert(behind, item)
 
-    def remove(self, item: T, priority: Priority) -> bool:
-        """Whether it was still there. Unlike the other calls, this needs the owner's lock."""
+    def remove(self, item: T, priority: Priority, searched: int = sys.maxsize) -> bool:
+        """Whether it was there, among the first so many."""
+        queue = self._queues[priority]
         try:
-            self._queues[priority].remove(item)
+            queue.index(item, 0, searched)
+            queue.remove(item)
         except ValueError:
             return False
         return True

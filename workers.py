@@ -4,7 +4,7 @@ import functools
 import logging
 import threading
 from collections.abc import Callable
-from queue import SimpleQueue
+from queue import Empty, SimpleQueue
 from typing import Any, TypeVar
 
 from .completion import Completion
@@ -17,10 +17,8 @@ logger = logging.getLogger("treadle")
 #: Work that comes back for another window queues behind this many others: enough that short jobs
 #: pass a long one, and few enough that a backlog finishes in order.
 _INTERLEAVED = 3
-
-
-class WorkerThread(threading.Thread):
-    """Marks Treadle's own threads, on which waiting for a job could deadlock."""
+#: Timeouts strike the oldest calls. Searching further would make cancelling all quadratic.
+_SEARCHED = 1024
 
 
 class Workers:
@@ -32,9 +30,9 @@ class Workers:
         # One true for each queued call, then one false for each thread.
         self._signals = SimpleQueue[bool]()
         self._setup = setup
-        self._started: list[WorkerThread] = []
+        self._started: list[threading.Thread] = []
         self._unstarted = [
-            WorkerThread(target=self._serve, name=f"treadle {name} {index}", daemon=True)
+            threading.Thread(target=self._serve, name=f"treadle {name} {index}", daemon=True)
             for index in reversed(range(count))
         ]
         self._start_lock = threading.Lock()
@@ -57,6 +55,18 @@ class Workers:
         if self._unstarted:
             self._start_thread()
 
+    def withdraw(self, call: Callable[[], object], priority: Priority) -> None:
+        """Drops a call that has nothing left to do, so that such don't pile up behind a stall."""
+        try:
+            signal = self._signals.get_nowait()
+        except Empty:
+            return
+        if not (signal and self._calls.remove(call, priority, _SEARCHED)):
+            self._signals.put(signal)
+
+    def includes_caller(self) -> bool:
+        return threading.current_thread() in self._started
+
     def call(self, function: Callable[..., T], *args: Any) -> Completion[T]:
         completion: Completion[T] = Completion()
         self.push(functools.partial(_complete, completion, [function, *args]), Priority.MEDIUM)
@@ -76,14 +86,14 @@ class Workers:
         with self._start_lock:
             if not self._unstarted:
                 return
+            self._started.append(thread := self._unstarted.pop())
             try:
-                self._unstarted[-1].start()
+                thread.start()
+                return
             except RuntimeError:  # the process is at its limit, and those that we have must do
+                self._unstarted.append(self._started.pop())
                 if self._started:
                     return
-            else:
-                self._started.append(self._unstarted.pop())
-                return
         self._signals.get()
         if call := self._calls.pop():  # with none at all, the caller has to
             call()

@@ -60,6 +60,7 @@ class Batch:
             if self._running or self._is_ending:
                 return
             self._is_ending = True
+        self._workers.withdraw(self._work, self._errand.priority)
         self._end()
 
     def _work(self) -> None:
@@ -79,7 +80,7 @@ class Batch:
         try:
             self._stage.run(window)
         except BaseException as error:
-            self._error = self._error or error
+            self._fail(error)
         with self._lock:
             is_last = self._taken >= self._stage.windows or self._error is not None
             if is_last and self._running == 1:
@@ -111,8 +112,12 @@ class Batch:
             if self._error is None:
                 return next((stage for stage in self._stages if stage.windows), None)
         except BaseException as error:
-            self._error = self._error or error
+            self._fail(error)
         return None
+
+    def _fail(self, error: BaseException) -> None:
+        if self._error is None or type(self._error) is JobCancelled:
+            self._error = error
 
     def _end(self) -> None:
         self._stage = _NO_STAGE

@@ -1,5 +1,8 @@
 """An error on its way to whoever looks at it."""
 
+import contextlib
+import inspect
+import traceback
 from collections.abc import Callable
 from typing import NoReturn
 
@@ -29,3 +32,19 @@ class Failure:
             report(self.take())
 
     __del__ = report_if_unseen
+
+
+def clear_locals(error: BaseException | None) -> None:
+    """Lets go of the arrays in a traceback's frames. Its lines stay."""
+    seen: set[int] = set()
+    while error is not None and id(error) not in seen:
+        seen.add(id(error))
+        for frame, _ in traceback.walk_tb(error.__traceback__):
+            # Clearing would end a generator or coroutine that is only suspended.
+            if not frame.f_code.co_flags & _SUSPENDS:
+                with contextlib.suppress(RuntimeError):  # it is still running
+                    frame.clear()
+        error = error.__context__
+
+
+_SUSPENDS = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR

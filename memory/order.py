@@ -48,7 +48,7 @@ class Turn:
         self.reads: Sequence[Region] = ()
         self.writes: Sequence[Region] = ()
         self.awaited: set[Turn] | None = None
-        self.followers: list[Turn] | None = None
+        self.followers: dict[Turn, None] | None = None
         #: A turn that is over before it began keeps its place until its predecessors pass.
         self.is_over = False
         #: What its predecessors left half written.
@@ -105,14 +105,6 @@ class AccessLog:
             other.promoted()
         return False
 
-    def add_reads(self, turn: Turn, regions: Sequence[Region]) -> None:
-        """Makes later writers of these bytes wait for a turn that has its place already."""
-        with self._lock:
-            if not turn.is_over:
-                turn.reads = [*turn.reads, *regions]
-                for region in regions:
-                    self._readers.add(region, turn)
-
     def is_being_written(self, regions: Sequence[Region]) -> bool:
         with self._lock:
             return any(
@@ -133,6 +125,8 @@ class AccessLog:
             if turn.spoiled or failure:
                 _update_spoiled(turn, wrote, failure)
             ready: list[Callable[[], object]] = []
+            if turn.awaited and not (turn.writes or turn.followers):
+                _unlink(turn)  # nothing is ordered through it, so it needn't keep its place
             passing = [] if turn.awaited else [turn]
             while passing:
                 self._pass(passing.pop(), passing, ready)
@@ -209,9 +203,16 @@ def _link(turn: Turn, awaited: set[Turn]) -> None:
     turn.awaited = awaited
     for other in awaited:
         if other.followers is None:
-            other.followers = [turn]
+            other.followers = {turn: None}
         else:
-            other.followers.append(turn)
+            other.followers[turn] = None
+
+
+def _unlink(turn: Turn) -> None:
+    for other in turn.awaited or ():
+        assert other.followers is not None
+        del other.followers[turn]
+    turn.awaited = None
 
 
 def _pass_priority_back(turn: Turn) -> list[Turn]:

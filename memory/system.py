@@ -26,6 +26,7 @@ _open_systems = weakref.WeakSet["MemorySystem"]()
 
 def _disown_after_fork() -> None:
     for system in _open_systems:
+        system.is_forked = True
         system.closed_because = (
             "the scheduler belongs to the process that forked this one, and neither its threads nor"
             ' OpenCL survive a fork: use the "spawn" start method, and open a scheduler there'
@@ -52,6 +53,7 @@ class MemorySystem:
         #: The maps that each task has open. Only that task changes its entry.
         self.open_maps: dict[Hashable, list[Turn]] = {}
         self.closed_because: str | None = None
+        self.is_forked = False
         _open_systems.add(self)
 
     def check_open(self) -> None:

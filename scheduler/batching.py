@@ -3,7 +3,7 @@
 import math
 import numbers
 import threading
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, Generic, TypeVar
 
 import attrs
@@ -12,20 +12,21 @@ from trio.lowlevel import enable_ki_protection
 
 from ..completion import Bell
 from ..errors import ValidationError
-from ..memory.info import Array
+from ..memory.info import Array, Tensor, is_array
 from ..memory.region import regions_of
 from ..meter import now
 from ..validation import check_count
 from .admission import Admission
-from .core import Core, check_function
-from .leaves import leaves_of, map_leaves
+from .core import Core, check_function, is_recordable
+from .leaves import Promised, leaves_of
+from .operands import as_array_at_hand
 from .options import Options
 from .submission import abandon, run
 from .ticket import Ticket
 
 T = TypeVar("T", covariant=True)
 
-_STACKABLE: Any = (np.ndarray, np.generic, numbers.Number, list, tuple)
+_STACKABLE: Any = (np.ndarray, np.generic, numbers.Number, list, tuple, Tensor, Promised)
 _BATCHES_WAITING = 32
 #: Copying more than this is left to the pool, as it would hold up a loop.
 _LARGEST_INLINE_COPY = 1 << 20
@@ -74,6 +75,7 @@ class Batched(Generic[T]):
         self._core = core
         self._work = work
         self._options = options
+        self._copying = attrs.evolve(options, choice=core.default_options.choice)
         self._max_size = max_size
         self._max_delay = float(max_delay)
         self._room = Admission(core.system, max_waiting, "max_waiting")
@@ -82,20 +84,34 @@ class Batched(Generic[T]):
 
     @enable_ki_protection
     async def __call__(self, *args: Any) -> T:
-        """Takes arrays and numbers. Cancelling it, or a bad input, spares the rest of the batch."""
+        """Takes arrays, handles, jobs and numbers.
+
+        Cancelling it, or a bad input, spares the rest of the batch.
+        """
         core = self._core
         core.check_caller()
         core.system.check_open()
-        caller = _Caller(_as_arrays(args))
+        _check_stackable(args)
         await core.frontend.raise_if_cancelled()
         if not self._room.try_take():
             await self._room.take(self._options.priority, self._options.wait)
         try:
-            if core.system.log.is_being_written([r for a in caller.arrays for r in regions_of(a)]):
-                caller.arrays = await run(core, _copies, (caller.arrays,), core.default_options)
+            # They are copied, as the batch starts later than this call has its place in the order.
+            if self._can_copy_now(args):
+                caller = _Caller(_copies(*args))
+            else:
+                caller = _Caller(await run(core, _copies, args, self._copying))
             return await self._share(self._join(caller), caller)
         finally:
             self._room.leave()
+
+    def _can_copy_now(self, args: Sequence[Any]) -> bool:
+        leaves, log = leaves_of(args), self._core.system.log
+        if any(
+            as_array_at_hand(leaf) is None or leaf.nbytes > _LARGEST_INLINE_COPY for leaf in leaves
+        ):
+            return False
+        return log.is_empty or not log.is_being_written([r for a in leaves for r in regions_of(a)])
 
     def _join(self, caller: _Caller) -> _Batch:
         key = tuple((array.shape, array.dtype) for array in caller.arrays)
@@ -150,9 +166,12 @@ class Batched(Generic[T]):
         with self._lock:
             self._seal(batch)
             callers = list(batch.callers)
-        stacked = tuple(
-            np.stack(column) for column in zip(*(c.arrays for c in callers), strict=True)
-        )
+        try:
+            nbytes = len(callers) * sum(array.nbytes for array in callers[0].arrays)
+            stacked = await self._copy(nbytes, _stack, callers)
+        except BaseException:
+            core.admission.leave()
+            raise
         ticket = core.submit(self._work, stacked, self._options, keeps=False)
         batch.rows = {caller: row for row, caller in enumerate(callers)}
         batch.ticket = ticket
@@ -170,14 +189,17 @@ class Batched(Generic[T]):
             await abandon(self._core, [batch.ticket])
 
     async def _row(self, result: Any, row: int, size: int) -> Any:
-        if sum(leaf.nbytes for leaf in leaves_of(result)) // size > _LARGEST_INLINE_COPY:
-            copy = self._core.system.chores.call(_row_of, result, row, size)
-            await self._core.frontend.wait(copy)
-            return copy.unwrap()
-        return _row_of(result, row, size)
+        nbytes = sum(leaf.nbytes for leaf in leaves_of(result) if is_array(leaf)) // size
+        return await self._copy(nbytes, _row_of, result, row, size, is_recordable(self._work))
+
+    async def _copy(self, nbytes: int, function: Callable[..., Any], *args: Any) -> Any:
+        if nbytes <= _LARGEST_INLINE_COPY:
+            return function(*args)
+        await self._core.frontend.wait(copy := self._core.system.chores.call(function, *args))
+        return copy.unwrap()
 
 
-def _as_arrays(args: Sequence[Any]) -> list[Array]:
+def _check_stackable(args: Sequence[Any]) -> None:
     if not args:
         raise ValidationError("a batched call needs at least one array to stack")
     for position, argument in enumerate(args):
@@ -186,24 +208,33 @@ def _as_arrays(args: Sequence[Any]) -> list[Array]:
                 f"argument {position} is a {type(argument).__name__}, but a batched call stacks"
                 " plain arrays and numbers: bind anything else with functools.partial"
             )
-    return [np.asarray(argument) for argument in args]
 
 
-def _copies(arrays: Sequence[Array]) -> list[Array]:
-    return [array.copy() for array in arrays]
+def _copies(*args: Any) -> list[Array]:
+    return [np.array(argument) for argument in args]
 
 
-def _row_of(result: Any, row: int, size: int) -> Any:
-    def pick(array: Any) -> Array:
-        if array.shape[:1] != (size,):
-            raise ValidationError(
-                f"batched work must return one row for each call, but for {size} calls"
-                f" it returned shape {array.shape}"
-            )
-        return array[row, ...].copy()
+def _stack(callers: Sequence[_Caller]) -> tuple[Array, ...]:
+    return tuple(map(np.stack, zip(*(caller.arrays for caller in callers), strict=True)))
 
-    if leaves_of(result):
-        return map_leaves(result, pick)
-    if isinstance(result, list) and len(result) == size:  # pyright: ignore
-        return result[row]  # pyright: ignore
-    raise ValidationError(f"batched work must return arrays, or a list of {size} results")
+
+def _row_of(result: Any, row: int, size: int, is_pipeline: bool) -> Any:
+    """A function's list has an entry for each call; a pipeline's is just more outputs."""
+    kind: Any = result.__class__
+    if is_array(result):
+        if result.shape[:1] == (size,):
+            return result[row, ...].copy()
+    elif issubclass(kind, dict):
+        return {key: _row_of(each, row, size, is_pipeline) for key, each in result.items()}
+    elif issubclass(kind, tuple) or (kind is list and is_pipeline):
+        rows = [_row_of(each, row, size, is_pipeline) for each in result]
+        return getattr(kind, "_make", kind)(rows)
+    elif kind is list and len(result) == size:
+        return result[row].copy() if is_array(result[row]) else result[row]
+    elif result is None:
+        return None
+    found = f"shape {result.shape}" if is_array(result) else f"this {kind.__name__}"
+    raise ValidationError(
+        f"batched work must return one row for each call, in arrays or lists, but for {size} calls"
+        f" it returned {found}"
+    )

@@ -12,7 +12,7 @@ from ..memory.info import Array
 from ..memory.manager import WorkingMemoryManager
 from ..memory.source import MemorySource
 from .api import DEFAULT_MAX_JOBS, Scheduler, SchedulerBase, open_core
-from .frontends.on_threads import ThreadFrontend, complete
+from .frontends.on_threads import ThreadFrontend, complete, interruptible
 from .job import BaseJob, ticket_of
 from .options import JobOptions
 from .planning.explanation import Explanation
@@ -110,6 +110,7 @@ class BlockingScheduler(SchedulerBase):
     ) -> AbstractContextManager[Iterator[Outcome[T]]]: ...
     @contextlib.contextmanager
     def map(self, work: Any, items: Any, **options: Any) -> Generator[Iterator[Any]]:
+        items = interruptible(items) if isinstance(items, Iterable) else items
         with _entered(self._scheduler.map(work, items, **options)) as stream:
             yield _Results(stream)
 

@@ -3,6 +3,7 @@
 import contextlib
 import contextvars
 import functools
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -10,10 +11,11 @@ import attrs
 import numpy as np
 
 from ..devices.cpu.device import CpuPool
+from ..errors import ValidationError
 from ..memory.info import Array, is_array
 from ..meter import now
 from .intake import match_outs, resolve
-from .leaves import ATOMS, leaves_of, map_leaves
+from .leaves import ATOMS, leaves_of, map_leaves, members_of
 from .tensors import Held
 from .ticket import Ticket
 
@@ -53,6 +55,11 @@ def call_plainly(ticket: Ticket, call: FunctionCall, args: Sequence[Any], kwargs
             meter.report_since(start, ticket.name, pool.name, "compute", {})
 
 
+def held_by(call: FunctionCall) -> list[Held]:
+    leaves = leaves_of((*resolve_arguments(call.args, call.kwargs), call.outs))
+    return [leaf for leaf in leaves if type(leaf) is Held]
+
+
 def call_with_arrays(ticket: Ticket, call: FunctionCall, hosted: dict[Held, Array]) -> Any:
     """On a worker of the pool. `hosted` has the array for each `Held` tensor."""
     lent: list[Array] = []
@@ -69,6 +76,9 @@ def call_with_arrays(ticket: Ticket, call: FunctionCall, hosted: dict[Held, Arra
         lent.append(leaf)
         return leaf
 
+    def lend_resolved(leaf: Any) -> Any:
+        return map_leaves(resolve(leaf), lend)
+
     def detach(leaf: Any) -> Any:
         if not is_array(leaf):
             return leaf
@@ -77,7 +87,11 @@ def call_with_arrays(ticket: Ticket, call: FunctionCall, hosted: dict[Held, Arra
             return leaf.copy()
         return leaf
 
-    result = call_plainly(ticket, call, map_leaves(call.args, lend), map_leaves(call.kwargs, lend))
+    copies: list[Any] = []
+    args, kwargs = map_leaves((call.args, dict(call.kwargs)), lend_resolved, copies)
+    before = [(copy, list(members_of(copy))) for copy in copies]
+    result = call_plainly(ticket, call, args, kwargs)
+    _check_no_change_is_lost(ticket.name, before, result)
     if call.is_fallback or call.outs:
         result = _scalars_as_arrays(result)
     if type(result) not in ATOMS:
@@ -96,14 +110,28 @@ async def call_with_handles(ticket: Ticket, call: FunctionCall) -> Any:
     """Brings the `Held` tensors to the host first, without holding up a worker meanwhile."""
     hosted: dict[Held, Array] = {}
     async with contextlib.AsyncExitStack() as stack:
-        for leaf in (*leaves_of((call.args, call.kwargs)), *call.outs):
-            if isinstance(leaf, Held) and leaf not in hosted:
-                visit = leaf.extent.on_host(leaf.is_written, ticket)
-                hosted[leaf] = await stack.enter_async_context(visit)
+        for held in held_by(call):
+            if held not in hosted:
+                visit = held.extent.on_host(held.is_written, ticket)
+                hosted[held] = await stack.enter_async_context(visit)
         try:
             return await call.pool.call(ticket, call_with_arrays, ticket, call, hosted)
         finally:
             hosted.clear()
+
+
+def _check_no_change_is_lost(name: str, before: list[tuple[Any, list[Any]]], result: Any) -> None:
+    """A container is copied to make its arrays read-only, so the caller's wouldn't change."""
+    returned = [result, *(result if type(result) is tuple else ())]
+    if any(copy is each for copy, _ in before for each in returned):
+        return
+    for copy, members in before:
+        if len(copy) != len(members) or any(map(operator.is_not, members_of(copy), members)):
+            raise ValidationError(
+                f"{name} changed a {type(copy).__name__} among its arguments, but one that holds"
+                " read-only arrays is passed as a copy, so the change would be lost. Return it, or"
+                " name all its arrays in writes="
+            )
 
 
 def _scalars_as_arrays(result: Any) -> Any:

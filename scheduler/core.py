@@ -60,12 +60,21 @@ class Core:
         self.operands = Operands(self.system)
         self.default_options = Options(self.planner.choice(None))
         self._warned: set[tuple[str, int]] = set()
+        self._closed = Completion[None]()
         atexit.register(self._stop_at_exit)
 
     def check_caller(self) -> None:
-        if (reason := self.frontend.refusal()) is not None:
+        if self.frontend.thread not in (None, threading.get_ident()):
             self.system.check_open()
-            raise ValidationError(reason)
+            raise ValidationError(
+                "this scheduler belongs to the event loop that opened it;"
+                " td.BlockingScheduler can be used from any thread"
+            )
+        if self.pool is not None and self.pool.workers.includes_caller():
+            raise ValidationError(
+                "a job can't call its own scheduler, as all the workers might end up waiting for"
+                " each other: pass one job to the next as an argument instead"
+            )
 
     def select(self, device: Any) -> Sequence[Device]:
         return self.planner.choice(device).devices
@@ -98,7 +107,9 @@ class Core:
         if is_instant:
             ticket.is_in_log = False
         else:
-            ticket.reads, ticket.writes = intake.regions()
+            if intake.read or intake.outs:
+                ticket.reads, ticket.writes = intake.regions()
+                ticket.has_imports = intake.has_imports
             ticket.needs = intake.needs
             for need in intake.needs:
                 need.add_dependent(ticket)
@@ -146,16 +157,24 @@ class Core:
     async def close(self, after_error: bool) -> None:
         """Waits for the jobs, or cancels them. Whatever happens, they have ended afterwards."""
         system = self.system
-        if system.closed_because is not None:
+        if system.is_forked:
+            return
+        if system.closed_because is not None:  # another thread was first
+            await self.frontend.wait(self._closed)
             return
         system.closed_because = "the scheduler is closed"
         if after_error or not self.admission.pending.isdisjoint(system.held_up_by_own_maps()):
             self.cancel_all()
         try:
             await in_thread(self.frontend, self._shut_down, self.cancel_all)
+        except BaseException as late:
+            # A cancellation must not take the place of the error that ended the block.
+            if not after_error or isinstance(late, Exception | KeyboardInterrupt):
+                raise
         finally:
             apply_blas_limit()
             unseen = self.failures.take_unseen()
+            self._closed.finish()
         if unseen and not after_error:
             raise BaseExceptionGroup("jobs failed, and nobody asked for their results", unseen)
 
@@ -176,6 +195,7 @@ class Core:
         self.system.chores.close()
         self.system.janitor.close()
         self.failures.take_unseen()
+        self._closed.finish()
 
     def _shut_down(self) -> None:
         atexit.unregister(self._stop_at_exit)

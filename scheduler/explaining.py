@@ -1,5 +1,6 @@
 """Says what a job would do, without running it."""
 
+import functools
 from typing import Any
 
 import numpy as np
@@ -19,6 +20,9 @@ async def explain(core: Core, work: Any, args: tuple[Any, ...], options: Options
     core.check_caller()
     core.system.check_open()
     await core.frontend.checkpoint()
+    if type(work) is functools.partial:
+        args, keywords = (*work.args, *args), map_leaves(work.keywords, _known)
+        work = functools.partial(work.func, **keywords)
     job, intake = core.prepare(work, map_leaves(args, _known), options, keeps=False)
     pool = options.choice.pool
     if not isinstance(job, PipelineJob):

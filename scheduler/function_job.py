@@ -8,10 +8,10 @@ from .calling import (
     call_plainly,
     call_with_arrays,
     call_with_handles,
+    held_by,
     resolve_arguments,
 )
-from .leaves import ATOMS, leaves_of
-from .tensors import Held
+from .leaves import ATOMS
 from .ticket import Ticket
 
 if TYPE_CHECKING:
@@ -43,6 +43,8 @@ class FunctionJob(Ticket):
         super().promoted()
 
     def let_go(self) -> None:
+        if self._is_queued and self._call is not None:
+            self._call.pool.workers.withdraw(self.start, self.priority)
         self._call = None
 
     def run(self) -> None:
@@ -54,17 +56,18 @@ class FunctionJob(Ticket):
             error = raised
         if value is not _LATER:
             self.conclude(value, error)
+        del error  # its traceback holds this frame
 
     def _invoke(self) -> Any:
         """A frame of its own, so that the arguments have been let go when the job settles."""
         call = self._call
         assert call is not None
-        if self.needs:
-            call.args, call.kwargs = resolve_arguments(call.args, call.kwargs)
-        args, kwargs = call.args, call.kwargs
+        args, kwargs = (
+            resolve_arguments(call.args, call.kwargs) if self.needs else (call.args, call.kwargs)
+        )
         if not (kwargs or call.outs) and (not args or ATOMS.issuperset(map(type, args))):
             return call_plainly(self, call, args, kwargs)
-        if any(isinstance(leaf, Held) for leaf in leaves_of((args, kwargs, call.outs))):
+        if held_by(call):
             self.settle_after(call_with_handles(self, call))
             return _LATER
         return call_with_arrays(self, call, {})

@@ -1,6 +1,7 @@
 """Takes in a job's arguments: what it reads and writes, and which jobs it depends on."""
 
 import contextlib
+import copy
 from collections.abc import Hashable, Iterable, Sequence
 from typing import Any, cast
 
@@ -58,11 +59,11 @@ class Intake:
             self.outs = self._check_outs(options.out)
 
     def take(self, value: Any) -> Any:
-        return map_leaves(value, self._take_leaf)
+        return map_leaves(value, self._take_member)
 
     def take_all(self, args: tuple[Any, ...]) -> tuple[Any, ...]:
         take = self._take_leaf
-        return tuple([take(a) if type(a) in _COMMON else map_leaves(a, take) for a in args])
+        return tuple([take(a) if type(a) in _COMMON else self.take(a) for a in args])
 
     def check_writes(self) -> None:
         if self._written and self._unmatched:
@@ -71,10 +72,23 @@ class Intake:
                 " Closures are not tracked, so pass it as an argument"
             )
 
+    @property
+    def has_imports(self) -> bool:
+        held = [each for each in (*self.read, *self.outs) if type(each) is Held]
+        return any(each.extent.storage.borrowed for each in held)
+
     def regions(self) -> tuple[list[Region], list[Region]]:
         reads = [region for tensor in self.read for region in regions(tensor)]
         writes = [region for tensor in (*self.written, *self.outs) for region in regions(tensor)]
         return reads, writes
+
+    def _take_member(self, leaf: Any) -> Any:
+        """A new object, so that its container is copied: the caller may refill theirs at once."""
+        written_count = len(self.written)
+        taken = self._take_leaf(leaf)
+        if taken is not leaf or len(self.written) > written_count:
+            return taken
+        return leaf.view() if is_array(leaf) else copy.copy(leaf)
 
     def _take_leaf(self, leaf: Any) -> Any:
         if isinstance(leaf, BaseJob):
@@ -94,7 +108,7 @@ class Intake:
         if ticket.out is not None:
             return self.take(_pick(job, ticket.out, path))
         if ticket.is_delivered:
-            return self.take(_pick(job, ticket.value, path))
+            return self.take(_pick(job, ticket.received, path))
         if ticket.preview is not None:
             with contextlib.suppress(TypeError):  # an index into an output has to wait for it
                 outputs = _pick(job, ticket.preview, path)

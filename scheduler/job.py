@@ -4,8 +4,7 @@ from typing import Any, Generic, NoReturn, TypeVar
 
 from ..completion import spawn
 from ..memory.info import is_array
-from ..memory.region import regions_of
-from .leaves import Promised, leaves_of, map_leaves
+from .leaves import ATOMS, Promised, leaves_of, map_leaves
 from .tensors import Held
 from .ticket import Ticket
 
@@ -49,6 +48,8 @@ class BaseJob(Promised):
             if core.frontend.is_pause_due():
                 await core.frontend.pause()
         else:
+            if core.system.is_forked:
+                core.system.check_open()
             core.check_caller()
             core.system.check_can_wait_for(ticket)
             await core.frontend.wait(ticket.completion)
@@ -90,22 +91,29 @@ async def _deliver(ticket: Ticket) -> Any:
     """Hands a settled job's result to the user, who may change it from now on."""
     if ticket.failure is not None:
         ticket.failure.raise_()
-    if ticket.is_delivered or ticket.out is not None:
-        return ticket.value
-    if held := [leaf for leaf in leaves_of(ticket.value) if isinstance(leaf, Held)]:
+    if ticket.out is not None:
+        return ticket.out
+    if ticket.is_delivered:
+        return ticket.received
+    core, value = ticket.core, ticket.value
+    if ticket.has_held:
+        held = [leaf for leaf in leaves_of(value) if type(leaf) is Held]
         for fetch in [spawn(each.extent.storage.settle_on_host()) for each in held]:
-            await ticket.core.frontend.wait(fetch)
+            await core.frontend.wait(fetch)
             fetch.unwrap()
+        value = map_leaves(value, _as_array)
+    if ticket.dependents and type(value) not in ATOMS:  # they must not see those changes
+        await core.frontend.wait(copying := core.system.chores.call(map_leaves, value, _copied))
+        value = copying.unwrap()
     if not ticket.is_delivered:
-        if held:
-            ticket.value = map_leaves(ticket.value, _as_array)
-        if dependents := list(ticket.dependents or ()):
-            arrays = [leaf for leaf in leaves_of(ticket.value) if is_array(leaf)]
-            regions = [region for array in arrays for region in regions_of(array)]
-            for dependent in dependents:
-                ticket.core.system.log.add_reads(dependent, regions)
-        ticket.is_delivered = True
-    return ticket.value
+        ticket.received, ticket.is_delivered = value, True
+        if not ticket.dependents:
+            ticket.value = value
+    return ticket.received
+
+
+def _copied(leaf: Any) -> Any:
+    return leaf.copy(order="K") if is_array(leaf) else leaf
 
 
 def _as_array(leaf: Any) -> Any:

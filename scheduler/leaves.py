@@ -1,8 +1,9 @@
 """Finds arrays, handles and jobs inside lists, tuples and dicts."""
 
-import copy
-from collections.abc import Callable
-from typing import Any, cast
+import itertools
+from collections import OrderedDict, defaultdict
+from collections.abc import Callable, Collection
+from typing import Any
 
 import numpy as np
 
@@ -19,49 +20,89 @@ class Promised:
 ATOMS = frozenset([int, float, str, bytes, bool, complex, type(None)])
 _LEAVES: Any = (np.ndarray, Tensor, Promised)
 _CONTAINERS: Any = (list, tuple, dict)
+_DICT: Any = dict
 # Far beyond real arguments, and well within the interpreter's stack.
 _MAX_DEPTH = 100
 
 
-def map_leaves(value: Any, convert: Callable[[Any], Any]) -> Any:
-    """The value with its leaves converted. A container with no leaf in it is passed as it is."""
+def map_leaves(value: Any, convert: Callable[[Any], Any], copies: list[Any] | None = None) -> Any:
+    """The value with its leaves converted. Only containers in which one changed are copied.
+
+    Those copies are added to `copies`.
+    """
     if isinstance(value, _LEAVES):
         return convert(value)
     if not isinstance(value, _CONTAINERS):
         return value
-    mapped = _map_container(value, convert, [])
-    return value if mapped is None else mapped
+    return _map_container(value, convert, {}, [] if copies is None else copies, 0)
 
 
 def leaves_of(value: Any) -> list[Any]:
     found: list[Any] = []
-    map_leaves(value, found.append)
+    map_leaves(value, lambda leaf: found.append(leaf) or leaf)
     return found
 
 
-def _map_container(container: Any, convert: Callable[[Any], Any], path: list[int]) -> Any:
-    kind = cast(Any, type(container))
-    is_dict = issubclass(kind, dict)
-    items: Any = container.values() if is_dict else container
-    if ATOMS.issuperset(map(type, items)) or id(container) in path or len(path) > _MAX_DEPTH:
-        return None
-    path.append(id(container))
-    mapped: list[Any] = []
-    has_leaves = False
-    for item in items:
-        if isinstance(item, _LEAVES):
-            item, has_leaves = convert(item), True
-        elif isinstance(item, _CONTAINERS) and (inner := _map_container(item, convert, path)):
-            item, has_leaves = inner, True
-        mapped.append(item)
-    path.pop()
-    if not has_leaves:
-        return None
-    if hasattr(kind, "_make"):  # a named tuple
-        return kind._make(mapped)
-    if kind is list or isinstance(container, tuple):
-        return kind(mapped)
-    rebuilt = copy.copy(container)
-    for key, item in zip(container if is_dict else range(len(mapped)), mapped, strict=True):
-        rebuilt[key] = item
+def members_of(container: Any) -> Collection[Any]:
+    return container.values() if isinstance(container, _DICT) else container
+
+
+def _map_container(
+    container: Any,
+    convert: Callable[[Any], Any],
+    seen: dict[int, Any],
+    copies: list[Any],
+    depth: int,
+) -> Any:
+    if id(container) in seen:
+        return seen[id(container)]
+    members = members_of(container)
+    if depth > _MAX_DEPTH or _is_plainly_bare(members):
+        return container
+    seen[id(container)] = container
+    mapped = list(members)
+    has_changed = False
+    for index, member in enumerate(mapped):
+        if isinstance(member, _LEAVES):
+            mapped[index] = convert(member)
+        elif isinstance(member, _CONTAINERS):
+            mapped[index] = _map_container(member, convert, seen, copies, depth + 1)
+        has_changed = has_changed or mapped[index] is not member
+    if has_changed:
+        copies.append(rebuilt := _rebuild(container, mapped))
+        seen[id(container)] = rebuilt
+    return seen[id(container)]
+
+
+def _is_plainly_bare(members: Collection[Any]) -> bool:
+    """Sees through a long list of numbers, or of rows of them, without a loop in Python."""
+    kinds = set(map(type, members))
+    if kinds <= ATOMS:
+        return True
+    if kinds == {dict}:
+        return ATOMS.issuperset(
+            map(type, itertools.chain.from_iterable(map(_DICT.values, members)))
+        )
+    are_rows = kinds <= {list, tuple}
+    return are_rows and ATOMS.issuperset(map(type, itertools.chain.from_iterable(members)))
+
+
+def _rebuild(container: Any, members: list[Any]) -> Any:
+    """Goes around a subclass's constructor and setters, which may take or refuse anything."""
+    kind: Any = container.__class__
+    if isinstance(container, _DICT):
+        rebuilt = kind.__new__(kind)
+        base: Any = OrderedDict if isinstance(container, OrderedDict) else dict
+        for key, member in zip(container, members, strict=True):
+            base.__setitem__(rebuilt, key, member)
+        if isinstance(container, defaultdict):
+            rebuilt.default_factory = container.default_factory
+    elif isinstance(container, list):
+        list.extend(rebuilt := list.__new__(kind), members)
+    else:
+        rebuilt = tuple.__new__(kind, members)
+    if attributes := getattr(container, "__dict__", None):
+        # Some dicts serve as their own attributes.
+        own = rebuilt if attributes is container else dict(attributes)
+        object.__setattr__(rebuilt, "__dict__", own)
     return rebuilt

@@ -122,6 +122,7 @@ class PipelineJob(Ticket):
             self._call = call = work.record(args, kwargs)
         except NotRecordable as refusal:
             why = f"{refusal.filename}:{refusal.lineno}: {refusal.reason}"
+            refusal.__traceback__ = refusal.__context__ = None  # their frames hold the arguments
             pool = self._options.choice.pool
             if pool is None:
                 raise UnsupportedError(
@@ -155,9 +156,7 @@ class PipelineJob(Ticket):
             recorded = pool.call(self, self.record_late, soon=True) if pool else None
             await (recorded or self.core.system.chores.call(self.record_late))
         if self._fallback is not None:
-            plain = self._fallback[0]
-            plain.args, plain.kwargs = resolve_arguments(plain.args, plain.kwargs)
-            return await call_with_handles(self, plain)
+            return await call_with_handles(self, self._fallback[0])
         call = self._call
         assert call is not None
         if self.needs:
@@ -240,6 +239,7 @@ class PipelineJob(Ticket):
                 results[index] = flag.extent.view(
                     await flag.extent.storage.settle_on_host()
                 ).array()
+        self.has_held = any(type(result) is Held for result in results)
         return self._assemble(call, results)
 
     def _assemble(self, call: Call, results: Sequence[Array]) -> Any:

@@ -16,7 +16,7 @@ from .core import Core, check_function, is_recordable
 from .job import Job
 from .options import Options
 from .submission import abandon, admit
-from .ticket import Ticket
+from .ticket import Ticket, cancel_together
 
 T = TypeVar("T", covariant=True)
 
@@ -37,6 +37,7 @@ class _Flight:
     tickets: list[Ticket] = attrs.field(factory=list[Ticket])
     #: Why the next stage couldn't.
     error: Exception | None = None
+    is_launched: bool = False
 
 
 class _Stage(NamedTuple):
@@ -61,6 +62,9 @@ class Stream(Generic[T]):
         self._flights: dict[_Flight, None] = {}  # in the order of the items
         self._landed = deque[_Flight]()  # in the order in which they may be given out
         self._items: Iterator[Any] | None = None
+        #: An item whose wait for room was cancelled, and goes on at the next call.
+        self._launching: _Flight | None = None
+        self._has_failed = False
         self._is_exhausted = False
         self._source_error: Exception | None = None
         self._is_closed = False
@@ -74,6 +78,8 @@ class Stream(Generic[T]):
     async def __anext__(self) -> T:
         if self._is_closed:
             raise ClosedError("the stream is closed: read it inside its `with` block")
+        if self._has_failed:
+            raise StopAsyncIteration
         frontend = self._core.frontend
         await frontend.raise_if_cancelled()
         if frontend.is_pause_due():
@@ -82,7 +88,7 @@ class Stream(Generic[T]):
             news = self._news.next()
             await self._take_items()
             if self._landed and _has_ended(self._landed[0]):
-                return await self._give(self._landed[0])
+                return self._give(self._landed[0])
             if self._is_exhausted and not self._flights:
                 error, self._source_error = self._source_error, None
                 raise error or StopAsyncIteration
@@ -95,26 +101,45 @@ class Stream(Generic[T]):
 
     async def feed(self, items: AsyncIterable[Any]) -> None:
         """A task of its own, so that a slow source doesn't hold back results that are ready."""
+        # Only closing cancels this task on purpose, and then nobody reads the error.
+        ending: Exception | None = JobCancelled("the source of the items was cancelled")
         try:
             async for item in items:
-                await self._launch(item)
+                if self._has_failed:
+                    break
+                await self._launch(self._board(item))
+                self._news.ring()
                 while len(self._flights) >= self._ahead:
                     await self._core.frontend.wait(self._room.next())
-                if self._is_exhausted:
-                    break
+            ending = None
         except Exception as error:
-            self._source_error = error
-        self._is_exhausted = True
-        self._news.ring()
+            ending = error
+        finally:
+            self._is_exhausted, self._source_error = True, ending
+            self._news.ring()
 
     async def close(self) -> None:
         self._is_closed = True
-        await self._drop_the_rest()
+        tickets = self._tickets()
+        try:
+            await abandon(self._core, tickets)
+        finally:
+            for ticket in tickets:  # these results were declined, and so were their errors
+                if ticket.failure is not None:
+                    ticket.failure.take()
+            self._source_error = self._launching = None
+            self._flights.clear()
+            self._landed.clear()
+
+    def _tickets(self) -> list[Ticket]:
+        return [ticket for flight in self._flights for ticket in flight.tickets]
 
     async def _take_items(self) -> None:
-        while (
-            self._items is not None and not self._is_exhausted and len(self._flights) < self._ahead
-        ):
+        if self._items is None:
+            return
+        if self._launching is not None:
+            await self._launch(self._launching)
+        while not self._is_exhausted and len(self._flights) < self._ahead:
             try:
                 item = next(self._items)
             except StopIteration:
@@ -122,37 +147,36 @@ class Stream(Generic[T]):
             except Exception as error:  # the items before it still get their results
                 self._is_exhausted, self._source_error = True, error
             else:
-                await self._launch(item)
+                await self._launch(self._board(item))
 
-    async def _launch(self, item: Any) -> None:
-        flight = _Flight(item)
+    def _board(self, item: Any) -> _Flight:
+        flight = self._launching = _Flight(item)
         self._flights[flight] = None
         if self._ordered:
             self._landed.append(flight)
-        flight.error = _UNFINISHED
-        argument = item
+        return flight
+
+    async def _launch(self, flight: _Flight) -> None:
+        tickets = flight.tickets
         try:
-            for work, options in self._stages:
-                keeps = len(flight.tickets) < len(self._stages) - 1
-                flight.tickets.append(await admit(self._core, work, (argument,), options, keeps))
-                argument = Job[Any](flight.tickets[-1])
-            flight.error = None
+            for work, options in self._stages[len(tickets) :]:
+                argument = Job[Any](tickets[-1]) if tickets else flight.item
+                keeps = len(tickets) < len(self._stages) - 1
+                tickets.append(await admit(self._core, work, (argument,), options, keeps))
         except Exception as error:
             flight.error = error
-        finally:
-            if flight.error is _UNFINISHED:  # the task was cancelled between two stages
-                flight.error = JobCancelled("the wait to submit this item was cancelled")
-            if flight.tickets:
-                flight.tickets[-1].completion.on_done(lambda: self._land(flight))
-            else:
-                self._land(flight)
+        flight.is_launched, self._launching = True, None
+        if tickets:
+            tickets[-1].completion.on_done(lambda: self._land(flight))
+        else:
+            self._land(flight)
 
     def _land(self, flight: _Flight) -> None:
         if not self._ordered:
             self._landed.append(flight)
         self._news.ring()
 
-    async def _give(self, flight: _Flight) -> Any:
+    def _give(self, flight: _Flight) -> Any:
         value, error = None, flight.error
         if flight.tickets and (failure := flight.tickets[-1].failure) is not None:
             error = failure.take()
@@ -163,23 +187,13 @@ class Stream(Generic[T]):
         self._room.ring()
         if self._outcomes and isinstance(error, Exception | None):
             return Outcome(flight.item, value, error)
-        if error is not None:
-            await self._drop_the_rest()
-            raise error
-        return value
-
-    async def _drop_the_rest(self) -> None:
-        self._is_exhausted = True
-        tickets = [ticket for flight in self._flights for ticket in flight.tickets]
-        try:
-            await abandon(self._core, tickets)
-        finally:
-            for ticket in tickets:  # these results were declined, and so were their errors
-                if ticket.failure is not None:
-                    ticket.failure.take()
-            self._source_error = None
-            self._flights.clear()
-            self._landed.clear()
+        if error is None:
+            return value
+        self._has_failed = True
+        cancel_together(self._tickets())  # closing waits for them
+        if isinstance(error, StopAsyncIteration):  # it would pass for the end of the stream
+            raise RuntimeError("the work raised StopAsyncIteration") from error
+        raise error
 
     def _check_can_wait(self) -> None:
         stuck = self._core.system.held_up_by_own_maps()
@@ -188,13 +202,8 @@ class Stream(Generic[T]):
             raise_own_map_conflict()
 
 
-_UNFINISHED = Exception()
-
-
 def _has_ended(flight: _Flight) -> bool:
-    if flight.error is _UNFINISHED:
-        return False
-    return not flight.tickets or flight.tickets[-1].completion.done
+    return flight.is_launched and (not flight.tickets or flight.tickets[-1].completion.done)
 
 
 @contextlib.asynccontextmanager

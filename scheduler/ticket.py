@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from ..completion import Completion, call_flat, finished, spawn
 from ..errors import JobCancelled
-from ..memory.failure import Failure
+from ..memory.failure import Failure, clear_locals
 from ..memory.order import Turn
 from ..memory.space import Abandonable, Stoppable
 from ..priority import Priority
@@ -32,6 +32,8 @@ class Ticket(Turn):
         "core",
         "dependents",
         "failure",
+        "has_held",
+        "has_imports",
         "has_written",
         "is_cancelled",
         "is_delivered",
@@ -40,6 +42,7 @@ class Ticket(Turn):
         "needs",
         "out",
         "preview",
+        "received",
         "value",
     )
 
@@ -54,8 +57,12 @@ class Ticket(Turn):
         self.out: Any = None
         #: Stand-ins for its outputs, arranged like them, if their types are known beforehand.
         self.preview: Any = None
-        #: Its result, in which tensors that stay on a device are `Held`, until it is delivered.
+        #: Its result as dependents get it, with tensors that stay on a device `Held`.
         self.value: Any = None
+        self.has_held = False
+        #: Its result as the user has it, once it is delivered.
+        self.received: Any = None
+        self.has_imports = False
         self.failure: Failure | None = None
         self.is_delivered = False
         self.is_cancelled = False
@@ -159,6 +166,8 @@ class Ticket(Turn):
         if error is None or (self.is_cancelled and isinstance(error, JobCancelled)):
             self.settle(self._cancellation())
         else:
+            if self.has_imports:  # or the owner couldn't close its memory until a collection
+                clear_locals(error)
             self.settle(self.core.failures.add(self.name, error))
 
     def settle(self, failure: Failure | None) -> None:
@@ -186,6 +195,8 @@ class Ticket(Turn):
                 if need.dependents is not None:
                     need.dependents.discard(self)
                     need.dependents = need.dependents or None
+                    if need.is_delivered and need.dependents is None:
+                        need.value = need.received
         self.needs = ()
 
     def _leave_after(self, failure: Failure) -> list[Callable[[], object]]:

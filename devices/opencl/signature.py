@@ -88,5 +88,7 @@ def _may_point_at(element: DType | None, dtype: DType) -> bool:
     """Bytes and unsigned integers may look at anything's bits; the rest must mean what it is."""
     if element is None or element.itemsize == 1:
         return True
+    if dtype.kind == "c":
+        dtype = np.finfo(dtype).dtype
     same_kind = element.kind == "u" or (element.kind == "f") == (dtype.kind == "f")
     return element.itemsize == dtype.itemsize and same_kind

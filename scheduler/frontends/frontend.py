@@ -35,10 +35,6 @@ class Frontend(abc.ABC):
     @abc.abstractmethod
     def current_task(self) -> Hashable: ...
 
-    @abc.abstractmethod
-    def refusal(self) -> str | None:
-        """Why the calling thread may not use the scheduler, if it may not."""
-
     async def raise_if_cancelled(self) -> None:  # noqa: B027
         """See `defers_cancellation`."""
 
@@ -66,14 +62,6 @@ class LoopFrontend(Frontend):
         self._calls = deque[Callable[[], object]]()
         self._is_scheduled = False
         self._paused_at = 0.0
-
-    def refusal(self) -> str | None:
-        if threading.get_ident() == self.thread:
-            return None
-        return (
-            "this scheduler belongs to the event loop that opened it;"
-            " td.BlockingScheduler can be used from any thread"
-        )
 
     def is_pause_due(self) -> bool:
         if (moment := now()) - self._paused_at < _BURST_SECONDS:

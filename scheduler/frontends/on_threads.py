@@ -1,16 +1,51 @@
 """Waiting by blocking a thread. Its coroutines never suspend, so `complete` can run them."""
 
+import importlib
+import signal
 import threading
-from collections.abc import Awaitable, Callable, Coroutine, Hashable
+from collections.abc import Awaitable, Callable, Coroutine, Hashable, Iterable, Iterator
 from contextlib import AbstractAsyncContextManager
+from queue import Empty, SimpleQueue
+from types import FrameType
 from typing import Any, TypeVar
 
 from ...completion import Completion
 from ...errors import ValidationError
-from ...workers import WorkerThread
 from .frontend import Frontend
 
 T = TypeVar("T")
+
+# What `signal` wraps. The wrappers try to make an enum of each handler, which takes microseconds.
+_signal: Any = importlib.import_module("_signal")
+
+
+class _CtrlC(threading.local):
+    """Holds Ctrl-C back until the main thread waits or leaves, so that it can't tear our state."""
+
+    #: The handler that ours stands in for, during a call.
+    handler: Any = None
+    is_pending = False
+    #: Whether the user's own code is running, which may be interrupted anywhere.
+    is_allowed = False
+    waking: SimpleQueue[None] | None = None
+
+    def arrive(self, number: int, frame: FrameType | None) -> None:
+        # A second press gets out of a pipeline's body that never ends.
+        if self.handler and (self.is_allowed or (self.is_pending and self.waking is None)):
+            self.is_pending = False
+            self.handler(number, frame)
+        else:
+            self.is_pending = True
+            if self.waking is not None:
+                self.waking.put(None)
+
+    def deliver(self, handler: Any) -> None:
+        if self.is_pending:
+            self.is_pending = False
+            handler(signal.SIGINT, None)
+
+
+_ctrl_c = _CtrlC()
 
 
 class ThreadFrontend(Frontend):
@@ -19,13 +54,10 @@ class ThreadFrontend(Frontend):
     ) -> None:
         interruption = None
         while not completion.done:
-            arrived = threading.Lock()
-            arrived.acquire()
             try:
                 if interruption is not None and cancel is not None:
                     cancel()
-                completion.on_done(arrived.release)
-                arrived.acquire()
+                _block(completion, None)
             except BaseException as raised:  # Ctrl-C, or whatever else a signal handler raises
                 if cancel is None:
                     raise
@@ -34,20 +66,10 @@ class ThreadFrontend(Frontend):
             raise interruption
 
     async def wait_at_most(self, completion: Completion[Any], seconds: float) -> None:
-        arrived = threading.Event()
-        completion.on_done(arrived.set)
-        arrived.wait(seconds)
+        _block(completion, seconds)
 
     def current_task(self) -> Hashable:
         return threading.get_ident()
-
-    def refusal(self) -> str | None:
-        if isinstance(threading.current_thread(), WorkerThread):
-            return (
-                "a job can't call a scheduler, as all its workers might end up waiting for each"
-                " other: pass one job to the next as an argument instead"
-            )
-        return None
 
     def background(self, task: Callable[[], Awaitable[None]]) -> AbstractAsyncContextManager[None]:
         raise ValidationError(
@@ -55,7 +77,59 @@ class ThreadFrontend(Frontend):
         )
 
 
+def _block(completion: Completion[Any], seconds: float | None) -> None:
+    waking = _ctrl_c.waking = SimpleQueue()  # the one queue that a signal handler may use
+
+    def wake() -> None:
+        waking.put(None)
+
+    try:
+        completion.on_done(wake)
+        if not _ctrl_c.is_pending:
+            waking.get(timeout=seconds)
+    except Empty:
+        pass
+    finally:
+        _ctrl_c.waking = None
+        completion.forget(wake)
+    _ctrl_c.deliver(_ctrl_c.handler)
+
+
 def complete(coroutine: Coroutine[Any, Any, T]) -> T:
+    is_main = threading.current_thread() is threading.main_thread()
+    if not (is_main and callable(handler := _signal.getsignal(signal.SIGINT))):
+        return _run(coroutine)
+    if _ctrl_c.handler is not None:  # a call from within the items of a `map`
+        was_allowed, _ctrl_c.is_allowed = _ctrl_c.is_allowed, False
+        try:
+            return _run(coroutine)
+        finally:
+            _ctrl_c.is_allowed = was_allowed
+    _signal.signal(signal.SIGINT, _ctrl_c.arrive)
+    _ctrl_c.handler = handler
+    try:
+        return _run(coroutine)
+    finally:
+        _ctrl_c.handler = None
+        _signal.signal(signal.SIGINT, handler)
+        _ctrl_c.deliver(handler)
+
+
+def interruptible(items: Iterable[T]) -> Iterator[T]:
+    """The user's items, whose production Ctrl-C may interrupt."""
+    iterator = iter(items)
+    while True:
+        _ctrl_c.is_allowed = True
+        try:
+            item = next(iterator)
+        except StopIteration:
+            return
+        finally:
+            _ctrl_c.is_allowed = False
+        yield item
+
+
+def _run(coroutine: Coroutine[Any, Any, T]) -> T:
     try:
         coroutine.send(None)
     except StopIteration as stop:

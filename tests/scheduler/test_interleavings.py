@@ -95,26 +95,26 @@ class Interleavings(RuleBasedStateMachine):
             else source and self.tensors[source[0]][source[1]]
         )
 
-    @precondition(lambda self: self.queue)
+    @precondition(lambda self: self.tasks)
     @rule(which=numbers, steps=st.integers(1, 6))
     def step(self, which, steps):
-        task = self.queue[which % len(self.queue)]
-        for _ in range(steps):
+        for task in one_of(self.queue, which) * steps:
             if task in self.queue:
                 task.step()
 
-    @precondition(lambda self: self.queue)
+    @precondition(lambda self: self.tasks)
     @rule(which=numbers)
     def fail(self, which):
         self.has_trouble = True
-        self.queue[which % len(self.queue)].end(td.DeviceError("injected"))
+        for task in one_of(self.queue, which):
+            task.end(td.DeviceError("injected"))
 
-    @precondition(lambda self: any(call.job for call in self.calls))
+    @precondition(lambda self: self.tasks)
     @rule(which=numbers)
     def cancel(self, which):
         self.has_trouble = True
-        jobs = [call.job for call in self.calls if call.job]
-        jobs[which % len(jobs)].cancel()
+        for job in one_of([call.job for call in self.calls if call.job], which):
+            job.cancel()
 
     @rule(which=numbers, group=st.integers(0, 1), write=st.booleans())
     def map(self, which, group, write):
@@ -143,7 +143,7 @@ class Interleavings(RuleBasedStateMachine):
     def open_maps(self):
         return [call for call in self.calls if call.release and not call.release.done]
 
-    @precondition(lambda self: len(self.calls) > 3 and not self.closed)
+    @precondition(lambda self: len(self.tasks) > 3 and not self.closed)
     @rule(number=st.integers(2, 3))
     def close(self, number):
         self.closed.setdefault(number, spawn(self.tensors[number].aclose()))
@@ -204,6 +204,11 @@ class Interleavings(RuleBasedStateMachine):
         for handle in self.tensors[:3]:
             spawn(handle.aclose()).unwrap()
         assert (self.s.stats().bytes_in_use, self.s.stats().jobs_pending) == (0, 0)
+
+
+def one_of(items, which):
+    """Preconditions can't ask what there is: placement measures time, so that varies."""
+    return [items[which % len(items)]] if items else []
 
 
 def assert_agrees(actual, expected):
