@@ -1,7 +1,7 @@
 """ONNX models as pipelines.
 
-`reading` checks the file, `translation` turns it into a `network` of `operators`, and `model`
-runs that under the recorder, once for each shape of its inputs. `backend` is ONNX's own interface.
+`reading` checks the file, `translation` turns it into a `network` of `operators` and `bodies`, and
+`model` runs that under the recorder, once for each shape. `backend` is ONNX's own interface.
 """
 
 import os
