@@ -12,9 +12,10 @@ from .dataflow import Constant, Node, apply
 from .hints import Hints
 from .pipeline import Pipeline
 from .recorder import Tracer
-from .recorder.recording import active, native
+from .recorder.opaque import Opaque, held_node
+from .recorder.recording import OPAQUE_DTYPES, active, native
 from .recorder.structure import replace_leaves
-from .recorder.tracer import fresh_array, node_of
+from .recorder.tracer import fresh_array
 
 
 class UserWorkload(Pipeline[..., Any]):
@@ -34,7 +35,7 @@ class UserWorkload(Pipeline[..., Any]):
         for value in args:
             if isinstance(value, Tracer | np.ndarray | Constant | Tensor):
                 arguments.append(TensorArgument(len(tensors)))
-                tensors.append(self._as_array(value) if recording is None else node_of(value))
+                tensors.append(self._as_array(value) if recording is None else held_node(value))
             else:
                 arguments.append(ScalarArgument(len(scalars)))
                 scalars.append(replace_leaves(value, self._require_no_tracer))
@@ -47,9 +48,14 @@ class UserWorkload(Pipeline[..., Any]):
             results = use.evaluate(scalars, *tensors)
         else:
             for info in outputs:
-                recording.require_dtype(info.dtype)
+                if info.dtype not in OPAQUE_DTYPES:
+                    recording.require_dtype(info.dtype)
             node = apply(use, *tensors)
-            results = [fresh_array(apply(Result(*each), node)) for each in enumerate(outputs)]
+            picked = [apply(Result(*each), node) for each in enumerate(outputs)]
+            results = [
+                Opaque(recording, each) if each.info.dtype in OPAQUE_DTYPES else fresh_array(each)
+                for each in picked
+            ]
         return results[0] if alone else tuple(results)
 
     def __reduce__(self) -> tuple[Any, ...]:

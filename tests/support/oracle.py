@@ -66,6 +66,9 @@ def assert_same(actual, expected, tolerance=None, where="result"):
     assert (actual.shape, actual.dtype) == (expected.shape, expected.dtype), (
         f"{where} is {actual.dtype}{actual.shape}, not {expected.dtype}{expected.shape}"
     )
+    if actual.dtype.kind == "c":
+        assert_same((actual.real, actual.imag), (expected.real, expected.imag), tolerance, where)
+        return
     bits = f"u{actual.itemsize}"
     right = actual.view(bits) == expected.view(bits)
     if actual.dtype in FLOAT_DTYPES:

@@ -54,6 +54,7 @@ def test_reductions_over_some_elements(x):
     agrees(body, x, tolerance=1e-2 if x.itemsize == 2 else 1e-5)
 
 
+@pytest.mark.filterwarnings("ignore:Degrees of freedom")
 def test_skipping_nans():
     def body(x):
         spreads = np.nanstd(x), np.nanvar(x, 2, ddof=1), np.nanmean(x, dtype="f8")
@@ -134,6 +135,7 @@ def test_formulas(x):
 
 
 @pytest.mark.parametrize("dtype", ["f2", "f4", "f8"])
+@pytest.mark.filterwarnings("ignore:overflow")
 def test_ldexp_rounds_once(dtype):
     x = np.append(sample(20, dtype), np.finfo(dtype).smallest_subnormal)
     agrees(np.ldexp, x[:, None], np.arange(-2300, 2300), tolerance=None)
@@ -148,6 +150,13 @@ def test_einsum(subscripts):
         agrees(
             lambda x: np.einsum(subscripts, *[x] * len(subscripts.split(","))), x, tolerance=1e-3
         )
+
+
+def test_padding_by_name():
+    weight = sample((2, 4, 3, 2))
+    assert_same(td.conv2d(X[None], weight, padding="valid"), td.conv2d(X[None], weight))
+    same = td.conv2d(X[None], weight, padding="same")
+    assert_same(same, td.conv2d(X[None], weight, padding=((1, 1), (0, 1))))
 
 
 def test_a_widening_cast_is_put_off_until_after_a_take(check):

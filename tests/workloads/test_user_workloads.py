@@ -97,3 +97,27 @@ def test_inputs_are_read_only():
 def test_mistakes_name_the_argument(mistake, words):
     with pytest.raises(ValidationError, match=words):
         mistake()
+
+
+def test_complex_arrays_reach_a_workload(check):
+    source = """
+    kernel void turn(global const float2 *z, global float2 *turned, global float *real) {
+        size_t i = get_global_id(0);
+        turned[i] = (float2)(-z[i].y, z[i].x);
+        real[i] = z[i].x;
+    }"""
+
+    def on_cpu(z, turned, real):
+        turned.real, turned.imag, real[...] = -z.imag, z.real, z.real
+
+    turn = workload(
+        infer=lambda z: (z, TensorInfo(z.shape, "f4")), cpu=on_cpu, opencl=Kernel(source, "turn")
+    )
+
+    def body(z):
+        turned, real = turn(turn(z)[0])
+        return turned, real + 1
+
+    z = X + 1j * X[::-1]
+    for layout in (z, z.T[::-1]):
+        check(body, layout)

@@ -1,7 +1,7 @@
 """Convolution and pooling over the last two axes, by multiplying or folding sliding views."""
 
 import math
-from typing import Any, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -34,13 +34,22 @@ def _sliding(size: Pair, stride: Pair | None, padding: Padding, dilation: Pair) 
     return Sliding(lengths, strides, pair("dilation", dilation), margins)
 
 
+def _named_padding(name: str, sliding: Sliding) -> Padding:
+    if name == "valid":
+        return 0
+    if name != "same" or max(sliding.strides) > 1:
+        raise ValueError(f"padding by name is 'valid', or 'same' with a stride of 1, not {name!r}")
+    height, width = (((span - 1) // 2, span // 2) for span in sliding.spans)
+    return height, width
+
+
 @array_function
 def conv2d(
     x: ArrayLike,
     weight: ArrayLike,
     bias: ArrayLike | None = None,
     stride: Pair = 1,
-    padding: Padding = 0,
+    padding: Padding | Literal["same", "valid"] = 0,
     dilation: Pair = 1,
     groups: int = 1,
 ) -> Array:
@@ -51,6 +60,8 @@ def conv2d(
     images, filters = as_array(x), as_array(weight)
     if images.ndim != 4 or filters.ndim != 4:
         raise ValueError(f"x and weight must have 4 axes, not {images.shape} and {filters.shape}")
+    if isinstance(padding, str):
+        padding = _named_padding(padding, _sliding(filters.shape[2:], stride, 0, dilation))
     sliding = _sliding(filters.shape[2:], stride, padding, dilation)
     return convolve(images, filters, None if bias is None else as_array(bias), sliding, groups)
 

@@ -9,6 +9,7 @@ import numpy as np
 
 from ...memory.info import Array, Tensor
 from ..dataflow import Call, Constant, Node
+from .opaque import Opaque, held_node
 from .recording import Recording, active
 from .refusals import NotRecordable, definition_line, users_line
 from .structure import Slot, Template, items_of, replace_leaves
@@ -32,7 +33,8 @@ def record(function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, 
             shape, dtype = array.shape, array.dtype
         else:
             return value
-        return ReadOnlyTracer(recording, recording.add_input(cast(object, value), shape, dtype))
+        node = recording.add_input(cast(object, value), shape, dtype)
+        return (Opaque if dtype.kind == "c" else ReadOnlyTracer)(recording, node)
 
     token = active.set(recording)
     try:
@@ -53,22 +55,28 @@ def _outputs(
     recording: Recording, result: Any
 ) -> tuple[tuple[Node, ...], Callable[[Sequence[Any]], Any]]:
     if isinstance(result, Tracer):
-        return (node_of(result),), _ONLY
+        return (_delivered(result),), _ONLY
     items = items_of(result)
     if items and type(result) is tuple and all(isinstance(item, Tracer) for item in items):
-        return tuple(map(node_of, items)), tuple
+        return tuple(map(_delivered, items)), tuple
     outputs: list[Node] = []
 
     def slot(value: Any) -> Slot:
         if not isinstance(value, Tracer | np.ndarray | np.generic | Constant | Tensor):
             recording.refuse(f"it returns a {type(value).__name__}, not an array")
-        outputs.append(node_of(value))
+        outputs.append(_delivered(value))
         return Slot(len(outputs) - 1)
 
     layout = replace_leaves(result, slot)
     if not outputs:
         recording.refuse("it returns no array")
     return tuple(outputs), Template(layout)
+
+
+def _delivered(value: Any) -> Node:
+    """An opaque argument isn't returned: a plain function copies it as well as anything."""
+    is_argument = isinstance(value, Opaque) and not value.held.operands
+    return node_of(value) if is_argument else held_node(value)
 
 
 def _refusal_behind(error: Exception, function: Callable[..., Any]) -> NotRecordable | None:

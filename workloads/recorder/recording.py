@@ -16,6 +16,8 @@ from .refusals import NotRecordable, definition_line, running_lines, users_line
 
 #: The most NumPy operations in one pipeline.
 MAX_OPERATIONS = 100_000
+#: Those that only a user's own workload computes with.
+OPAQUE_DTYPES: frozenset[DType] = frozenset(map(np.dtype, ["c8", "c16"]))
 
 _LEAKED = (
     "this array was made inside a pipeline while that was being recorded, and has no data: "
@@ -31,9 +33,10 @@ def native(dtype: DType) -> DType:
 
 @functools.lru_cache(maxsize=16_384)
 def input_node(index: int, shape: Shape, dtype: DType) -> Node | None:
-    """`None` if built-in workloads can't compute with the dtype."""
+    """`None` if no workload can compute with the dtype."""
     dtype = native(dtype)
-    return apply(Input(index, TensorInfo(shape, dtype))) if dtype in COMPUTE_DTYPES else None
+    known = dtype in COMPUTE_DTYPES or dtype in OPAQUE_DTYPES
+    return apply(Input(index, TensorInfo(shape, dtype))) if known else None
 
 
 @functools.lru_cache(maxsize=16_384)
@@ -135,7 +138,10 @@ class Recording:
 
     def require_dtype(self, dtype: DType) -> None:
         if dtype not in COMPUTE_DTYPES:
-            self.refuse(f"it uses dtype {dtype}, which only plain NumPy computes with")
+            self.refuse_dtype(dtype)
+
+    def refuse_dtype(self, dtype: DType) -> NoReturn:
+        self.refuse(f"it uses dtype {dtype}, which only plain NumPy computes with")
 
     def refuse(self, reason: str | NotRecordable) -> NoReturn:
         if self._closed:
