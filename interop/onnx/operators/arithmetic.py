@@ -129,7 +129,7 @@ def is_inf(x: Data, *, detect_negative: int = 1, detect_positive: int = 1) -> An
 
 @operator("Where")
 def where(condition: Data, chosen: Data, other: Data) -> Any:
-    return np.where(condition, chosen, other)
+    return np.where(condition, chosen, other)  # pyright: ignore[reportUnknownVariableType]
 
 
 @operator("Clip")
