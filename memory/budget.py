@@ -45,7 +45,7 @@ class Reservation:
 
     def __init__(self, budget: "Budget", needs: Needs, errand: Errand) -> None:
         self.completion = Completion[None]()
-        self.needs = Counter(needs)
+        self.needs = dict(needs)
         self.errand = errand
         self.is_waiting = True
         self._budget = budget
@@ -94,8 +94,10 @@ class Budget:
         return reservation
 
     def release(self, reservation: Reservation) -> None:
-        with self._lock:
-            self._used.subtract(reservation.needs)
+        if reservation.needs:
+            with self._lock:
+                for space, nbytes in reservation.needs.items():
+                    self._used[space] -= nbytes
         self.grant()
 
     def charge(
@@ -130,7 +132,9 @@ class Budget:
         with self._lock:
             while True:
                 self._collect()
-                while (first := self._first()) and self.could_hold(self._used + first.needs):
+                while (first := self._first()) and self.could_hold(
+                    self._used + Counter(first.needs)
+                ):
                     self._used.update(first.needs)
                     self.peak = max(self.peak, self._used.total())
                     first.is_waiting = False

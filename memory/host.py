@@ -47,7 +47,7 @@ def leased_bytes(lease: Lease[Array], nbytes: int) -> Array:
 
 def lease_behind(array: Array) -> Lease[Array] | None:
     owner: Any = array
-    while isinstance(owner, np.ndarray | Span):
+    while isinstance(owner, (np.ndarray, Span)):
         owner = owner.owner if isinstance(owner, Span) else owner.base
     return cast("Lease[Array]", owner) if isinstance(owner, Lease) else None
 

@@ -1,5 +1,6 @@
 """What a tensor is, apart from its bytes: shape, dtype and layout."""
 
+import functools
 import math
 import operator
 from collections.abc import Iterable
@@ -65,24 +66,28 @@ class TensorInfo:
 
     shape: Shape = attrs.field(converter=as_shape)
     dtype: DType = attrs.field(converter=as_dtype)
+    size: int = attrs.field(init=False, eq=False)
+    nbytes: int = attrs.field(init=False, eq=False)
 
     @property
     def ndim(self) -> int:
         return len(self.shape)
 
-    @property
-    def size(self) -> int:
-        return math.prod(self.shape)
-
-    @property
-    def nbytes(self) -> int:
-        return self.size * self.dtype.itemsize
+    def __attrs_post_init__(self) -> None:
+        object.__setattr__(self, "size", math.prod(self.shape))
+        object.__setattr__(self, "nbytes", self.size * self.dtype.itemsize)
 
     def __repr__(self) -> str:
         return f"TensorInfo({self.shape}, {self.dtype})"
 
     def __str__(self) -> str:
         return f"{self.dtype}[{', '.join(map(str, self.shape))}]"
+
+
+@functools.lru_cache(4096)
+def known_info(shape: Shape, dtype: DType) -> TensorInfo:
+    """`TensorInfo` for the shape and dtype of an array, which need no checking twice."""
+    return TensorInfo(shape, dtype)
 
 
 class Tensor:
@@ -92,6 +97,7 @@ class Tensor:
     info: TensorInfo
 
 
+@functools.lru_cache(4096)
 def dense_strides(shape: Shape, itemsize: int = 1) -> Strides:
     """The strides of C order: in elements, or in bytes if given an `itemsize`."""
     strides: list[int] = []
@@ -101,6 +107,7 @@ def dense_strides(shape: Shape, itemsize: int = 1) -> Strides:
     return tuple(reversed(strides))
 
 
+@functools.lru_cache(4096)
 def reach(shape: Shape, strides: Strides, itemsize: int = 1) -> tuple[int, int]:
     """The half-open range that a layout touches, counted from its first element."""
     if 0 in shape:

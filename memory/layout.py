@@ -52,7 +52,7 @@ def misfit(view: View) -> str | None:
         first += address_of(view.block.memory)
     if first % dtype.alignment:
         return f"it is misaligned: {dtype} needs an address that is a multiple of {dtype.alignment}"
-    if element_strides(view.info, view.strides) is None:
+    if not is_dense(view.info, view.strides) and element_strides(view.info, view.strides) is None:
         return f"it is misaligned: strides {view.strides} are not whole {dtype} elements"
     return None
 

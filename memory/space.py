@@ -10,7 +10,7 @@ from ..completion import Completion
 from ..errors import JobCancelled
 from ..priority import Priority
 from .foreign import bytes_under
-from .info import Array, Strides, TensorInfo, dense_strides
+from .info import Array, Strides, TensorInfo, dense_strides, known_info
 from .source import MemorySource
 
 T = TypeVar("T")
@@ -84,7 +84,7 @@ class View(NamedTuple):
     @classmethod
     def of(cls, array: Array, host: "MemorySpace") -> "View":
         memory, offset = bytes_under(array)
-        return cls(Block(host, memory), offset, TensorInfo(array.shape, array.dtype), array.strides)
+        return cls(Block(host, memory), offset, known_info(array.shape, array.dtype), array.strides)
 
     def array(self, writable: bool = True) -> Array:
         """The tensor, if its block is on the host."""

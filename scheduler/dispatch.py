@@ -155,6 +155,8 @@ class Dispatch:
             return View(self._bin(place.slot), place.offset, place.info, place.strides)
         whole = self._port(place.slot)
         info = place.info
+        if not place.offset and place.strides == whole.strides and info.shape == whole.info.shape:
+            return whole
         if not whole.info.dtype.isnative:
             info = TensorInfo(info.shape, whole.info.dtype)
         return View(whole.block, whole.offset + place.offset, info, place.strides)
