@@ -228,7 +228,7 @@ def _row_of(result: Any, row: int, size: int, is_pipeline: bool) -> Any:
         return {key: _row_of(each, row, size, is_pipeline) for key, each in result.items()}
     elif issubclass(kind, tuple) or (kind is list and is_pipeline):
         rows = [_row_of(each, row, size, is_pipeline) for each in result]
-        return getattr(kind, "_make", kind)(rows)
+        return rows if kind is list else getattr(result, "_make", tuple[Any, ...])(rows)
     elif kind is list and len(result) == size:
         return result[row].copy() if is_array(result[row]) else result[row]
     elif result is None:

@@ -110,7 +110,7 @@ class BlockingScheduler(SchedulerBase):
     ) -> AbstractContextManager[Iterator[Outcome[T]]]: ...
     @contextlib.contextmanager
     def map(self, work: Any, items: Any, **options: Any) -> Generator[Iterator[Any]]:
-        items = interruptible(items) if isinstance(items, Iterable) else items
+        items = interruptible(items) if hasattr(items, "__iter__") else items
         with _entered(self._scheduler.map(work, items, **options)) as stream:
             yield _Results(stream)
 

@@ -122,7 +122,7 @@ async def call_with_handles(ticket: Ticket, call: FunctionCall) -> Any:
 
 def _check_no_change_is_lost(name: str, before: list[tuple[Any, list[Any]]], result: Any) -> None:
     """A container is copied to make its arrays read-only, so the caller's wouldn't change."""
-    returned = [result, *(result if type(result) is tuple else ())]
+    returned: list[Any] = [result, *(members_of(result) if result.__class__ is tuple else ())]
     if any(copy is each for copy, _ in before for each in returned):
         return
     for copy, members in before:

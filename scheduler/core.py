@@ -127,7 +127,7 @@ class Core:
         """A job that has no place yet, and what it depends on, if anything."""
         kwargs = _NO_KEYWORDS
         if type(work) is functools.partial:  # its arrays are arguments like any others
-            work, args, kwargs = work.func, (*work.args, *args), work.keywords
+            work, args, kwargs = unwrap_partial(work, args)
         records = isinstance(work, Recordable)
         intake = None
         is_bare = not (records or kwargs or options.names_others)
@@ -146,7 +146,8 @@ class Core:
                 f" may only use {allowed}. If it is made of NumPy calls, mark it @td.pipeline"
             )
         written, outs = (intake.written, intake.outs) if intake else ((), ())
-        call = FunctionCall(pool, work, args, kwargs, contextvars.copy_context(), written, outs)
+        function: Any = work
+        call = FunctionCall(pool, function, args, kwargs, contextvars.copy_context(), written, outs)
         ticket = FunctionJob(self, name, options.priority, call)
         ticket.out = options.out
         return ticket, intake
@@ -228,6 +229,10 @@ async def in_thread(
         if outcome.done:
             thread.join()
     return outcome.unwrap()
+
+
+def unwrap_partial(work: Any, args: tuple[Any, ...]) -> tuple[Any, tuple[Any, ...], dict[str, Any]]:
+    return work.func, (*work.args, *args), work.keywords
 
 
 def is_recordable(work: Any) -> bool:

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from ..errors import ValidationError
-from .core import Core
+from .core import Core, unwrap_partial
 from .intake import resolve
 from .job import BaseJob, ticket_of
 from .leaves import map_leaves
@@ -21,8 +21,8 @@ async def explain(core: Core, work: Any, args: tuple[Any, ...], options: Options
     core.system.check_open()
     await core.frontend.checkpoint()
     if type(work) is functools.partial:
-        args, keywords = (*work.args, *args), map_leaves(work.keywords, _known)
-        work = functools.partial(work.func, **keywords)
+        function, args, keywords = unwrap_partial(work, args)
+        work = functools.partial[Any](function, **map_leaves(keywords, _known))
     job, intake = core.prepare(work, map_leaves(args, _known), options, keeps=False)
     pool = options.choice.pool
     if not isinstance(job, PipelineJob):

@@ -2,7 +2,7 @@
 
 import itertools
 from collections import OrderedDict, defaultdict
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import numpy as np
@@ -21,6 +21,7 @@ ATOMS = frozenset([int, float, str, bytes, bool, complex, type(None)])
 _LEAVES: Any = (np.ndarray, Tensor, Promised)
 _CONTAINERS: Any = (list, tuple, dict)
 _DICT: Any = dict
+_BASES: Sequence[Any] = (tuple, list, OrderedDict, defaultdict, dict)
 # Far beyond real arguments, and well within the interpreter's stack.
 _MAX_DEPTH = 100
 
@@ -90,17 +91,15 @@ def _is_plainly_bare(members: Collection[Any]) -> bool:
 def _rebuild(container: Any, members: list[Any]) -> Any:
     """Goes around a subclass's constructor and setters, which may take or refuse anything."""
     kind: Any = container.__class__
-    if isinstance(container, _DICT):
-        rebuilt = kind.__new__(kind)
-        base: Any = OrderedDict if isinstance(container, OrderedDict) else dict
+    base = next(each for each in _BASES if each in kind.__mro__)
+    rebuilt = base.__new__(kind, members)  # which only a tuple takes its members from
+    if base is list:
+        rebuilt += members
+    elif base is not tuple:
         for key, member in zip(container, members, strict=True):
             base.__setitem__(rebuilt, key, member)
-        if isinstance(container, defaultdict):
-            rebuilt.default_factory = container.default_factory
-    elif isinstance(container, list):
-        list.extend(rebuilt := list.__new__(kind), members)
-    else:
-        rebuilt = tuple.__new__(kind, members)
+    if base is defaultdict:
+        rebuilt.default_factory = container.default_factory
     if attributes := getattr(container, "__dict__", None):
         # Some dicts serve as their own attributes.
         own = rebuilt if attributes is container else dict(attributes)
