@@ -1,6 +1,7 @@
 """Runs generated kernels with nothing but pyopencl, between guard bytes."""
 
 import functools
+import re
 
 import numpy as np
 import pyopencl as cl
@@ -25,6 +26,8 @@ def _queue():
 
 @functools.cache
 def _kernel(source, options):
+    if _queue().device.type == cl.device_type.CPU:  # There a GPU's hints only slow the build.
+        source = re.sub(r'"unroll \d+"', '"unroll 1"', source)
     program = cl.Program(_queue().context, source).build(list(options))
     return cl.Kernel(program, ENTRY)
 
