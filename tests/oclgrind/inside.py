@@ -153,5 +153,5 @@ def test_a_planted_race_is_found(capfd):
 
 def test_a_planted_overrun_is_found(simulator):
     shifted = planted("+ array0_start)", "+ array0_start + 4)")
-    with shifted, pytest.raises(AssertionError, match="Invalid (read|write)"):
+    with shifted, pytest.raises(AssertionError, match=r"Invalid (read|write)"):
         simulator.check(doubled, whole_numbers(5))
