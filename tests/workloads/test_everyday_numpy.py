@@ -139,6 +139,7 @@ def test_formulas(x):
 def test_ldexp_rounds_once(dtype):
     x = np.append(sample(20, dtype), np.finfo(dtype).smallest_subnormal)
     agrees(np.ldexp, x[:, None], np.arange(-2300, 2300), tolerance=None)
+    agrees(lambda n: (np.ldexp(3, n), np.ldexp(3.0, n)), np.arange(4), tolerance=None)
 
 
 @pytest.mark.parametrize(

@@ -173,7 +173,8 @@ def divide_with_remainder(a: Any, b: Any) -> tuple[Tracer, Tracer]:
 
 @implements(np.ldexp)
 def scale_by_power_of_two(x: Any, exponent: Any) -> Any:
-    x, exponent = as_tracer(x), as_tracer(exponent)
+    # NumPy takes its first loop for a Python int.
+    x, exponent = as_tracer(np.float16(x) if type(x) is int else x), as_tracer(exponent)
     dtype = np.ldexp.resolve_dtypes((x.dtype, exponent.dtype, None))[-1]
     x, rest = x.astype(np.result_type(dtype, np.float32)), exponent.astype(np.int64)
     limits = np.finfo(x.dtype)
