@@ -12,13 +12,12 @@ import numpy as np
 import torch
 import trio
 from cases import CASES, check, pipeline_of
-from pipelines import awaitable, warm_up
+from pipelines import GPU, awaitable, warm_up
 from timing import describe_machine, geometric_mean, median_seconds, print_header, print_row
 
 import treadle as td
 
 NBYTES = 256 << 20
-GPU = "opencl:0"
 #: Jobs in one timed stream.
 STREAM = 8
 
@@ -98,7 +97,7 @@ async def resident(s: td.Scheduler) -> None:
         check(case.name, result, compiled().cpu().numpy())
 
         async def ours(count: int, work: Any = work, handles: Any = handles) -> None:
-            for job in [await s.submit(work, *handles) for _ in range(count)]:
+            for job in [await s.submit(work, *handles, device=GPU) for _ in range(count)]:
                 await job.wait()
 
         cells: list[object] = []

@@ -20,6 +20,8 @@ import treadle as td
 from treadle.machine import usable_cores
 
 SIZES = {"64K": 64 << 10, "4M": 4 << 20, "256M": 256 << 20}
+#: Where there is a GPU, it is listed first.
+GPU = "opencl:0"
 
 
 def awaitable(call: Callable[[], Any]) -> Callable[[], Awaitable[Any]]:
@@ -49,17 +51,19 @@ def copy_bandwidth() -> float:
     return 2 * source.nbytes / min(times)
 
 
-async def against_numpy(s: td.Scheduler, sizes: list[tuple[Case, int]], title: str) -> None:
+async def against_numpy(
+    s: td.Scheduler, sizes: list[tuple[Case, int]], title: str, device: str | None = None
+) -> None:
     print_header(title, "Treadle, ms", "NumPy, ms", "speed-up", "ran on")
     ratios: list[float] = []
     for case, nbytes in sizes:
         work, arrays = pipeline_of(case), case.arguments(nbytes)
+        ours = functools.partial(s.run, work, *arrays, device=device)
         await warm_up(s, work, arrays)
-        check(case.name, await s.run(work, *arrays), np.asarray(work(*arrays)))
-        rivals = {"ours": functools.partial(s.run, work, *arrays), "numpy": _numpy(work, arrays)}
-        times = await median_seconds(rivals, rounds=2)
+        check(case.name, await ours(), np.asarray(work(*arrays)))
+        times = await median_seconds({"ours": ours, "numpy": _numpy(work, arrays)}, rounds=1)
         ratios.append(times["numpy"] / times["ours"])
-        where = await _where(s, work, arrays)
+        where = await _where(s, ours)
         print_row(case.name, times["ours"] * 1e3, times["numpy"] * 1e3, f"{ratios[-1]:.1f}x", where)
     print_row("geometric mean", "", "", f"{geometric_mean(ratios):.1f}x", "")
 
@@ -70,39 +74,40 @@ async def against_peers(s: td.Scheduler, cases: list[Case], sizes: list[str], gp
     bandwidth = copy_bandwidth()
     print(f"Copying on every core moves {bandwidth / 1e9:.0f} GB/s, read and written.")
     for size in sizes:
-        columns = "Treadle, ms", "fastest peer", "ms", "over it", "over NumPy", "of copy speed"
-        print_header(f"{size}iB", *columns, "ran on")
-        over_peer: list[float] = []
-        over_numpy: list[float] = []
+        columns = "Treadle, ms", "ran on", "of copy speed", "fastest peer", "ms", "over it"
+        print_header(f"{size}iB", *columns, "over NumPy", *["held to the GPU, over it"] * gpu)
+        ratios: list[list[float]] = []
         for case in cases:
             work, arrays = pipeline_of(case), case.arguments(SIZES[size])
             await warm_up(s, work, arrays)
             calls = (peers.on_gpu if gpu else peers.on_cpu)(case, arrays)
             rivals = {name: awaitable(call) for name, call in calls.items()}
             rivals["ours"] = functools.partial(s.run, work, *arrays)
+            if gpu:
+                rivals["held"] = functools.partial(s.run, work, *arrays, device=GPU)
             expected = np.asarray(work(*arrays))
             for name, call in rivals.items():
                 check(f"{case.name} in {name}", await call(), expected)
-            times = await median_seconds(rivals, seconds=0.2, rounds=2)
-            numpy = (await median_seconds({"": _numpy(work, arrays)}, 0.05, rounds=1))[""]
+            times = await median_seconds(rivals, seconds=0.16, rounds=1 if gpu else 2)
+            times |= await median_seconds({"numpy": _numpy(work, arrays)}, 0.05, rounds=1)
             ours, best = times["ours"], min(calls, key=times.__getitem__)
-            over_peer.append(times[best] / ours)
-            over_numpy.append(numpy / ours)
-            traffic = sum(each.nbytes for each in (*arrays, expected))
-            ratios = f"{over_peer[-1]:.2f}x", f"{over_numpy[-1]:.1f}x"
-            share, where = f"{traffic / ours / bandwidth:.0%}", await _where(s, work, arrays)
-            print_row(case.name, ours * 1e3, best, times[best] * 1e3, *ratios, share, where)
-        means = f"{geometric_mean(over_peer):.2f}x", f"{geometric_mean(over_numpy):.1f}x"
-        print_row("geometric mean", "", "", "", *means, "", "")
+            ratios.append([times[best] / ours, times["numpy"] / ours])
+            if gpu:
+                ratios[-1].append(times[best] / times["held"])
+            share = sum(each.nbytes for each in (*arrays, expected)) / ours / bandwidth
+            cells = ours * 1e3, await _where(s, rivals["ours"]), f"{share:.0%}", best
+            print_row(case.name, *cells, times[best] * 1e3, *(f"{x:.2f}x" for x in ratios[-1]))
+        means = (f"{geometric_mean(column):.2f}x" for column in zip(*ratios, strict=True))
+        print_row("geometric mean", *[""] * 5, *means)
 
 
 def _numpy(work: Any, arrays: tuple[np.ndarray, ...]) -> Callable[[], Awaitable[Any]]:
     return awaitable(lambda: np.asarray(work(*arrays), order="C"))
 
 
-async def _where(s: td.Scheduler, work: Any, arrays: tuple[np.ndarray, ...]) -> str:
+async def _where(s: td.Scheduler, call: Callable[[], Awaitable[Any]]) -> str:
     with s.profile() as profile:
-        await s.run(work, *arrays)
+        await call()
     return ", ".join(sorted({event.device for event in profile.events if event.kind == "compute"}))
 
 
@@ -113,7 +118,12 @@ async def main(options: argparse.Namespace) -> None:
         s = await stack.enter_async_context(td.open_scheduler(devices))
         print(describe_machine(), *s.devices, sep="\n")
         if options.part == "classics":
-            await against_numpy(s, [(CASES[name], n) for name, n in CLASSICS.items()], "pipeline")
+            await against_numpy(
+                s,
+                [(CASES[name], n) for name, n in CLASSICS.items()],
+                "pipeline",
+                GPU if options.gpu else None,
+            )
         elif options.part == "pool":
             for size in options.sizes:
                 await against_numpy(s, [(case, SIZES[size]) for case in cases], f"{size}iB")
@@ -132,5 +142,5 @@ if __name__ == "__main__":
     )
     parser.add_argument("--sizes", nargs="+", default=list(SIZES), choices=SIZES)
     parser.add_argument("--cases", nargs="+", default=list(CASES), choices=CASES)
-    parser.add_argument("--gpu", action="store_true", help="run the peers on the GPU")
+    parser.add_argument("--gpu", action="store_true", help="run the peers, or the five, on the GPU")
     trio.run(main, parser.parse_args())

@@ -16,9 +16,9 @@ async def median_seconds(
 ) -> dict[str, float]:
     """Each rival's median time. They take turns, so that the machine's noise falls on all alike."""
     times: dict[str, list[float]] = {name: [] for name in rivals}
+    gc.collect()
     for _ in range(rounds):
         for name, call in rivals.items():
-            gc.collect()
             await call()
             deadline = time.perf_counter() + seconds / rounds
             while True:
