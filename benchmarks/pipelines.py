@@ -63,7 +63,7 @@ async def against_numpy(
         check(case.name, await ours(), np.asarray(work(*arrays)))
         times = await median_seconds({"ours": ours, "numpy": _numpy(work, arrays)}, rounds=1)
         ratios.append(times["numpy"] / times["ours"])
-        where = await _where(s, ours)
+        where, _ = await _computing(s, ours)
         print_row(case.name, times["ours"] * 1e3, times["numpy"] * 1e3, f"{ratios[-1]:.1f}x", where)
     print_row("geometric mean", "", "", f"{geometric_mean(ratios):.1f}x", "")
 
@@ -74,9 +74,10 @@ async def against_peers(s: td.Scheduler, cases: list[Case], sizes: list[str], gp
     bandwidth = copy_bandwidth()
     print(f"Copying on every core moves {bandwidth / 1e9:.0f} GB/s, read and written.")
     for size in sizes:
-        columns = "Treadle, ms", "ran on", "of copy speed", "fastest peer", "ms", "over it"
+        columns = "Treadle, ms", "computing", "on", "of copy speed", "fastest peer", "ms", "over it"
         print_header(f"{size}iB", *columns, "over NumPy", *["held to the GPU, over it"] * gpu)
         ratios: list[list[float]] = []
+        bounds: list[float] = []
         for case in cases:
             work, arrays = pipeline_of(case), case.arguments(SIZES[size])
             await warm_up(s, work, arrays)
@@ -95,20 +96,30 @@ async def against_peers(s: td.Scheduler, cases: list[Case], sizes: list[str], gp
             if gpu:
                 ratios[-1].append(times[best] / times["held"])
             share = sum(each.nbytes for each in (*arrays, expected)) / ours / bandwidth
-            cells = ours * 1e3, await _where(s, rivals["ours"]), f"{share:.0%}", best
+            where, computing = await _computing(s, rivals["ours"])
+            bounds.append(times[best] / computing)
+            cells = ours * 1e3, computing * 1e3, where, f"{share:.0%}", best
             print_row(case.name, *cells, times[best] * 1e3, *(f"{x:.2f}x" for x in ratios[-1]))
         means = (f"{geometric_mean(column):.2f}x" for column in zip(*ratios, strict=True))
-        print_row("geometric mean", *[""] * 5, *means)
+        print_row("geometric mean", *[""] * 6, *means)
+        print(f"\nComputing alone is {geometric_mean(bounds):.2f}x the fastest peer.")
 
 
 def _numpy(work: Any, arrays: tuple[np.ndarray, ...]) -> Callable[[], Awaitable[Any]]:
     return awaitable(lambda: np.asarray(work(*arrays), order="C"))
 
 
-async def _where(s: td.Scheduler, call: Callable[[], Awaitable[Any]]) -> str:
-    with s.profile() as profile:
-        await call()
-    return ", ".join(sorted({event.device for event in profile.events if event.kind == "compute"}))
+async def _computing(s: td.Scheduler, call: Callable[[], Awaitable[Any]]) -> tuple[str, float]:
+    """Where a call computes, and for how long: the floor of any scheduler with these kernels."""
+    spans: list[float] = []
+    names: set[str] = set()
+    for _ in range(5):
+        with s.profile() as profile:
+            await call()
+        events = [event for event in profile.events if event.kind == "compute"]
+        spans.append(max(event.end for event in events) - events[0].start)
+        names = {event.device for event in events}
+    return ", ".join(sorted(names)), min(spans)
 
 
 async def main(options: argparse.Namespace) -> None:

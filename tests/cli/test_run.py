@@ -234,7 +234,7 @@ def test_a_write_that_fails_leaves_the_earlier_result(run, monkeypatch):
 def test_explain_and_profile(run):
     for name in "abc":
         save(f"in/{name}.npy", X)
-    assert run("double", "in", "--explain", "--device=opencl", "--profile=out/p.svg") == (0, [])
+    assert run("double", "in", "--explain", "--device=opencl:0", "--profile=out/p.svg") == (0, [])
     assert run.stdout.count("kernel multiply on opencl:0") == 1
     assert "opencl:0 was busy" in run.stdout and "read_input" in Path("out/p.svg").read_text()
 

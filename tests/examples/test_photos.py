@@ -1,5 +1,7 @@
 import json
+import os
 import re
+import sys
 
 import numpy as np
 import pytest
@@ -36,7 +38,7 @@ def test_the_default_run(run_script, tmp_path):
 
 def test_a_folder_of_ones_own_without_opencl(run_script, album, tmp_path):
     (tmp_path / "pyopencl.py").write_text("raise ImportError('not installed')")
-    run = run_script(SCRIPT, album, PYTHONPATH=str(tmp_path))
+    run = run_script(SCRIPT, album, PYTHONPATH=os.pathsep.join([str(tmp_path), *sys.path[1:]]))
     assert (run.returncode, run.stderr) == (0, "")
     assert "opencl:0" not in run.stdout and "notes.txt" not in run.stdout
     assert "broken.jpg: cannot identify" in run.stdout

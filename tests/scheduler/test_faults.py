@@ -107,7 +107,7 @@ def test_a_free_job_finishes_elsewhere(site):
     for nth in itertools.count():
         with td.BlockingScheduler(DEVICES) as s, pytest.MonkeyPatch.context() as patch:
             favour_opencl(s)
-            s.run(two_steps, X[:200, :300].copy(), device="opencl")  # builds, in other sizes
+            s.explain(two_steps, X, device="opencl").plan.build().block()
             struck = inject(patch, site, [nth])
             assert np.array_equal(s.run(two_steps, X), two_steps(X))
         if not struck:

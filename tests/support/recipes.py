@@ -8,6 +8,7 @@ import pyopencl as cl
 from numpy.lib.array_utils import byte_bounds
 
 from support.dataflows import Case, run_case
+from treadle.devices.opencl import driver
 from treadle.devices.opencl.discovery import list_devices
 from treadle.devices.opencl.generator import build_options, generate, refusal
 from treadle.devices.opencl.generator.recipe import ENTRY, CallScalar, Pointer, Target
@@ -20,15 +21,18 @@ GUARD, FILLER = 256, 0xA5
 
 
 @functools.cache
-def _queue():
-    return cl.CommandQueue(cl.Context([list_devices()[0].device]))
+def _queue(is_cpu):
+    """A GPU has no room for the private arrays of a CPU's schedule."""
+    devices = [each.device for each in list_devices()]
+    fitting = [device for device in devices if driver.is_cpu(device) == is_cpu]
+    return cl.CommandQueue(cl.Context([(fitting or devices)[0]]))
 
 
 @functools.cache
-def _kernel(source, options):
-    if _queue().device.type == cl.device_type.CPU:  # There a GPU's hints only slow the build.
+def _kernel(queue, source, options):
+    if queue.device.type == cl.device_type.CPU:  # There a GPU's hints only slow the build.
         source = re.sub(r'"unroll \d+"', '"unroll 1"', source)
-    program = cl.Program(_queue().context, source).build(list(options))
+    program = driver.build_program(queue.context, queue.device, source, list(options))
     return cl.Kernel(program, ENTRY)
 
 
@@ -40,7 +44,7 @@ class Runner:
 
     def __init__(self, is_cpu, skew=0, guard=GUARD):
         self.target = Target(is_cpu, 2, 256, 32 << 10, True, True, True)
-        self.skew, self.guard, self.queue, self._warm = skew, guard, _queue(), set()
+        self.skew, self.guard, self.queue, self._warm = skew, guard, _queue(is_cpu), set()
 
     def __call__(self, workload, inputs, outputs, scalars):
         assert refusal(workload, self.target) is None
@@ -66,7 +70,7 @@ class Runner:
 
     def bind(self, launch, pointers, scalars):
         """The launch's kernel, with its arguments set."""
-        kernel = _kernel(launch.source, tuple(build_options(self.target)))
+        kernel = _kernel(self.queue, launch.source, tuple(build_options(self.target)))
         values = []
         for argument in launch.arguments:
             if isinstance(argument, Pointer):
