@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 import trio
-from cases import CASES, check, pipeline_of
+from cases import CASES, check, floats, pipeline_of
 from pipelines import GPU, awaitable, warm_up
 from timing import describe_machine, geometric_mean, median_seconds, print_header, print_row
 
@@ -96,17 +96,25 @@ async def resident(s: td.Scheduler) -> None:
         result = await s.run(work, *handles, device=GPU)
         check(case.name, result, compiled().cpu().numpy())
 
-        async def ours(count: int, work: Any = work, handles: Any = handles) -> None:
-            for job in [await s.submit(work, *handles, device=GPU) for _ in range(count)]:
+        outs = [s.memory.allocate(result.shape, result.dtype) for _ in range(4)]
+
+        async def ours(count: int, work: Any = work, args: Any = handles, outs: Any = outs) -> None:
+            jobs = [
+                await s.submit(work, *args, out=outs[i % 4], device=GPU) for i in range(1, count)
+            ]
+            await s.run(work, *args, out=outs[0], device=GPU)
+            for job in jobs:
                 await job.wait()
 
+        for out in outs:
+            await s.run(work, *handles, out=out, device=GPU)
         cells: list[object] = []
         for count, found in ratios.items():
             rivals = {
                 "ours": functools.partial(ours, count),
                 "peer": _synchronised(compiled, count),
             }
-            times = await median_seconds(rivals, seconds=0.15)
+            times = await median_seconds(rivals, seconds=0.06, rounds=2)
             found.append(times["peer"] / times["ours"])
             cells += [*(t / count * 1e6 for t in times.values()), f"{found[-1]:.2f}x"]
         with s.profile() as profile:
@@ -136,6 +144,7 @@ async def together(s: td.Scheduler) -> None:
         for nbytes in (1 << 20, 16 << 20, 64 << 20)
         for name in names
     ]
+    jobs += [(td.pipeline(np.matmul), (floats(n, n), floats(n, n))) for n in (512, 1024, 2048)]
     for work, arrays in jobs:
         await warm_up(s, work, arrays)
 

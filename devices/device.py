@@ -13,6 +13,9 @@ from ..memory.space import Errand, MemorySpace, View
 from ..memory.system import MemorySystem
 from ..workloads.program import Launchable
 
+#: The `hardware` of every device that computes on the host's cores.
+HOST_CORES = "host cores"
+
 
 class Executable(Protocol):
     """A workload, made ready for one device."""

@@ -40,6 +40,7 @@ class Dispatch:
         self._plan = booking.plan
         self._operands = operands
         self._scalars = scalars
+        self._has_outs = ticket.out is not None
         self._lock = threading.Lock()
         self._views: list[View | None] = [o if isinstance(o, View) else None for o in operands]
         self._bins: list[Block | None] = [None] * len(self._plan.bins)
@@ -132,11 +133,12 @@ class Dispatch:
         for operation in task.operations:
             if isinstance(operation, Launch):
                 executable, inputs, outputs, scratch = operation
-                self._note_writes(outputs)
+                if self._has_outs:
+                    self._note_writes(outputs)
                 yield Run(
                     executable,
-                    [view(place) for place in inputs],
-                    [view(place) for place in outputs],
+                    list(map(view, inputs)),
+                    list(map(view, outputs)),
                     scratch and view(scratch),
                     self._scalars,
                 )
@@ -151,15 +153,16 @@ class Dispatch:
                 self._ticket.has_written = True
 
     def _view(self, place: Place) -> View:
-        if place.slot >= len(self._views):
-            return View(self._bin(place.slot), place.offset, place.info, place.strides)
-        whole = self._port(place.slot)
-        info = place.info
-        if not place.offset and place.strides == whole.strides and info.shape == whole.info.shape:
+        slot, _, offset, info, strides = place
+        if slot >= len(self._views):
+            block = self._bins[self._plan.bin_of[slot]] or self._bin(slot)
+            return View(block, offset, info, strides)
+        whole = self._views[slot] or self._port(slot)
+        if not offset and strides == whole.strides and info.shape == whole.info.shape:
             return whole
         if not whole.info.dtype.isnative:
             info = TensorInfo(info.shape, whole.info.dtype)
-        return View(whole.block, whole.offset + place.offset, info, place.strides)
+        return View(whole.block, whole.offset + offset, info, strides)
 
     # Memory is allocated at its first use, on a device's thread. So a job that is still queued
     # holds none, and recycles the memory of those before it.

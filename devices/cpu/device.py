@@ -22,16 +22,13 @@ from ...workloads.product import Product
 from ...workloads.program import Launchable
 from ..batch import Batch
 from ..copying import copy_on_host
-from ..device import Command, Copy, Device, Run, Speed, describe
+from ..device import HOST_CORES, Command, Copy, Device, Run, Speed, describe
 from ..stage import Stage
 from .library_threads import LibraryThreads
 from .options import Cpu, SchedulerType
 from .windows import Routine, prepare
 
 T = TypeVar("T")
-
-#: The `hardware` of every device that computes on the host's cores.
-HOST_CORES = "host cores"
 
 # NumPy keeps its error state in a context variable.
 _without_warnings = contextvars.Context()

@@ -3,7 +3,7 @@
 import contextlib
 import threading
 from collections.abc import Callable, Generator, Mapping
-from typing import Any, NamedTuple
+from typing import Any, TypeAlias
 
 from ...meter import Event, Kind, Meter, now
 from .driver import cl, doze_until, driver_errors, is_cpu
@@ -61,17 +61,10 @@ class Queues:
                 queue.chains -= 1
 
 
-class Label(NamedTuple):
-    name: str
-    kind: Kind
-    parameters: Callable[[], Mapping[str, str]]
-
-
-class _Enqueued(NamedTuple):
-    event: Any
-    queue: Queue
-    label: Label
-    at: float
+# Plain tuples, as every launch makes some: a command's name, kind and parameters for a profile,
+Label: TypeAlias = tuple[str, Kind, Callable[[], Mapping[str, str]]]
+# and its event, queue, label and the time by which it was enqueued.
+_Enqueued: TypeAlias = tuple[Any, Queue, Label, float]
 
 
 class Chain:
@@ -126,12 +119,12 @@ class Chain:
 
     def wait(self) -> None:
         if self._enqueued:
-            last = self._enqueued[-1]
-            last.queue.queue.flush()
+            event, queue, _, _ = self._enqueued[-1]
+            queue.queue.flush()
             if self in self._queues.open_ended and self._queues.wait_spins:
-                doze_until(last.event)
+                doze_until(event)
             else:
-                last.event.wait()
+                event.wait()
 
     def conclude(self) -> None:
         if self._queues.meter.listeners and self._enqueued:
@@ -148,32 +141,33 @@ class Chain:
         """The queue for the next command, and the event there that it must wait for."""
         if not self._enqueued:
             return preferred, None
-        last = self._enqueued[-1]
-        if last.queue is preferred or last.queue is self._compute:
-            return last.queue, None
-        last.queue.queue.flush()  # an event that another queue waits for must have been flushed
-        return self._compute, [last.event]
+        event, queue, _, _ = self._enqueued[-1]
+        if queue is preferred or queue is self._compute:
+            return queue, None
+        queue.queue.flush()  # an event that another queue waits for must have been flushed
+        return self._compute, [event]
 
     def _note(self, event: Any, queue: Queue, label: Label) -> None:
-        self._enqueued.append(_Enqueued(event, queue, label, now()))
+        self._enqueued.append((event, queue, label, now()))
 
     def _report(self) -> None:
         """Puts the device's timestamps on the host's clock.
 
         Each command was queued before its `at` and ended before now, which bounds the offset.
         """
-        cl.wait_for_events([each.event for each in self._enqueued])  # or some have no times yet
+        cl.wait_for_events([event for event, *_ in self._enqueued])  # or some have no times yet
         finished = now()
-        timed = [
-            (each, each.event.profile) for each in self._enqueued if each.label is not _UNLISTED
-        ]
-        bounds = [min(each.at - t.queued * 1e-9, finished - t.end * 1e-9) for each, t in timed]
-        offset = min(bounds, default=0.0)
-        for each, times in timed:
-            start, end = offset + times.start * 1e-9, offset + times.end * 1e-9
-            name, kind, parameters = each.label
-            event = Event(name, self._queues.name, kind, start, end, each.queue.name, parameters())
-            self._queues.meter.report(event)
+        offset = min(
+            min(at - event.profile.queued * 1e-9, finished - event.profile.end * 1e-9)
+            for event, _, _, at in self._enqueued
+        )
+        for event, queue, label, _ in self._enqueued:
+            if label is not _UNLISTED:
+                name, kind, parameters = label
+                span = offset + event.profile.start * 1e-9, offset + event.profile.end * 1e-9
+                self._queues.meter.report(
+                    Event(name, self._queues.name, kind, *span, queue.name, parameters())
+                )
 
 
-_UNLISTED = Label("", "compute", dict)
+_UNLISTED: Label = ("", "compute", dict)

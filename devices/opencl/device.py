@@ -16,8 +16,7 @@ from ...workloads.product import Product
 from ...workloads.program import Launchable
 from ..batch import Batch
 from ..copying import CHUNK_BYTES, chunks, copy_on_host
-from ..cpu.device import HOST_CORES
-from ..device import Command, Copy, Device, Speed
+from ..device import HOST_CORES, Command, Copy, Device, Run, Speed
 from ..stage import Stage
 from .chain import Queues
 from .discovery import Found
@@ -112,41 +111,41 @@ class OpenCLDevice(Device):
     def _compile_anew(self, workload: Launchable) -> Generated | UsersKernel:
         if isinstance(workload, Custom):
             return UsersKernel(workload, self._workshop)
-        return Generated(workload, self._workshop)
+        return Generated(workload, self._workshop, self.estimate(workload))
 
     def _stages(self, commands: Callable[[], Iterable[Command]]) -> Generator[Stage]:
         """Joins what is brief into one chain, and spreads what is wide over the lanes."""
         links: list[Link] = []
         seconds = 0.0
-        for step, estimate in self._steps(commands()):
-            is_link = not isinstance(step, Stage)
-            if links and (not is_link or seconds > _CHAIN_SECONDS):
-                yield self._stage([links])
-                links, seconds = [], 0.0
-            if isinstance(step, Stage):
-                yield step
-            else:
-                links.append(step)
-                seconds += estimate
+        with driver_errors(f"binding operands on {self.name}"):
+            for step, estimate in self._steps(commands()):
+                is_wide = type(step) is Stage
+                if links and (is_wide or seconds > _CHAIN_SECONDS):
+                    yield self._stage([links])
+                    links, seconds = [], 0.0
+                if isinstance(step, Stage):
+                    yield step
+                else:
+                    links.append(step)
+                    seconds += estimate
         if links:
             yield self._stage([links])
 
     def _steps(self, commands: Iterable[Command]) -> Iterator[tuple[Stage | Link, float]]:
-        meter, bind = self._system.meter, self._buffers.binder()
+        count_launch, bind = self._system.meter.count_launch, self._buffers.binder()
         for command in commands:
-            if isinstance(command, Copy):
+            if type(command) is Copy:
                 yield self._copy_step(command), 0.0
                 continue
-            meter.count_launch()
-            workload = command.executable.workload
-            seconds = self.estimate(workload) if workload.built_in else 2 * _CHAIN_SECONDS
-            with driver_errors(f"binding the operands of {workload.name} on {self.name}"):
-                stages: list[Sequence[Link]] = list(command.executable.links(command, bind))
-            for stage in stages:
+            assert type(command) is Run
+            count_launch()
+            seconds = command.executable.link_seconds
+            for stage in command.executable.links(command, bind):
                 if len(stage) > 1 and self._target.is_cpu:
                     yield self._stage([[link] for link in stage]), 0.0
                 else:
-                    yield from ((link, seconds / len(stages) / len(stage)) for link in stage)
+                    for link in stage:
+                        yield link, seconds
 
     def _copy_step(self, copy: Copy) -> Stage | Link:
         host, nbytes = self._system.host, copy.source.info.nbytes

@@ -1,10 +1,11 @@
 """Finds the OpenCL devices, and says why any is left out."""
 
+import contextlib
 import functools
 import os
 import re
 import threading
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from typing import Any, NamedTuple
 
 from ...errors import ClosedError, DeviceError
@@ -36,7 +37,7 @@ def list_devices() -> list[Found]:
     """Every device, the most promising first."""
     if os.getpid() != _first_user:
         raise ClosedError('OpenCL does not survive a fork: use the "spawn" start method')
-    with _listing, private_pocl_cache():
+    with _listing, private_pocl_cache(), _patient_threads():
         try:
             platforms = cl.get_platforms()
         except cl.Error as error:
@@ -95,6 +96,25 @@ def context_of(device: Any, name: str) -> Any:
     """
     with driver_errors(f"opening {device.name}"):
         return cl.Context([device])
+
+
+@contextlib.contextmanager
+def _patient_threads() -> Generator[None]:
+    """A CPU driver starts its threads when first asked for devices, and they inherit this policy.
+
+    Under it they keep their share of the cores, but waking them preempts nobody. Otherwise they
+    would stop the thread that enqueues a kernel while it holds the GIL, and with it the loop.
+    """
+    try:
+        if is_changed := os.sched_getscheduler(0) == os.SCHED_OTHER:
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+    except (AttributeError, OSError):
+        is_changed = False
+    try:
+        yield
+    finally:
+        if is_changed:
+            os.sched_setscheduler(0, os.SCHED_OTHER, os.sched_param(0))
 
 
 def _devices_of(platform: Any) -> list[Any]:

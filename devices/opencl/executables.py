@@ -1,6 +1,7 @@
 """Workloads made ready for an OpenCL device: generated kernels, and users' own."""
 
 import functools
+import math
 import struct
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeAlias
@@ -68,7 +69,7 @@ class _Blanks:
 
 
 class Generated:
-    def __init__(self, workload: Launchable, workshop: Workshop) -> None:
+    def __init__(self, workload: Launchable, workshop: Workshop, seconds: float) -> None:
         self.workload = workload
         self._workshop = workshop
         self._recipe = generate(workload, workshop.target)  # pyright: ignore[reportArgumentType]
@@ -77,6 +78,8 @@ class Generated:
         self._built: Completion[None] | None = None
         self._examples = {each.source: each for stage in self._recipe.stages for each in stage}
         self._stages = [[(each, _Blanks(each)) for each in stage] for stage in self._recipe.stages]
+        self.link_seconds = seconds / max(sum(map(len, self._stages)), 1)
+        self._name = workload.name
 
     @property
     def is_built(self) -> bool:
@@ -89,17 +92,24 @@ class Generated:
 
     def links(self, run: Run, bind: Bind) -> Iterator[Sequence[Link]]:
         """Stages, each of links that are independent."""
-        views = [*run.inputs, *run.outputs, *([run.scratch] if run.scratch else ())]
-        bound = [bind(view) if view.info.size else (None, 0) for view in views]
-        label = Label(self.workload.name, "compute", functools.partial(describe, run))
-
-        def enqueue(launch: Launch, blanks: _Blanks, chain: Chain) -> None:
-            arguments = blanks.filled(bound, run.scalars)
-            sizes = (launch.global_size, launch.local_size)
-            chain.launch(self._kernels[launch.source], arguments, sizes, label)
-
+        views = [*run.inputs, *run.outputs]
+        if run.scratch:
+            views.append(run.scratch)
+        bound = list(map(bind, views))
         for stage in self._stages:
-            yield [functools.partial(enqueue, *each) for each in stage]
+            yield [functools.partial(self._enqueue, run, bound, *each) for each in stage]
+
+    def _enqueue(
+        self,
+        run: Run,
+        bound: Sequence[tuple[Any, int]],
+        launch: Launch,
+        blanks: _Blanks,
+        chain: Chain,
+    ) -> None:
+        label: Label = self._name, "compute", functools.partial(describe, run)
+        sizes = launch.global_size, launch.local_size
+        chain.launch(self._kernels[launch.source], blanks.filled(bound, run.scalars), sizes, label)
 
     async def _build(self) -> None:
         target, programs = self._workshop.target, self._workshop.programs
@@ -121,6 +131,7 @@ class Generated:
 
 class UsersKernel:
     scratch_bytes = 0
+    link_seconds = math.inf
 
     def __init__(self, workload: Custom, workshop: Workshop) -> None:
         self.workload = workload
@@ -179,7 +190,7 @@ class UsersKernel:
             arguments[position] = buffer
         if all(sizes[0]):
             self._workshop.queues.open_ended.add(chain)
-            label = Label(self.workload.name, "compute", functools.partial(describe, run))
+            label: Label = self.workload.name, "compute", functools.partial(describe, run)
             chain.launch(self._kernel, Arguments.of(arguments), sizes, label)
         for move_back in returns:
             move_back()
@@ -197,4 +208,4 @@ class UsersKernel:
             raise ValidationError(f"local_size {local_size} exceeds the device's {most} work-items")
 
 
-_ALIGN = Label("copy", "copy", lambda: {"reason": "a user's kernel needs it aligned"})
+_ALIGN: Label = ("copy", "copy", lambda: {"reason": "a user's kernel needs it aligned"})

@@ -143,7 +143,11 @@ class BufferSpace(DeviceSpace):
         known: dict[object, tuple[tuple[Any, int], View]] = {}
 
         def bind(view: View) -> tuple[Any, int]:
-            info = view.info
+            block, offset, info, _ = view
+            if not info.size:
+                return None, 0
+            if block.space is self:
+                return block.memory.buffer, offset
             key = id(view.block.memory), view.offset, info.shape, info.dtype, view.strides
             if (found := known.get(key)) is None:
                 found = known[key] = self.bind(view), view

@@ -43,14 +43,14 @@ class Transfers:
         details = functools.partial(describe, copy)
         if source.block.space is self._host:
             dense = self._dense_for(target, chain)
-            self._upload(source.array(), dense, chain, Label("upload", "copy", details))
+            self._upload(source.array(), dense, chain, ("upload", "copy", details))
             if dense is not target:
                 self._within(dense, target, chain, details)
         elif target.block.space is self._host:
             dense = self._dense_for(source, chain)
             if dense is not source:
                 self._within(source, dense, chain, details)
-            self._download(dense, target.array(), chain, Label("download", "copy", details))
+            self._download(dense, target.array(), chain, ("download", "copy", details))
         else:
             self._within(source, target, chain, details)
 
@@ -76,7 +76,7 @@ class Transfers:
     ) -> None:
         if is_dense(source.info, source.strides) and is_dense(target.info, target.strides):
             places = self._space.bind(source), self._space.bind(target)
-            chain.move(*places, source.info.nbytes, Label("copy", "copy", details))
+            chain.move(*places, source.info.nbytes, ("copy", "copy", details))
             return
         source, target = _as_words(source), _as_words(target)
         layouts = tuple(element_strides(view.info, view.strides) for view in (source, target))
@@ -104,7 +104,7 @@ class Transfers:
         start = now()
         np.copyto(target, source)
         if self._meter.listeners:
-            self._meter.report_since(start, "staging", self._space.name, "copy", label.parameters())
+            self._meter.report_since(start, "staging", self._space.name, "copy", label[2]())
 
 
 def _as_bytes(array: Array) -> Array:

@@ -193,6 +193,8 @@ class Builder:
             piece_count=self.piece_count,
             fallbacks=tuple(fallbacks),
             estimate=estimate,
+            host_share=self.sequence.copying_share()
+            * any(port.needs_staging for port in self.ports),
             kind=hash(kind),
         )
 

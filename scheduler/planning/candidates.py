@@ -19,7 +19,7 @@ from .plan import Plan, Port
 from .streaming import add_streamed
 
 # Smaller pieces cost more in calls than their overlap saves; larger ones overlap less.
-_SMALLEST_PIECE, _LARGEST_PIECE = 8 << 20, 48 << 20
+_SMALLEST_PIECE, _LARGEST_PIECE = 16 << 20, 48 << 20
 _PIECES_WANTED = 16
 #: With nothing to stage, more than this only makes threads compete for the GIL.
 _PINNED_DEPTH = 3

@@ -2,12 +2,12 @@
 
 import logging
 import threading
-from collections import Counter, OrderedDict
+from collections import Counter, OrderedDict, defaultdict
 from collections.abc import Hashable, Sequence
 
 import attrs
 
-from ...devices.device import Device
+from ...devices.device import HOST_CORES, Device
 from ...errors import ClosedError
 from ...meter import now
 from .plan import Plan
@@ -22,7 +22,7 @@ _MOST_SPECULATIVE_BUILDS = 4
 _FAILURES_TO_RETIRE = 3
 _KEPT_TIMINGS = 4096
 #: As measured, with the fixed costs of a launch.
-_INLINE_SECONDS = 500e-6
+_INLINE_SECONDS = 1e-3
 #: A backlog is a sum of floats, so it never quite returns to zero.
 _IDLE_SECONDS = 1e-6
 # Among devices that share hardware, this tips the choice to the one with less to do.
@@ -78,7 +78,7 @@ class Placement:
     def __init__(self, devices: Sequence[Device]) -> None:
         self.retired: frozenset[Device] = frozenset()
         self._lock = threading.Lock()
-        self._hardware = {device.hardware: _Hardware() for device in devices}
+        self._hardware = defaultdict[Hashable, _Hardware](_Hardware)
         self._backlogs = dict.fromkeys(devices, 0.0)
         self._timings = OrderedDict[Hashable, _Timing]()
         self._failures = Counter[Device]()
@@ -180,19 +180,18 @@ class Placement:
         return seconds + self._backlog(plan)
 
     def _backlog(self, plan: Plan) -> float:
-        return max(
-            (
-                self._hardware[device.hardware].backlog
-                + _OWN_BACKLOG_WEIGHT * self._backlogs[device]
-                for device in plan.devices
-            ),
-            default=0.0,
-        )
+        backlog = self._hardware[HOST_CORES].backlog if plan.host_share else 0.0
+        for device in plan.devices:
+            own = _OWN_BACKLOG_WEIGHT * self._backlogs[device]
+            backlog = max(backlog, self._hardware[device.hardware].backlog + own)
+        return backlog
 
     def _add_backlog(self, plan: Plan, seconds: float) -> None:
         for device in plan.devices:
             self._hardware[device.hardware].backlog += seconds / len(plan.devices)
             self._backlogs[device] += seconds / len(plan.devices)
+        if plan.host_share and plan.devices[0].hardware != HOST_CORES:
+            self._hardware[HOST_CORES].backlog += seconds * plan.host_share
 
 
 def _is_one_bounded_task(plan: Plan) -> bool:

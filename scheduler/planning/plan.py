@@ -93,6 +93,8 @@ class Plan:
     fallbacks: tuple[str, ...]
     #: A first guess at its seconds.
     estimate: float
+    #: The share of that for which the host's cores are busy staging its data.
+    host_share: float
     #: Equal for plans whose first guesses are wrong in the same way.
     kind: Hashable
     _built: list[Completion[None]] = attrs.field(factory=list[Completion[None]], init=False)

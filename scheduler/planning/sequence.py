@@ -46,6 +46,10 @@ class Sequencer:
         latency = max((entry.device.speed.latency for entry in self.entries), default=0.0)
         return latency + sum(_seconds(entry) for entry in self.entries)
 
+    def copying_share(self) -> float:
+        copying = sum(_seconds(each) for each in self.entries if type(each.operation) is not Launch)
+        return copying / self.seconds() if copying else 0.0
+
     def finish(
         self, kept: Iterable[int], serial: bool
     ) -> tuple[tuple[Task, ...], list[Bin], dict[int, int]]:

@@ -2,12 +2,12 @@
 
 import functools
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from ...devices.device import Device
 from ...memory.info import TensorInfo, dense_strides
 from ...memory.space import is_dense
-from ...workloads.pieces import Piece, Window, cut
+from ...workloads.pieces import Cut, Piece, Window, cut
 from ...workloads.program import Step
 from .builder import Builder, Held
 from .plan import Place, Transfer
@@ -23,9 +23,13 @@ def add_streamed(
         for position, buffer in enumerate(operands)
         if (reason := _staging_reason(builder, step, buffer, device))
     }
-    infos = [builder.program.buffers[operands[position]].info for position in staged]
-    is_worth_it = sum(info.nbytes for info in infos) > piece_bytes
-    found = cut(step.workload, piece_bytes, frozenset(staged)) if is_worth_it else None
+    infos = [builder.program.buffers[buffer].info for buffer in operands]
+    found = _cut(step, infos, staged, piece_bytes)
+    for position, buffer in enumerate(step.inputs):
+        is_kept = found and position in staged and builder.may_keep(buffer, device.space)
+        if found and is_kept and not _tiles(found.pieces, position, infos[position].size):
+            del staged[position]  # it is to stay on the device, so it goes there whole
+            found = _cut(step, infos, staged, piece_bytes)
     if found is None:
         builder.add_whole(step, device)
         return
@@ -38,6 +42,27 @@ def add_streamed(
         ends.append(stream.add(found.finish, list(ends)))
     builder.piece_count += len(found.pieces)
     builder.wrote(step.outputs, ends)
+
+
+def _cut(
+    step: Step, infos: Sequence[TensorInfo], staged: Collection[int], piece_bytes: int
+) -> Cut | None:
+    is_worth_it = sum(infos[position].nbytes for position in staged) > piece_bytes
+    return cut(step.workload, piece_bytes, frozenset(staged)) if is_worth_it else None
+
+
+def _tiles(pieces: Sequence[Piece], operand: int, size: int) -> bool:
+    """Whether the operand's windows are runs that cover each of its elements once."""
+    windows = [each for piece in pieces for each in piece.inputs if each.operand == operand]
+    if len(set(windows)) == 1 and len(windows) == len(pieces):
+        del windows[1:]
+    covered = 0
+    for window in sorted(windows, key=lambda window: window.offset):
+        run = TensorInfo(window.shape or (), "u1")
+        if window.offset != covered or not is_dense(run, window.strides):
+            return False
+        covered += run.size
+    return covered == size
 
 
 def _staging_reason(builder: Builder, step: Step, buffer: int, device: Device) -> str | None:
@@ -85,7 +110,7 @@ class _Stream:
             for position, buffer in enumerate(step.inputs)
             if position in staged
             and builder.may_keep(buffer, device.space)
-            and self._tiles(position, pieces)
+            and _tiles(pieces, position, builder.program.buffers[buffer].info.size)
         }
         # What every piece reads is uploaded once.
         common = set(pieces[0].inputs).intersection(*(piece.inputs for piece in pieces))
@@ -160,15 +185,3 @@ class _Stream:
         upload = Transfer(source, target, self._reasons[window.operand], piece is not None)
         ready = [*after, *self._operands[window.operand].ready]
         return Held(target, frozenset([self._builder.transfer(upload, self._device, ready, piece)]))
-
-    def _tiles(self, operand: int, pieces: Sequence[Piece]) -> bool:
-        """Whether the operand's windows are runs that cover each of its bytes once."""
-        windows = [each for piece in pieces for each in piece.inputs if each.operand == operand]
-        if len(set(windows)) == 1 and len(windows) == len(pieces):
-            del windows[1:]
-        covered = 0
-        for place in sorted(map(self._on_host, windows), key=lambda place: place.offset):
-            if place.offset != covered or not is_dense(place.info, place.strides):
-                return False
-            covered += place.info.nbytes
-        return covered == self._operands[operand].place.info.nbytes

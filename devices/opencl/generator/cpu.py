@@ -23,7 +23,7 @@ from .vectors import Vectors
 _BYTES_PER_MICROSECOND = 16_000
 _ADDITIONS_PER_MICROSECOND = 50_000
 _ITEM_MICROSECONDS = 40
-_LAUNCH_MICROSECONDS = 2000
+_LAUNCH_MICROSECONDS = 1000
 #: Rows are split in parts if a tile would take longer.
 _LONGEST_TILE_MICROSECONDS = 250
 #: Tiles for each core, at least, so that the cores finish together.

@@ -68,6 +68,6 @@ class Recipe:
     """How to run one workload."""
 
     #: Stages run in order; the launches of one stage are independent. On a CPU a launch lasts
-    #: about two milliseconds at most, so that priorities and cancellation act between launches.
+    #: about a millisecond, so that priorities and cancellation act between launches.
     stages: tuple[tuple[Launch, ...], ...]
     scratch_bytes: int = 0
