@@ -1,5 +1,6 @@
 """Submitting and running, in the caller's task."""
 
+import time
 from threading import get_ident
 from typing import Any
 
@@ -25,6 +26,10 @@ async def submit(core: Core, work: Any, args: tuple[Any, ...], options: Options)
     ticket = await admit(core, work, args, options, True)
     if core.frontend.is_pause_due():
         try:
+            if core.pool is not None and core.pool.workers.has_backlog:
+                # The loop's own pause lets go of the GIL too briefly for a worker to wake and take
+                # it, so a burst of jobs would pile up, and the garbage collector would crawl them.
+                time.sleep(1e-5)
             await core.frontend.pause()
         except BaseException:  # the caller will never see this job
             await abandon(core, [ticket])
