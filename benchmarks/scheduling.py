@@ -216,7 +216,7 @@ async def latency() -> None:
         nursery.start_soon(tick)
         for device in None, *names:
             waits: list[float] = []
-            for _ in range(300):
+            for _ in range(1000):
                 await trio.sleep(0.002)
                 start = time.perf_counter()
                 await s.run(gate, small, device=device, priority=td.Priority.HIGH)

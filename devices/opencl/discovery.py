@@ -5,7 +5,8 @@ import functools
 import os
 import re
 import threading
-from collections.abc import Generator, Iterator
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 from ...errors import ClosedError, DeviceError
@@ -17,6 +18,7 @@ from .verdicts import Verdict, verdict_on
 # The process that first used a driver: drivers' threads and state don't survive a fork.
 _first_user = os.getpid()
 _listing = threading.Lock()  # the environment is changed meanwhile
+_NICENESS = 3
 
 
 class Found(NamedTuple):
@@ -37,16 +39,9 @@ def list_devices() -> list[Found]:
     """Every device, the most promising first."""
     if os.getpid() != _first_user:
         raise ClosedError('OpenCL does not survive a fork: use the "spawn" start method')
-    with _listing, private_pocl_cache(), _patient_threads():
-        try:
-            platforms = cl.get_platforms()
-        except cl.Error as error:
-            raise DeviceError(f"no OpenCL driver is installed ({error})") from None
-        found = [
-            Found(device, (platform_index, device_index))
-            for platform_index, platform in enumerate(platforms)
-            for device_index, device in enumerate(_devices_of(platform))
-        ]
+    # On a thread of its own, since a raised niceness can't be lowered again.
+    with _listing, private_pocl_cache(), ThreadPoolExecutor(1, initializer=_step_back) as thread:
+        found = thread.submit(_ask_the_drivers).result()
     if not found:
         raise DeviceError("no OpenCL driver has a device")
     for each in found:
@@ -98,23 +93,26 @@ def context_of(device: Any, name: str) -> Any:
         return cl.Context([device])
 
 
-@contextlib.contextmanager
-def _patient_threads() -> Generator[None]:
-    """A CPU driver starts its threads when first asked for devices, and they inherit this policy.
+def _step_back() -> None:
+    """A CPU driver starts its threads when first asked for devices, and they inherit this.
 
-    Under it they keep their share of the cores, but waking them preempts nobody. Otherwise they
-    would stop the thread that enqueues a kernel while it holds the GIL, and with it the loop.
+    Otherwise they would preempt the loop, or a thread that holds the GIL, for whole time slices.
     """
+    with contextlib.suppress(AttributeError, OSError):
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+        os.nice(_NICENESS)  # which on Linux is the calling thread's alone
+
+
+def _ask_the_drivers() -> list[Found]:
     try:
-        if is_changed := os.sched_getscheduler(0) == os.SCHED_OTHER:
-            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
-    except (AttributeError, OSError):
-        is_changed = False
-    try:
-        yield
-    finally:
-        if is_changed:
-            os.sched_setscheduler(0, os.SCHED_OTHER, os.sched_param(0))
+        platforms = cl.get_platforms()
+    except cl.Error as error:
+        raise DeviceError(f"no OpenCL driver is installed ({error})") from None
+    return [
+        Found(device, (platform_index, device_index))
+        for platform_index, platform in enumerate(platforms)
+        for device_index, device in enumerate(_devices_of(platform))
+    ]
 
 
 def _devices_of(platform: Any) -> list[Any]:
