@@ -7,10 +7,11 @@ from typing import NamedTuple
 import attrs
 
 from ..memory.info import DType, Shape, Strides, dense_strides, reach
-from .fused import TINY, Access, Fused, touched
+from .fused import TINY, Access, Fused
+from .geometry import by_stride, coalesce, counting, pick, touched
 from .grid import Grid
 from .product import Product
-from .rewriting import NOWHERE, accesses_of, by_stride, coalesce, counting, pick, rewrite
+from .rewriting import NOWHERE, accesses_of, rewrite
 
 
 @attrs.frozen

@@ -9,6 +9,7 @@ import math
 import numpy as np
 
 from ..memory.info import Array
+from .dtypes import native
 from .elementwise import UFUNCS, Operation
 
 #: The operations that can fold, with their ufuncs.
@@ -26,7 +27,7 @@ def fold(operation: Operation, array: Array, axes: tuple[int, ...]) -> Array:
     """A new array with `axes`, none of them empty, folded to length 1, in the same dtype."""
     ufunc = FOLDS[operation]
     if not array.dtype.isnative:
-        array = array.astype(array.dtype.newbyteorder("="))
+        array = array.astype(native(array.dtype))
     if array.size <= _SMALL:
         if _is_tight(ufunc, array, axes):
             return np.asarray(ufunc.reduce(array, axes, array.dtype, keepdims=True))

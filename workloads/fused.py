@@ -11,6 +11,7 @@ import attrs
 
 from ..memory.info import DType, Shape, Strides
 from .elementwise import Operation
+from .geometry import touched
 from .program import cached
 
 #: Lengths and strides up to this, such as those of colour channels, may be written into a source.
@@ -214,11 +215,6 @@ class Fused:
             return False
         in_place = Load(self.inputs[input], attrs.evolve(store.access, buffer=input))
         return all(load == in_place for load in self.loads if load.access.buffer == input)
-
-
-def touched(shape: Shape, strides: Strides) -> int:
-    """How many elements an access visits, not counting those that it repeats."""
-    return math.prod(length for length, stride in zip(shape, strides, strict=True) if stride)
 
 
 _FOLD_LABELS = {"add": "sum", "multiply": "prod", "maximum": "max", "minimum": "min"}

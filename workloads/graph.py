@@ -11,11 +11,12 @@ import numpy as np
 from ..errors import UnsupportedError, ValidationError
 from ..memory.info import Tensor, TensorInfo
 from .dataflow import Call, Check, Constant, Dataflow, Node, Workload, apply, in_order
+from .dtypes import native
 from .elementwise import CAST, ERF, SATURATE, UFUNCS, WHERE, Operation
 from .pipeline import Recordable
 from .primitives import Input
 from .recorder import NotRecordable, Tracer, record
-from .recorder.recording import active, current, native, shared_dataflow
+from .recorder.recording import active, current, shared_dataflow
 from .recorder.structure import Slot, items_of, kind_of, replace_leaves
 from .recorder.tracer import fresh, node_of
 
@@ -156,9 +157,8 @@ def trace(pipeline: Callable[..., R], /, *examples: Any, **keywords: Any) -> Gra
         return Slot(count - 1)
 
     def each_argument(replace: Callable[[Any], Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
-        return tuple(replace_leaves(e, replace) for e in examples), replace_leaves(
-            keywords, replace
-        )
+        positional = tuple(replace_leaves(each, replace) for each in examples)
+        return positional, replace_leaves(keywords, replace)
 
     examples, keywords = each_argument(example)
     try:

@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 
 from ..memory.info import Shape
+from .geometry import ceil_divide
 
 
 class Grid:
@@ -11,9 +12,9 @@ class Grid:
 
     def __init__(self, shape: Shape, block: Sequence[int]) -> None:
         self.shape = shape
-        self.counts = tuple(-(-length // most) for length, most in zip(shape, block, strict=True))
+        self.counts = tuple(ceil_divide(n, most) for n, most in zip(shape, block, strict=True))
         # Evenly, so that the last window is no sliver.
-        self.block = tuple(-(-n // count) for n, count in zip(shape, self.counts, strict=True))
+        self.block = tuple(map(ceil_divide, shape, self.counts))
         self.size = math.prod(self.counts)
 
     def window(self, number: int) -> list[slice]:

@@ -17,10 +17,9 @@ from .folding import FOLDS, fold
 
 #: The dtypes that `MatMul` computes in.
 PRODUCT_DTYPES: frozenset[DType] = frozenset(map(np.dtype, ["f4", "f8", "i4", "i8", "u4", "u8"]))
-#: The floats that NumPy computes with in software, and that sums would stall in.
 
 
-#: Nanoseconds for each element of a 16-bit float.
+#: Nanoseconds for each element of a 16-bit float, which NumPy computes with in software.
 _HALF_COST = 4.0
 
 

@@ -6,7 +6,8 @@ from collections.abc import Hashable
 import attrs
 
 from ..memory.info import DType, Shape
-from .fused import Access, Fused, touched
+from .fused import Access, Fused
+from .geometry import touched
 from .program import cached
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Sequence
 from typing import TypeAlias
 
-from ..memory.info import DType, Shape, Strides
+from ..memory.info import DType
 from .fused import Access, Compute, Fold, Fused, Load, Position, Store, Value, operands_of
 
 #: The buffer of the access that stands for a `Position`, which moves like any other.
@@ -91,44 +91,3 @@ def dtypes_of(
     """The dtypes of the buffers that are read, and of those written, in order of first use."""
     read = {value.access.buffer: value.dtype for value in values if isinstance(value, Load)}
     return read, {store.access.buffer: values[store.value].dtype for store in stores}
-
-
-def by_stride(strides: Strides) -> list[int]:
-    """The dimensions along which an access moves, from its longest stride to its shortest."""
-    moving = [dimension for dimension, stride in enumerate(strides) if stride]
-    return sorted(moving, key=lambda dimension: -abs(strides[dimension]))
-
-
-def coalesce(
-    shape: Shape, dimensions: Iterable[int], layouts: Sequence[Strides]
-) -> tuple[list[int], list[int]]:
-    """Drops lengths of 1 from `dimensions`, and merges neighbours that every layout runs through.
-
-    Returns the lengths that remain, and for each the dimension whose strides it has.
-    """
-    lengths: list[int] = []
-    kept: list[int] = []
-    for dimension in dimensions:
-        length = shape[dimension]
-        if length == 1:
-            continue
-        if kept and all(strides[kept[-1]] == strides[dimension] * length for strides in layouts):
-            lengths[-1] *= length
-            kept[-1] = dimension
-        else:
-            lengths.append(length)
-            kept.append(dimension)
-    return lengths, kept
-
-
-def pick(items: Sequence[int], dimensions: Iterable[int]) -> tuple[int, ...]:
-    return tuple([items[dimension] for dimension in dimensions])
-
-
-def counting(shape: Shape, dimensions: Sequence[int]) -> Strides:
-    """Strides that count through `dimensions`, the last one fastest, and ignore the others."""
-    strides, stride = [0] * len(shape), 1
-    for dimension in reversed(dimensions):
-        strides[dimension] = stride
-        stride *= shape[dimension]
-    return tuple(strides)

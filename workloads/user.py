@@ -9,11 +9,12 @@ from ..errors import ValidationError
 from ..memory.info import Tensor, TensorInfo
 from .custom import Custom, Definition, Kernel, Result, ScalarArgument, TensorArgument
 from .dataflow import Constant, Node, apply
+from .dtypes import native
 from .hints import Hints
 from .pipeline import Pipeline
 from .recorder import Tracer
 from .recorder.opaque import Opaque, held_node
-from .recorder.recording import OPAQUE_DTYPES, active, native
+from .recorder.recording import OPAQUE_DTYPES, active
 from .recorder.structure import replace_leaves
 from .recorder.tracer import fresh_array
 

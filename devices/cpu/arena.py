@@ -7,13 +7,14 @@ from typing import Any
 import numpy as np
 
 from ...memory.info import Array
+from ...workloads.geometry import ceil_divide
 
 _ALIGNMENT = 64
 _MAX_CARVINGS = 512
 
 
 def aligned(size: int) -> int:
-    return -(-size // _ALIGNMENT) * _ALIGNMENT
+    return ceil_divide(size, _ALIGNMENT) * _ALIGNMENT
 
 
 class Arena(threading.local):

@@ -26,7 +26,8 @@ from ..device import HOST_CORES, Command, Copy, Device, Run, Speed, describe
 from ..stage import Stage
 from .library_threads import LibraryThreads
 from .options import Cpu, SchedulerType
-from .windows import Routine, prepare
+from .routine import Routine
+from .windows import prepare
 
 T = TypeVar("T")
 

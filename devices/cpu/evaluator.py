@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from ...memory.info import Array, Shape
-from ...workloads.rewriting import pick
+from ...workloads.geometry import pick
 from .arena import Arena, aligned
 from .listing import PROVIDER, SHAPE, WINDOW, Call, Listing, Mask
 from .views import Flat

@@ -11,7 +11,7 @@ import numpy as np
 from ...memory.info import DType, Strides
 from ...workloads.elementwise import CAST
 from ...workloads.fused import Access, Compute, Fold, Fused, Load, Parameter, Position, operands_of
-from ...workloads.rewriting import pick
+from ...workloads.geometry import pick
 from . import instructions, shortcuts
 from .instructions import Function
 from .tiling import SHORT

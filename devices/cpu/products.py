@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from ...memory.info import Array
+from ...workloads.geometry import ceil_divide
 from ...workloads.grid import Grid
 from ...workloads.product import Product
 from ..stage import Stage
@@ -85,7 +86,7 @@ def _tile(product: Product, bytes_per_point: int, threads: int) -> Grid:
 
     counts = [1] * len(shape)
     while True:
-        block = [-(-length // count) for length, count in zip(shape, counts, strict=True)]
+        block = list(map(ceil_divide, shape, counts))
         # Whole matrices first, as splitting a batch repeats no packing. Then the longer side.
         batch = [dimension for dimension, length in enumerate(block[:-2]) if length > 1]
         dimension = batch[0] if batch else len(shape) - (2 if block[-2] >= block[-1] else 1)

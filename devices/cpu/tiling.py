@@ -3,9 +3,9 @@
 import math
 
 from ...memory.info import HALF_DTYPES, Strides
-from ...workloads.fused import Fused, Load, Value, operands_of, touched
+from ...workloads.fused import Fused, Load, Value, operands_of
+from ...workloads.geometry import by_stride, ceil_divide, touched
 from ...workloads.grid import Grid
-from ...workloads.rewriting import by_stride
 
 #: Around this much is live in a window: small enough to stay in cache, and large enough that
 #: each NumPy call outlasts the hand-over of the GIL.
@@ -44,8 +44,8 @@ def tile(kernel: Fused, bytes_per_point: int, threads: int) -> Grid:
     work = kernel.arithmetic + kernel.traffic // 2 + slow * size * _SLOW_WORK
     room = WINDOW_BYTES * (1 if threads <= FEW_THREADS else 2)
     windows = max(
-        -(-size * bytes_per_point // room),
-        -(-work // WINDOW_WORK),
+        ceil_divide(size * bytes_per_point, room),
+        ceil_divide(work, WINDOW_WORK),
         min(threads, work // LEAST_WORK),
     )
     if windows <= 1:
@@ -53,12 +53,12 @@ def tile(kernel: Fused, bytes_per_point: int, threads: int) -> Grid:
     if windows < 4 * threads and work >= threads * LEAST_WORK:
         windows += -windows % threads
     # With fewer than two, joining the parts of a fold would be no less work than the fold.
-    points = max(2, -(-size // windows))
+    points = max(2, ceil_divide(size, windows))
 
     block = [1] * len(shape)
 
     def grow(dimension: int, wanted: int) -> None:
-        affordable = -(-points * block[dimension] // math.prod(block))
+        affordable = ceil_divide(points * block[dimension], math.prod(block))
         block[dimension] = max(block[dimension], min(wanted, affordable, shape[dimension]))
 
     order = _memory_order(kernel)
@@ -69,7 +69,7 @@ def tile(kernel: Fused, bytes_per_point: int, threads: int) -> Grid:
     for dimensions, wanted in [(reduced, _LEAST_FOLDED), *[(run, _RUN) for run in runs]]:
         for dimension in dimensions:
             grow(dimension, wanted)
-            wanted = -(-wanted // block[dimension])
+            wanted = ceil_divide(wanted, block[dimension])
     for dimension in reversed(order):
         grow(dimension, shape[dimension])
     return Grid(shape, block)

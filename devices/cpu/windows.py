@@ -12,8 +12,6 @@ from .products import ProductRoutine
 from .routine import Routine
 from .scans import ScanRoutine
 
-__all__ = ["Routine", "prepare"]
-
 
 def prepare(workload: Launchable, threads: int) -> Routine:
     """The windows depend on `threads`, but the results don't on which thread runs which."""

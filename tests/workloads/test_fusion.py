@@ -7,9 +7,10 @@ from treadle.workloads import functions
 from treadle.workloads.dataflow import Constant
 from treadle.workloads.fused import Fused, Parameter
 from treadle.workloads.fusion import fuse, limits
+from treadle.workloads.geometry import coalesce
 from treadle.workloads.product import Product
 from treadle.workloads.recorder import record
-from treadle.workloads.rewriting import accesses_of, coalesce
+from treadle.workloads.rewriting import accesses_of
 from treadle.workloads.user import workload
 
 RNG = np.random.default_rng(0)

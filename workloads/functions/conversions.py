@@ -7,8 +7,8 @@ from numpy.lib.array_utils import normalize_axis_index
 from numpy.typing import ArrayLike, DTypeLike
 
 from ...memory.info import FLOAT_DTYPES, Array
+from ..dtypes import widened
 from ..elementwise import CAST, SATURATE
-from ..recorder.reductions import widened
 from .operands import array_function, as_array, as_float, computable, elementwise
 
 

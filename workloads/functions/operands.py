@@ -8,11 +8,10 @@ import numpy as np
 
 from ...memory.info import COMPUTE_DTYPES, FLOAT_DTYPES, Array, DType, Tensor
 from ..dataflow import Constant, apply
+from ..dtypes import native, widened
 from ..elementwise import Operation
 from ..primitives import Elementwise
 from ..recorder import Tracer, lift
-from ..recorder.recording import native
-from ..recorder.reductions import widened
 from ..recorder.refusals import MISTAKES, as_validation_error
 from ..recorder.tracer import fresh, node_of
 

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from ...memory.info import FLOAT_DTYPES, DType
-from ..recorder.reductions import widened
+from ..dtypes import widened
 
 
 class Sliding(NamedTuple):

@@ -3,10 +3,11 @@
 from collections.abc import Sequence
 
 from ...memory.info import DType, Shape, Strides
-from ..fused import Access, Fused, touched
+from ..fused import Access, Fused
+from ..geometry import coalesce, pick, touched
 from ..product import Product
 from ..program import Step
-from ..rewriting import NOWHERE, accesses_of, coalesce, dtypes_of, pick, rewrite
+from ..rewriting import NOWHERE, accesses_of, dtypes_of, rewrite
 from .lowering import PRODUCT
 
 

@@ -5,8 +5,9 @@ from collections.abc import Sequence
 from ...memory.info import Shape, dense_strides
 from ..dataflow import Node
 from ..fused import Access, Fused, Store, Value
+from ..geometry import by_stride, counting, pick
 from ..primitives import Scalar
-from ..rewriting import by_stride, counting, pick, rewrite
+from ..rewriting import rewrite
 from .limits import MAX_BUFFERS, MAX_PARAMETERS, MAX_VALUES
 from .space import Index, Space
 

@@ -4,6 +4,7 @@ This is what joins the passes of a softmax, the outputs of one pipeline, and a p
 work that follows it.
 """
 
+import itertools
 from collections import Counter, defaultdict
 from collections.abc import Callable, Container, Iterator, Sequence
 
@@ -11,9 +12,10 @@ import attrs
 
 from ...memory.info import Shape
 from ..fused import Access, Fused, Parameter
+from ..geometry import by_stride, coalesce, counting, pick
 from ..product import Product
 from ..program import Step
-from ..rewriting import Expression, accesses_of, by_stride, coalesce, counting, dtypes_of, pick
+from ..rewriting import Expression, accesses_of, dtypes_of
 from .limits import MAX_BUFFERS, MAX_COLUMN_LENGTH, MAX_PARAMETERS, MAX_ROW_LENGTH, MAX_VALUES
 from .lowering import step_of
 from .space import Index, Layout, Space
@@ -57,7 +59,7 @@ class _Schedule:
             places = {
                 place
                 for buffer in step.inputs
-                for _, place in zip(range(_LOOK_BACK), reversed(users[buffer]), strict=False)
+                for place in itertools.islice(reversed(users[buffer]), _LOOK_BACK)
             }
             yield from sorted(places - seen, reverse=True)
             seen |= places

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from ...memory.info import Shape, Strides
-from ..rewriting import coalesce, pick
+from ..geometry import coalesce, pick
 
 
 class Index(NamedTuple):

@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
+from ..dtypes import widened
 from .dispatch import implements
 from .pointwise import computable
 from .recording import current
-from .reductions import widened
 from .tracer import as_tracer, fresh
 
 #: Labels for the axes that `...` stands for.

@@ -8,11 +8,11 @@ from numpy.lib.array_utils import normalize_axis_tuple
 
 from ...memory.info import DType
 from ..dataflow import Node, apply
+from ..dtypes import widened
 from ..primitives import PRODUCT_DTYPES, MatMul
 from . import nodes
 from .dispatch import implements
 from .pointwise import computable
-from .reductions import widened
 from .tracer import Tracer, as_tracer, fresh, node_of
 
 

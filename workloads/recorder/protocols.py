@@ -39,23 +39,8 @@ _UNARY = {"neg": np.negative, "pos": np.positive, "abs": np.absolute, "invert": 
 
 #: Methods that are the NumPy function of the same name.
 _FUNCTION_METHODS = (
-    *(
-        "all",
-        "any",
-        "argmax",
-        "argmin",
-        "cumprod",
-        "cumsum",
-        "diagonal",
-        "trace",
-        "max",
-        "mean",
-        "min",
-        "prod",
-        "std",
-        "sum",
-        "var",
-    ),
+    *("all", "any", "argmax", "argmin", "max", "mean", "min", "prod", "std", "sum", "var"),
+    *("cumprod", "cumsum", "diagonal", "trace"),
     *("clip", "copy", "dot", "ravel", "repeat", "round", "squeeze", "swapaxes", "take"),
 )
 #: Methods with handlers of their own.

@@ -11,6 +11,7 @@ import numpy as np
 from ...errors import ValidationError
 from ...memory.info import COMPUTE_DTYPES, Array, DType, Shape, TensorInfo
 from ..dataflow import Call, Check, Constant, Dataflow, Node, Workload, apply, in_order
+from ..dtypes import native
 from ..primitives import Input, Scalar
 from .refusals import NotRecordable, definition_line, running_lines, users_line
 
@@ -25,10 +26,6 @@ _LEAKED = (
 )
 
 active: ContextVar["Recording | None"] = ContextVar("treadle_recording", default=None)
-
-
-def native(dtype: DType) -> DType:
-    return dtype if dtype.isnative else dtype.newbyteorder("=")
 
 
 @functools.lru_cache(maxsize=16_384)

@@ -7,8 +7,9 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
-from ...memory.info import FLOAT_DTYPES, HALF_DTYPES, DType, is_bfloat16
+from ...memory.info import FLOAT_DTYPES, DType, is_bfloat16
 from ..dataflow import apply
+from ..dtypes import widened
 from ..elementwise import UFUNCS
 from ..primitives import CumSum, Reduce
 from . import nodes
@@ -20,13 +21,7 @@ from .tracer import Tracer, as_tracer, fresh, node_of
 from .ufuncs import require
 from .views import along
 
-_FLOAT32: DType = np.dtype(np.float32)
 _FLOAT64: DType = np.dtype(np.float64)
-
-
-def widened(dtype: DType) -> DType:
-    """The dtype in which values of `dtype` are accumulated."""
-    return _FLOAT32 if dtype in HALF_DTYPES else dtype
 
 
 def _axes(x: Tracer, axis: Any) -> tuple[int, ...]:
@@ -77,11 +72,10 @@ def _extreme(ufunc: np.ufunc, dtype: DType | None = None) -> Handler:
 
 
 sum_ = implements(np.sum)(_total(np.add))
-prod = implements(np.prod)(_total(np.multiply))
 max_ = implements(np.max, np.amax)(_extreme(np.maximum))
 min_ = implements(np.min, np.amin)(_extreme(np.minimum))
-any_ = implements(np.any)(_extreme(np.add, nodes.BOOL))
-all_ = implements(np.all)(_extreme(np.multiply, nodes.BOOL))
+HANDLERS[np.prod] = _total(np.multiply)
+HANDLERS.update({np.any: _extreme(np.add, nodes.BOOL), np.all: _extreme(np.multiply, nodes.BOOL)})
 
 
 def mean_dtype(x: Tracer, dtype: Any) -> DType:
@@ -216,8 +210,7 @@ def _running(ufunc: np.ufunc) -> Handler:
     return remembered(running)
 
 
-cumsum = implements(np.cumsum)(_running(np.add))
-cumprod = implements(np.cumprod)(_running(np.multiply))
+HANDLERS.update({np.cumsum: _running(np.add), np.cumprod: _running(np.multiply)})
 
 
 @implements(np.diff)

@@ -11,8 +11,9 @@ from typing import Any
 
 import numpy as np
 
-from ...memory.info import FLOAT_DTYPES, DType
+from ...memory.info import DType
 from ..dataflow import Node
+from ..dtypes import extremes
 from ..elementwise import UFUNCS
 from ..primitives import Scalar
 from . import nodes
@@ -87,7 +88,7 @@ class Selection(Tracer):
             if self.whole.size == 0:
                 self.recording.refuse(self._refusal)
             require(~picked.any(), ValueError, f"no {function.__name__}: the mask picks nothing")
-            options["initial"] = _limits(self.dtype)[function is np.min]
+            options["initial"] = extremes(self.dtype)[function is np.min]
         return function(self.whole, None if axis is None else tuple(range(mask.ndim)), **options)
 
 
@@ -112,12 +113,6 @@ def _same(first: Node, second: Node, scalars: Sequence[Any]) -> bool:
 
 def _has_arrays(options: dict[str, Any]) -> bool:
     return any(map(np.ndim, options.values()))
-
-
-def _limits(dtype: DType) -> tuple[float, float]:
-    if dtype in FLOAT_DTYPES:
-        return -np.inf, np.inf
-    return (False, True) if dtype == nodes.BOOL else (np.iinfo(dtype).min, np.iinfo(dtype).max)
 
 
 def _operator(name: str, *, reflected: bool = False) -> Callable[..., Selection]:

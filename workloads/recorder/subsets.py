@@ -5,20 +5,17 @@ from typing import Any, cast
 import numpy as np
 
 from ...memory.info import FLOAT_DTYPES, DType
+from ..dtypes import widened
 from . import nodes
 from .dispatch import HANDLERS, VARIANTS, Handler, implements
 from .indexing import assigned
-from .reductions import mean_dtype, total_dtype, widened
-from .refusals import BadType
+from .reductions import mean_dtype, total_dtype
 from .tracer import as_tracer, fresh, node_of
-from .ufuncs import require
+from .ufuncs import require, where_mask
 
 
 def _mask(where: Any, x: Any) -> Any:
-    mask = node_of(where)
-    if mask.info.dtype != nodes.BOOL:
-        raise BadType(f"where must be bool, not {mask.info.dtype}")
-    return fresh(nodes.broadcast(mask, x.shape))
+    return fresh(where_mask(where, x.shape))
 
 
 def _number(value: Any, dtype: DType) -> Any:

@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from ...memory.info import FLOAT_DTYPES, DType, as_dtype
-from ..dataflow import Check
+from ...memory.info import FLOAT_DTYPES, DType, Shape, as_dtype
+from ..dataflow import Check, Node
 from ..elementwise import UFUNCS
 from . import nodes
 from .dispatch import HANDLERS, dispatch, implements
@@ -107,12 +107,17 @@ def store(target: Tracer, result: Tracer, casting: Any = "same_kind", mask: Any 
         raise BadType(f"can't store a {result.dtype} result in {target.dtype} without astype")
     node = nodes.broadcast(nodes.cast(result.node, target.dtype), target.shape)
     if mask is not True:
-        mask = node_of(mask)
-        if mask.info.dtype != nodes.BOOL:
-            raise BadType(f"where must be bool, not {mask.info.dtype}")
-        node = nodes.select(nodes.broadcast(mask, target.shape), node, target.node)
+        node = nodes.select(where_mask(mask, target.shape), node, target.node)
     as_tracer(target).write(node)
     return target
+
+
+def where_mask(where: Any, shape: Shape) -> Node:
+    """The option `where=`, broadcast to `shape`."""
+    mask = node_of(where)
+    if mask.info.dtype != nodes.BOOL:
+        raise BadType(f"where must be bool, not {mask.info.dtype}")
+    return nodes.broadcast(mask, shape)
 
 
 def _all_integers(operands: Sequence[Operand]) -> bool:

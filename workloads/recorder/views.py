@@ -14,6 +14,7 @@ from ...memory.info import Shape, as_shape
 from ..primitives import Reshape, View, broadcast_shapes
 from . import nodes
 from .dispatch import HANDLERS, Handler, ghost, implements
+from .recording import current
 from .tracer import Tracer, ViewTracer, as_tracer, fresh, fresh_array
 
 
@@ -167,7 +168,7 @@ def broadcast_to(x: Tracer, shape: Any) -> Tracer:
 @implements(np.broadcast_arrays)
 def broadcast_arrays(*arrays: Any) -> tuple[Tracer, ...]:
     if not all(isinstance(array, Tracer) or np.isscalar(array) for array in arrays):
-        as_tracer(0).recording.refuse("it takes a view of an ordinary array, which may change")
+        current().refuse("it takes a view of an ordinary array, which may change")
     shape = broadcast_shapes("broadcast_arrays", *map(np.shape, arrays))
     return tuple(broadcast_to(as_tracer(array), shape) for array in arrays)
 

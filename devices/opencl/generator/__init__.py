@@ -11,12 +11,13 @@ its error is within 32 roundings of the sum of magnitudes, whatever its length.
 import numpy as np
 
 from ....memory.info import DType, is_bfloat16
+from ....workloads.dtypes import widened
 from ....workloads.elementwise import CAST, SATURATE, WHERE
 from ....workloads.fused import Access, Compute, Fold, Fused
 from ....workloads.product import Product
 from ....workloads.rewriting import rewrite
 from ....workloads.scan import Scan
-from . import cpu, gpu, operations, product, scan
+from . import cpu, gpu, product, scan
 from .recipe import Recipe, Target
 from .space import Operands
 
@@ -51,7 +52,7 @@ def refusal(workload: Fused | Product | Scan, target: Target) -> str | None:
             computed.add(value.dtype)
         elif isinstance(value, Compute) and value.operation is not WHERE:
             given, name = values[value.operands[-1]].dtype, value.operation.name
-            working = operations.working(given)
+            working = widened(given)
             computed |= {given, value.dtype}
             if (
                 value.operation not in (CAST, SATURATE)

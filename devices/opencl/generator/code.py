@@ -94,7 +94,3 @@ def unravel(flat: Term, lengths: Sequence[object]) -> list[Term]:
 def power_of_two(least: int) -> int:
     """The smallest that is at least `least`."""
     return 1 << max(least - 1, 0).bit_length()
-
-
-def ceil_divide(total: int, size: int) -> int:
-    return -(-total // size)

@@ -8,7 +8,8 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from ....workloads.fused import Fused
-from .code import Scope, Term, ceil_divide, unravel
+from ....workloads.geometry import ceil_divide
+from .code import Scope, Term, unravel
 from .cpu_folds import AcrossRows, AlongRows, widest_columns
 from .cpu_rows import turned, widest_kept
 from .folds import fold_unrolled

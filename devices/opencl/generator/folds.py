@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from ....workloads.dtypes import widened
 from ....workloads.fused import Fold
 from . import operations
 from .code import Scope, innermost
@@ -16,7 +17,7 @@ class Folder:
 
     def __init__(self, kernel: Kernel, fold: Fold, ranked: bool = False) -> None:
         self._kernel, self._fold = kernel, fold
-        self._working = operations.working(fold.dtype)
+        self._working = widened(fold.dtype)
         is_float = self._working.kind == "f"
         self._ranked = ranked and is_float and fold.operation.name in ("maximum", "minimum")
         self._dtype = np.dtype(f"i{self._working.itemsize}") if self._ranked else self._working

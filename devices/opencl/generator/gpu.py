@@ -8,9 +8,10 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from ....workloads.fused import Fused
+from ....workloads.geometry import ceil_divide
 from . import gpu_maps, gpu_tiles
 from .chunks import Chunks, Form
-from .code import Scope, Term, ceil_divide, unravel
+from .code import Scope, Term, unravel
 from .folds import Folder
 from .kernel import Kernel
 from .packs import Packer

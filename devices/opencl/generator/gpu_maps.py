@@ -1,8 +1,9 @@
 """A GPU kernel without sweeps: each work-item computes one chunk."""
 
 from ....workloads.fused import Store
+from ....workloads.geometry import ceil_divide
 from .chunks import Chunks, Form
-from .code import Scope, Term, ceil_divide
+from .code import Scope, Term
 from .folds import fold_unrolled
 from .kernel import Kernel
 from .points import Layouts, Point, writes_of

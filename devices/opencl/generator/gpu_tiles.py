@@ -4,7 +4,8 @@ import contextlib
 import math
 from collections.abc import Generator
 
-from .code import Term, ceil_divide, unravel
+from ....workloads.geometry import ceil_divide
+from .code import Term, unravel
 from .kernel import Kernel, ctype
 from .points import Layouts, Point, write
 from .recipe import Launch, Target

@@ -5,8 +5,9 @@ import functools
 import numpy as np
 
 from ....memory.info import FLOAT_DTYPES, DType
+from ....workloads.geometry import ceil_divide
 from . import host
-from .code import Scope, Term, ceil_divide, indented
+from .code import Scope, Term, indented
 from .library import Function, library, read
 from .recipe import ENTRY, Argument, CallScalar, Launch, Pointer, Target
 

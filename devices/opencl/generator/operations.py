@@ -6,18 +6,11 @@ from collections.abc import Sequence
 import numpy as np
 
 from ....memory.info import FLOAT_DTYPES, HALF_DTYPES, DType, is_bfloat16
+from ....workloads.dtypes import widened
 from ....workloads.elementwise import CAST, SATURATE, WHERE, Operation
 from .code import Term, innermost
 from .kernel import Kernel, ctype
 from .library import Function, Library
-
-FLOAT32: DType = np.dtype(np.float32)
-#: The 16-bit floats, as the C functions that widen and narrow them are named.
-
-
-def working(dtype: DType) -> DType:
-    """The dtype in which arithmetic on `dtype` is done."""
-    return FLOAT32 if dtype in HALF_DTYPES else dtype
 
 
 def widen(kernel: Kernel, text: str, dtype: DType) -> str:
@@ -37,8 +30,8 @@ def apply(
     if operation is WHERE:
         return "{} ? {} : {}".format(*operands)
     function = function_of(kernel.library, operation, len(operands), given, result)
-    widened = [widen(kernel, operand, given) for operand in operands]
-    return narrow(kernel, kernel.call(function, *widened), result)
+    arguments = [widen(kernel, operand, given) for operand in operands]
+    return narrow(kernel, kernel.call(function, *arguments), result)
 
 
 def divide_by_shared(
@@ -62,13 +55,13 @@ def divide_by_shared(
 def function_of(
     library: Library, operation: Operation, arity: int, given: DType, result: DType
 ) -> Function:
-    """A row of the table as a C function of working types."""
-    given = working(given)
+    """A row of the table as a C function of widened types."""
+    given = widened(given)
     spelling = operation.opencl[given.kind]
     statements = spelling if "return" in spelling else f"return {spelling};"
     name = f"{operation.name}_{given.kind}_{ctype(given)}"
     parameters = ", ".join(f"T {letter}" for letter in "abc"[:arity])
-    signature = f"INLINE {ctype(working(result))} {name}({parameters})"
+    signature = f"INLINE {ctype(widened(result))} {name}({parameters})"
     return library.make(name, f"{signature} {{ {statements} }}")
 
 
@@ -81,7 +74,7 @@ def literal(value: int, dtype: DType) -> str:
 def _cast(kernel: Kernel, text: str, given: DType, result: DType, clamps: bool) -> str:
     if given == result:
         return text
-    text, given = widen(kernel, text, given), working(given)
+    text, given = widen(kernel, text, given), widened(given)
     if result.kind == "b":
         return f"{text} != 0"
     if result in HALF_DTYPES:
@@ -112,4 +105,5 @@ def _rounds_twice(given: DType, result: DType) -> bool:
 
 
 def _short_name(dtype: DType) -> str:
+    """A 16-bit float, as the C functions that widen and narrow it are named."""
     return "bfloat" if is_bfloat16(dtype) else "half"

@@ -4,7 +4,10 @@ import itertools
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
+import numpy as np
+
 from ....memory.info import Strides
+from ....workloads.dtypes import widened
 from ....workloads.fused import TINY, Access, Compute, Fold, Load, Parameter, Position, Store
 from . import operations
 from .code import Scope, Term, innermost, unravel
@@ -161,7 +164,7 @@ class Point:
         return (
             value.operation.name == "divide"
             and not self.layouts.kernel.target.is_cpu
-            and operations.working(value.dtype) == operations.FLOAT32
+            and widened(value.dtype) == np.float32
             and space.along not in space.fused.varying[value.operands[1]]
         )
 

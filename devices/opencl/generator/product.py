@@ -4,16 +4,16 @@ import math
 import string
 from typing import NamedTuple
 
-from ....memory.info import reach
 from ....workloads.fused import Access
+from ....workloads.geometry import ceil_divide
 from ....workloads.product import Product
 from . import cpu, host
-from .code import Term, ceil_divide, unravel
+from .code import Term, unravel
 from .kernel import Kernel, ctype
 from .library import read
 from .points import Layouts, Point, write
 from .recipe import Launch, Recipe, Target
-from .space import Operands, Space
+from .space import Operands, Space, farthest
 from .vectors import Vectors
 
 #: A GPU's work-group is this many work-items square.
@@ -53,9 +53,9 @@ class _Writer:
         self.space = Space(
             epilogue, Operands.in_order(len(epilogue.inputs) - 1, len(epilogue.outputs))
         )
-        factors = [(product.left, product.left_shape), (product.right, product.right_shape)]
-        ends = [abs(a.offset) + reach(shape, tuple(map(abs, a.strides)))[1] for a, shape in factors]
-        self.kernel = Kernel(target, 2 * max(self.space.reach, *ends))
+        left = farthest(product.left_shape, product.left)
+        right = farthest(product.right_shape, product.right)
+        self.kernel = Kernel(target, 2 * max(self.space.reach, left, right))
         self.layouts = Layouts(self.kernel, self.space)
         self.is_float = product.dtype.kind == "f"
         #: Integers are summed unsigned, where they wrap.

@@ -5,10 +5,12 @@ import math
 import numpy as np
 
 from ....memory.info import DType, Shape
+from ....workloads.dtypes import widened
 from ....workloads.fused import TINY, Access, Fold, Fused, Load, Store
+from ....workloads.geometry import ceil_divide
 from ....workloads.scan import Scan
 from . import cpu, gpu, host, operations
-from .code import Scope, Term, ceil_divide, power_of_two, unravel
+from .code import Scope, Term, power_of_two, unravel
 from .kernel import Kernel, ctype
 from .recipe import Launch, Recipe, Target
 from .space import Operands
@@ -43,7 +45,7 @@ def generate(scan: Scan, target: Target) -> Recipe:
 
 def _is_ordered(dtype: DType) -> bool:
     """Whether sums must be taken one after another, since each is rounded to 16 bits."""
-    return operations.working(dtype) != dtype
+    return widened(dtype) != dtype
 
 
 def _parts(scan: Scan, target: Target) -> int:

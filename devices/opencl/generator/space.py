@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import attrs
 
-from ....memory.info import DType, reach
+from ....memory.info import DType, Shape, reach
 from ....workloads.fused import TINY, Access, Fold, Fused, Load, Position, Store, Value, operands_of
 
 #: The number of parts that a join is laid out for, whatever it really has.
@@ -60,6 +60,11 @@ def needed(values: Sequence[Value], roots: Iterable[int], known: Iterable[int] =
     return sorted(found)
 
 
+def farthest(shape: Shape, index_map: Access | Position) -> int:
+    """A bound on the size of every position that a map gives over `shape`."""
+    return abs(index_map.offset) + reach(shape, tuple(map(abs, index_map.strides)))[1]
+
+
 class Space:
     """Gives each axis one role: `along`, `unrolled`, or looped over in `leading` or `reduced`."""
 
@@ -109,8 +114,7 @@ class Space:
         """A bound on every count and position."""
         positions = [value for value in self.values if isinstance(value, Position)]
         maps = [*positions, *[stream.access for stream in self.streams]]
-        ends = [abs(m.offset) + reach(self.shape, tuple(map(abs, m.strides)))[1] for m in maps]
-        return max(math.prod(self.shape), *ends)
+        return max(math.prod(self.shape), *[farthest(self.shape, each) for each in maps])
 
     @functools.cached_property
     def passes(self) -> list[Pass]:

@@ -7,9 +7,9 @@ from typing import TypeAlias
 import attrs
 
 from ....workloads.fused import Access, Fused
+from ....workloads.geometry import ceil_divide
 from ....workloads.pieces import split_folds
-from ....workloads.rewriting import rewrite
-from .code import ceil_divide
+from ....workloads.rewriting import rewrite, unmoved
 from .recipe import Launch, Recipe
 from .space import Cut, Operands, Space
 
@@ -64,7 +64,7 @@ def in_two_stages(space: Space, parts: int, schedule: Schedule) -> Recipe:
         return access if number < 0 else attrs.evolve(access, offset=starts[number])
 
     partials = {buffer: (start, rows) for buffer, start in enumerate(starts, len(fused.outputs))}
-    values, stores = rewrite(join.values, join.stores, in_scratch, lambda access: access)
+    values, stores = rewrite(join.values, join.stores, in_scratch, unmoved)
     join = attrs.evolve(join, values=values, stores=stores)
     spaces = (
         with_parts(

@@ -1,7 +1,8 @@
 """How a GPU's work-items share a space: the width of a chunk, and the size of a team."""
 
 from ....workloads.fused import Compute
-from .code import ceil_divide, power_of_two
+from ....workloads.geometry import ceil_divide
+from .code import power_of_two
 from .recipe import Target
 from .space import Space
 

@@ -7,9 +7,11 @@ import contextlib
 from collections.abc import Generator, Sequence
 from typing import NamedTuple
 
+from ....workloads.dtypes import widened
 from ....workloads.fused import TINY, Compute, Store, Value
+from ....workloads.geometry import ceil_divide
 from . import host, operations
-from .code import Scope, Term, ceil_divide
+from .code import Scope, Term
 from .kernel import ctype
 from .library import read
 from .points import Layouts, Point, write, writes_of
@@ -48,7 +50,7 @@ class Vectors:
         space = self.space
         values = [space.values[index] for index in space.live]
         self._possible = all(map(self._vectorises, values))
-        widest = max(operations.working(value.dtype).itemsize for value in values)
+        widest = max(widened(value.dtype).itemsize for value in values)
         self._short = space.nominal[space.along] < _SHORT and bool(space.leading or space.reduced)
         few = 8 if space.nominal[space.along] >= 8 else 4
         self._lanes = few if self._short else host.VECTOR_BYTES // min(widest, 4)
