@@ -10,7 +10,7 @@ import pytest
 
 import treadle as td
 from treadle.meter import Meter, now
-from treadle.scheduler.profile_totals import BusyTime
+from treadle.scheduler.profile.busy import BusyTime
 
 SVG = "{http://www.w3.org/2000/svg}"
 

@@ -9,9 +9,9 @@ from typing import IO, Any, cast
 
 import numpy as np
 
-from ..errors import ValidationError
-from ..memory.info import Array
-from .run_inputs import Input
+from ...errors import ValidationError
+from ...memory.info import Array
+from .inputs import Input
 
 
 class OutputFolder:

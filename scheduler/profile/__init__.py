@@ -7,11 +7,12 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Self
 
-from ..errors import ValidationError
-from ..meter import Event, Meter, now
-from .profile_perfetto import as_trace
-from .profile_timeline import as_timeline
-from .profile_totals import BusyTime, Totals
+from ...errors import ValidationError
+from ...meter import Event, Meter, now
+from .busy import BusyTime
+from .perfetto import as_trace
+from .timeline import as_timeline
+from .totals import Totals
 
 _FORMATS = {".json": as_trace, ".svg": as_timeline}
 

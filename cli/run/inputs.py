@@ -10,9 +10,9 @@ from typing import NamedTuple
 import attrs
 import numpy as np
 
-from ..errors import ValidationError
-from ..interop.images import IMAGE_SUFFIXES, read_image
-from ..memory.info import Array
+from ...errors import ValidationError
+from ...interop.images import IMAGE_SUFFIXES, read_image
+from ...memory.info import Array
 
 _SUFFIXES = IMAGE_SUFFIXES | {".npy", ".npz"}
 

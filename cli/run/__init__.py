@@ -8,20 +8,19 @@ import contextlib
 import sys
 from collections.abc import Callable, Generator, Iterator
 from pathlib import Path
-from typing import Any
 
 import attrs
 import trio
 
-from ..devices.cpu.options import Cpu
-from ..errors import ValidationError
-from ..interop.extras import MissingExtraError
-from ..machine import usable_cores
-from ..scheduler.api import Scheduler, open_scheduler
-from ..scheduler.profile import check_profile_path
-from .run_inputs import Input, find_inputs, read_input
-from .run_outputs import OutputFolder
-from .run_work import bind, load_work, one_line
+from ...devices.cpu.options import Cpu
+from ...errors import ValidationError
+from ...interop.extras import MissingExtraError
+from ...machine import usable_cores
+from ...scheduler.api import Scheduler, open_scheduler
+from ...scheduler.profile import check_profile_path
+from .inputs import Input, find_inputs, read_input
+from .outputs import OutputFolder
+from .work import Work, bind, load_work, one_line
 
 _IMAGE_MODES = {"rgb": "RGB", "rgba": "RGBA", "grey": "L", "stored": None}
 
@@ -72,7 +71,7 @@ def main(options: argparse.Namespace) -> int:
 class _Batch:
     """Only the trio thread touches it."""
 
-    work: Callable[..., Any]
+    work: Work
     folder: OutputFolder
     device: str | list[str] | None
     image_mode: str | None

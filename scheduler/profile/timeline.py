@@ -9,9 +9,9 @@ from collections import defaultdict
 from collections.abc import Sequence
 from xml.etree.ElementTree import Element, SubElement, tostring
 
-from ..meter import Event
-from .profile_perfetto import lanes_by_device
-from .profile_totals import BusyTime, legible
+from ...meter import Event
+from .busy import BusyTime
+from .names import lanes_by_device, legible
 
 _WIDTH, _MARGIN, _LEFT = 960, 16, 170
 _PLOT = _WIDTH - _LEFT - 2 * _MARGIN

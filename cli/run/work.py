@@ -12,9 +12,9 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from ..errors import TreadleError, ValidationError
-from ..interop.onnx import load_onnx
-from ..memory.info import Array
+from ...errors import TreadleError, ValidationError
+from ...interop.onnx import load_onnx
+from ...memory.info import Array
 
 Work = Callable[..., Any]
 
