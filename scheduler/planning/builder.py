@@ -19,14 +19,16 @@ class Site(NamedTuple):
     devices: Sequence[Device]
 
 
-class Held(NamedTuple):
-    """A buffer's bytes, which are valid once these operations are done."""
+class Located(NamedTuple):
+    """Where a buffer's bytes are. They are valid once these operations are done."""
 
     place: Place
     ready: frozenset[int] = frozenset()
 
 
 class Builder:
+    """Only the thread that is planning touches it."""
+
     def __init__(
         self, site: Site, program: Program, ports: Sequence[Port], devices: Sequence[Device]
     ) -> None:
@@ -36,7 +38,7 @@ class Builder:
         self.ports = ports
         self.devices = devices
         self.sequence = Sequencer(len(ports))
-        self.held: dict[int, list[Held]] = {}
+        self.held: dict[int, list[Located]] = {}
         self.kept: dict[int, int] = {}
         self.piece_count = 0
         self._homes: dict[int, MemorySpace] = {}
@@ -73,18 +75,18 @@ class Builder:
     def wrote(self, buffers: Iterable[int], operations: Iterable[int]) -> None:
         for buffer in buffers:
             (held,) = self.held[buffer]
-            self.held[buffer] = [Held(held.place, held.ready.union(operations))]
+            self.held[buffer] = [Located(held.place, held.ready.union(operations))]
 
-    def locate(self, buffer: int, device: Device) -> list[Held]:
+    def locate(self, buffer: int, device: Device) -> list[Located]:
         if buffer not in self.held:
-            self.held[buffer] = [Held(self.port_place(buffer, device))]
+            self.held[buffer] = [Located(self.port_place(buffer, device))]
         return self.held[buffer]
 
-    def usable(self, buffer: int, device: Device) -> Held | None:
+    def usable(self, buffer: int, device: Device) -> Located | None:
         found = self.locate(buffer, device)
         return next((each for each in found if not self.obstacle(buffer, each.place, device)), None)
 
-    def readable(self, buffer: int, device: Device) -> Held:
+    def readable(self, buffer: int, device: Device) -> Located:
         if held := self.usable(buffer, device):
             return held
         source = self.locate(buffer, device)[-1]
@@ -93,7 +95,7 @@ class Builder:
         self.held[buffer].append(held := self._copy(source, target, device, reason))
         return held
 
-    def writable(self, buffer: int, step: Step, device: Device) -> Held:
+    def writable(self, buffer: int, step: Step, device: Device) -> Located:
         if buffer in self.held:  # an earlier step wrote another part of it
             self.held[buffer] = [held := self.readable(buffer, device)]
             return held
@@ -101,7 +103,7 @@ class Builder:
             place = self.port_place(buffer, device)
         else:
             place = self.new_home(buffer, device)
-        self.held[buffer] = [held := Held(place)]
+        self.held[buffer] = [held := Located(place)]
         return held
 
     def is_port(self, buffer: int) -> bool:
@@ -233,19 +235,19 @@ class Builder:
         target = self.port_place(buffer, device)
         reason = self.obstacle(buffer, target, device) or "it overlaps an input"
         if self.ports[buffer].overlaps:
-            held = Held(held.place, frozenset(computed))
+            held = Located(held.place, frozenset(computed))
         self._copy(held, target, device, reason)
 
-    def _copy(self, source: Held, target: Place, device: Device, reason: str) -> Held:
+    def _copy(self, source: Located, target: Place, device: Device, reason: str) -> Located:
         place, ready = source
         if not place.info.size:
-            return Held(target, ready)
+            return Located(target, ready)
         spaces = {place.space, target.space}
         if len(spaces) == 2 and self.site.host not in spaces:
             stopover = self.sequence.new_place(self.site.host, place.info)
             place, ready = self._copy(source, stopover, device, reason)
         transfer = Transfer(*_in_memory_order(place, target, self.is_port(target.slot)), reason)
-        return Held(target, frozenset([self.transfer(transfer, device, ready)]))
+        return Located(target, frozenset([self.transfer(transfer, device, ready)]))
 
     def _owner(self, space: MemorySpace) -> Device | None:
         return next((device for device in self.site.devices if device.owns(space)), None)

@@ -51,13 +51,13 @@ def plan_candidates(
     preferences: Sequence[Preference],
 ) -> list[Plan]:
     """One plan for each preference that leads somewhere new, or the first one's error."""
-    planner = _Planner(site, budget, dataflow, ports)
+    drafter = _Drafter(site, budget, dataflow, ports)
     plans: dict[object, Plan] = {}
     errors: list[TreadleError] = []
     for preference in preferences:
         try:
-            if (devices := planner.assignment(preference)) not in plans:
-                plans[devices] = planner.plan(preference)
+            if (devices := drafter.assignment(preference)) not in plans:
+                plans[devices] = drafter.plan(preference)
         except (UnsupportedError, OutOfMemoryError) as error:
             errors.append(error)
     if not plans:
@@ -65,7 +65,9 @@ def plan_candidates(
     return list(plans.values())
 
 
-class _Planner:
+class _Drafter:
+    """Tries ways to run one dataflow on its ports, until one fits in memory."""
+
     def __init__(
         self, site: Site, budget: Budget, dataflow: Dataflow, ports: Sequence[Port]
     ) -> None:
@@ -84,7 +86,7 @@ class _Planner:
     def plan(self, preference: Preference) -> Plan:
         def plan_steps(dataflow: Dataflow, ports: Sequence[Port]) -> Plan:
             is_whole = dataflow is self._dataflow and ports is self._ports
-            part = self if is_whole else _Planner(self._site, self._budget, dataflow, ports)
+            part = self if is_whole else _Drafter(self._site, self._budget, dataflow, ports)
             return part._step_by_step(preference)
 
         # A window leaves room for other jobs, and for copies that a streamed step doesn't make.

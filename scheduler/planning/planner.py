@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 from ...devices.cpu.device import CpuPool
 from ...devices.device import Device
@@ -46,7 +46,7 @@ class Planner:
         if device is None:
             return self._anywhere
         if isinstance(device, list | tuple) and device:
-            return self._choose(tuple(map(self._name_of, device)))  # pyright: ignore
+            return self._choose(tuple(map(self._name_of, cast("Sequence[Any]", device))))
         return self._choose(self._name_of(device))
 
     def known(self, dataflow: Dataflow, ports: tuple[Port, ...], choice: Choice) -> Sequence[Plan]:
@@ -91,7 +91,7 @@ class Planner:
         if not devices:
             raise UnsupportedError(
                 f"device={names!r} asks for a device that this scheduler doesn't have:"
-                f" {self._known()}. `treadle devices` says what was found"
+                f" {self._listing()}. `treadle devices` says what was found"
             )
         if isinstance(names, str):
             return Choice(devices, tuple(Preference((device,)) for device in devices))
@@ -102,9 +102,9 @@ class Planner:
         kinds = ["cpu", "opencl"]
         if not isinstance(name, str) or name not in kinds + [d.name for d in self._site.devices]:
             raise ValidationError(
-                f"device must be a name, or a list of names, not {device!r}: {self._known()}"
+                f"device must be a name, or a list of names, not {device!r}: {self._listing()}"
             )
         return name
 
-    def _known(self) -> str:
+    def _listing(self) -> str:
         return "it has " + ", ".join(repr(device.name) for device in self._site.devices)

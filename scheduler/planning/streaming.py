@@ -9,7 +9,7 @@ from ...memory.info import TensorInfo, dense_strides
 from ...memory.space import is_dense
 from ...workloads.pieces import Cut, Piece, Window, cut
 from ...workloads.program import Step
-from .builder import Builder, Held
+from .builder import Builder, Located
 from .plan import Place, Transfer
 
 
@@ -103,7 +103,7 @@ class _Stream:
             self._open(step, position, buffer)
             for position, buffer in enumerate((*step.inputs, *step.outputs))
         ]
-        self._operands += [Held(self._new_place(info)) for info in temporaries]
+        self._operands += [Located(self._new_place(info)) for info in temporaries]
         # Inputs that stay on the device: their windows go straight to their places there.
         self._residences = {
             position: builder.new_home(buffer, device)
@@ -151,7 +151,7 @@ class _Stream:
                 last = builder.transfer(download, self._device, [last], first)
         return last
 
-    def _open(self, step: Step, position: int, buffer: int) -> Held:
+    def _open(self, step: Step, position: int, buffer: int) -> Located:
         builder, device = self._builder, self._device
         is_input = position < len(step.inputs)
         if position not in self._reasons:
@@ -162,7 +162,7 @@ class _Stream:
             )
         if not builder.is_port(buffer) and buffer not in builder.held:
             info = builder.program.buffers[buffer].info
-            builder.held[buffer] = [Held(builder.sequence.new_place(builder.site.host, info))]
+            builder.held[buffer] = [Located(builder.sequence.new_place(builder.site.host, info))]
         return builder.locate(buffer, device)[0]
 
     def _on_host(self, window: Window) -> Place:
@@ -175,7 +175,7 @@ class _Stream:
             strides=tuple(stride * size for stride in window.strides),
         )
 
-    def _upload(self, window: Window, after: list[int], piece: int | None) -> Held:
+    def _upload(self, window: Window, after: list[int], piece: int | None) -> Located:
         source = self._on_host(window)
         if residence := self._residences.get(window.operand):
             strides = dense_strides(source.info.shape, source.info.dtype.itemsize)
@@ -184,4 +184,6 @@ class _Stream:
             target = self._new_place(source.info)
         upload = Transfer(source, target, self._reasons[window.operand], piece is not None)
         ready = [*after, *self._operands[window.operand].ready]
-        return Held(target, frozenset([self._builder.transfer(upload, self._device, ready, piece)]))
+        return Located(
+            target, frozenset([self._builder.transfer(upload, self._device, ready, piece)])
+        )
