@@ -1,5 +1,6 @@
 """Shares working memory between tensors whose lives can't overlap, in whatever order steps run."""
 
+import functools
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
@@ -73,10 +74,7 @@ def plan_bins(
 
 
 def _union(sets: Sequence[int]) -> int:
-    union = 0
-    for bits in sets:
-        union |= bits
-    return union
+    return functools.reduce(int.__or__, sets, 0)
 
 
 def _waste(capacity: int, nbytes: int) -> tuple[bool, int]:

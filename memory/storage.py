@@ -182,7 +182,7 @@ class Storage:
 
     def is_idle(self, space: MemorySpace) -> bool:
         with self._lock:
-            return space in self._charges and not (self._claims and self._claims[space])
+            return self._is_idle(space)
 
     def spill(self, space: MemorySpace) -> Completion[None]:
         return spawn(self._spill(space))
@@ -224,6 +224,9 @@ class Storage:
                 self._copies = {block.space: block}
                 self._charges = {}
 
+    def _is_idle(self, space: MemorySpace) -> bool:
+        return space in self._charges and not (self._claims and self._claims[space])
+
     def _keep_only(self, space: MemorySpace | None) -> None:
         if len(self._copies) > 1 or space not in self._copies:
             self._copies = {s: block for s, block in self._copies.items() if s is space}
@@ -257,6 +260,5 @@ class Storage:
         with contextlib.suppress(ClosedError):
             await self.bring_to_host()
         with self._lock:
-            is_claimed = self._claims and self._claims[space]
-            if self.system.host in self._copies and space in self._charges and not is_claimed:
+            if self.system.host in self._copies and self._is_idle(space):
                 del self._copies[space], self._charges[space]

@@ -68,10 +68,7 @@ class Batched(Generic[T]):
             raise ValidationError(f"max_delay must be a number of seconds, not {max_delay!r}")
         max_waiting = max_size * _BATCHES_WAITING if max_waiting is None else max_waiting
         check_count("max_waiting", max_waiting)
-        if options.out is not None or options.writes:
-            raise ValidationError(
-                "out and writes name one job's arrays, so they don't go with batched"
-            )
+        options.check_suits_many_jobs("batched")
         self._core = core
         self._work = work
         self._options = options

@@ -126,7 +126,11 @@ class BlockingScheduler(SchedulerBase):
         call = self._scheduler.batched(
             work, max_size=max_size, max_delay=max_delay, max_waiting=max_waiting, **options
         )
-        return lambda *args: complete(call(*args))  # pyright: ignore
+
+        def call_and_wait(*args: Any) -> T:
+            return complete(call(*args))
+
+        return call_and_wait
 
     def explain(
         self, work: Callable[..., Any], /, *args: Any, **options: Unpack[JobOptions]

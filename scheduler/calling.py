@@ -136,10 +136,11 @@ def _check_no_change_is_lost(name: str, before: list[tuple[Any, list[Any]]], res
 
 def _scalars_as_arrays(result: Any) -> Any:
     """A pipeline's results are arrays, even those of shape ()."""
+    untyped: Any = result  # narrowing `result` leaves the types of its members unknown
     if isinstance(result, np.generic):
-        return np.asarray(result)  # pyright: ignore
+        return np.asarray(untyped)
     if type(result) is tuple:
-        return tuple(map(_scalars_as_arrays, result))  # pyright: ignore
+        return tuple(map(_scalars_as_arrays, untyped))
     if type(result) is dict:
-        return {key: _scalars_as_arrays(value) for key, value in result.items()}  # pyright: ignore
+        return {key: _scalars_as_arrays(value) for key, value in untyped.items()}
     return result

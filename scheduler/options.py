@@ -1,7 +1,7 @@
 """The options of one job."""
 
-from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any, TypedDict
+from collections.abc import Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, TypedDict, cast
 
 import attrs
 
@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 class JobOptions(TypedDict, total=False):
     #: Jobs that must succeed first.
     after: "Sequence[BaseJob] | BaseJob | None"
-    #: An array or handle, or a tuple of them, to put the results in. The job then returns it.
+    #: An array or handle, or a tuple or dict of them, to put the results in. The job returns it.
     out: Any
     #: The array or handle arguments that the work changes.
     writes: Sequence[Any] | None
@@ -40,6 +40,12 @@ class Options:
     writes: Sequence[Any] = ()
     #: Whether any of the last three is given.
     names_others: bool = False
+
+    def check_suits_many_jobs(self, call: str) -> None:
+        if self.out is not None or self.writes:
+            raise ValidationError(
+                f"out and writes name one job's arrays, so they don't go with {call}"
+            )
 
 
 def parse_options(given: Mapping[str, Any], planner: Planner) -> Options:
@@ -66,5 +72,5 @@ def parse_options(given: Mapping[str, Any], planner: Planner) -> Options:
 
 def _several(value: Any) -> Sequence[Any]:
     if isinstance(value, list | tuple | set | frozenset):
-        return tuple(value)  # pyright: ignore
+        return tuple(cast("Iterable[Any]", value))
     return () if value is None else (value,)

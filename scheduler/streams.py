@@ -2,8 +2,8 @@
 
 import contextlib
 from collections import deque
-from collections.abc import AsyncGenerator, AsyncIterable, Iterable, Iterator
-from typing import Any, Generic, NamedTuple, Self, TypeVar
+from collections.abc import AsyncGenerator, AsyncIterable, Iterable, Iterator, Sequence
+from typing import Any, Generic, NamedTuple, Self, TypeVar, cast
 
 import attrs
 from trio.lowlevel import enable_ki_protection
@@ -48,7 +48,7 @@ class _Stage(NamedTuple):
 class Stream(Generic[T]):
     """The results of a `map`, for one task to iterate over.
 
-    Only `_landed` and the bell are touched by the threads on which jobs end.
+    Only `_landed` and `_news` are touched by the threads on which jobs end.
     """
 
     def __init__(
@@ -227,18 +227,18 @@ async def open_stream(
     async with contextlib.AsyncExitStack() as stack:
         stack.push_async_callback(stream.close)
         if isinstance(items, AsyncIterable):
-            await stack.enter_async_context(core.frontend.background(lambda: stream.feed(items)))  # pyright: ignore
+            source = cast("AsyncIterable[Any]", items)
+            await stack.enter_async_context(core.frontend.background(lambda: stream.feed(source)))
         else:
-            stream.start(items)  # pyright: ignore[reportUnknownArgumentType]
+            stream.start(cast("Iterable[Any]", items))
         yield stream
 
 
 def _stages(core: Core, work: Any, options: Options) -> list[_Stage]:
-    works: list[Any] = list(work) if isinstance(work, list | tuple) else [work]  # pyright: ignore
+    works = cast("Sequence[Any]", work) if isinstance(work, list | tuple) else [work]
     if not works:
         raise ValidationError("work must have at least one stage")
-    if options.out is not None or options.writes:
-        raise ValidationError("out and writes name one job's arrays, so they don't go with map")
+    options.check_suits_many_jobs("map")
     # `device=` is about the pipelines: among them, a plain function can only mean the pool.
     on_pool = attrs.evolve(options, choice=core.default_options.choice)
     has_pipeline = any(map(is_recordable, works))

@@ -48,8 +48,9 @@ class TrioFrontend(LoopFrontend):
     def current_task(self) -> Hashable:
         return current_task()
 
-    raise_if_cancelled = staticmethod(trio.lowlevel.checkpoint_if_cancelled)  # pyright: ignore
-    pause = staticmethod(trio.lowlevel.cancel_shielded_checkpoint)  # pyright: ignore
+    # Trio's own functions, as a method around each would cost every job a frame.
+    raise_if_cancelled: Any = staticmethod(trio.lowlevel.checkpoint_if_cancelled)
+    pause: Any = staticmethod(trio.lowlevel.cancel_shielded_checkpoint)
 
     @contextlib.asynccontextmanager
     async def background(self, task: Callable[[], Awaitable[None]]) -> AsyncGenerator[None]:
