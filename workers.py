@@ -22,7 +22,10 @@ _SEARCHED = 1024
 
 
 class Workers:
-    """Threads start as the first calls arrive, so workers that nothing uses cost nothing."""
+    """Threads start as the first calls arrive, so workers that nothing uses cost nothing.
+
+    Any thread may call. The queues change by atomic calls; the lock guards the lists of threads.
+    """
 
     def __init__(self, name: str, count: int, setup: Callable[[], object] | None = None) -> None:
         self.count = count

@@ -67,6 +67,7 @@ def current_scheduler() -> BlockingScheduler:
     return plugin.scheduler
 
 
+# Tasks run on many threads, and `functools.cache` would let each of them open a scheduler.
 _opening = threading.Lock()
 
 

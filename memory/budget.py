@@ -58,7 +58,11 @@ class Reservation:
 
 
 class Budget:
-    """Any thread may call; the lock guards all of the state."""
+    """Any thread may call. The lock guards the counts, the copies and whose turn is next.
+
+    `dropped` and `_waiting` are added to without it, by one atomic call. `_is_spilling` is set
+    under it, and cleared by the one spill that is running.
+    """
 
     def __init__(self, limit: int | None) -> None:
         self.limit = limit

@@ -73,6 +73,8 @@ class _Barrier(Turn):
 
 
 class AccessLog:
+    """Any thread may call. The lock guards both indexes, and the edges of every turn in them."""
+
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._readers = RegionIndex[Turn]()

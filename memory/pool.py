@@ -90,7 +90,10 @@ class Pool(Generic[T]):
 
 
 class Janitor:
-    """A thread that frees the pools' idle memory, and sleeps for good while there is none."""
+    """A thread that frees the pools' idle memory, and sleeps for good while there is none.
+
+    Finalizers call `notice`, so there is no lock: a race costs only a needless wake-up.
+    """
 
     def __init__(self) -> None:
         self.pools: list[Pool[Any]] = []

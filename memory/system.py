@@ -3,7 +3,7 @@
 import os
 import weakref
 from collections.abc import Hashable
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NoReturn
 
 from ..completion import Waiter
 from ..errors import ClosedError, ValidationError
@@ -37,6 +37,8 @@ os.register_at_fork(after_in_child=_disown_after_fork)
 
 
 class MemorySystem:
+    """Each part guards itself. Only the thread that opens the devices adds to `device_spaces`."""
+
     def __init__(self, waiter: Waiter, memory_limit: int | None) -> None:
         self.waiter = waiter
         self.meter = Meter()
@@ -86,7 +88,7 @@ class MemorySystem:
         self.janitor.close()
 
 
-def raise_own_map_conflict() -> None:
+def raise_own_map_conflict() -> NoReturn:
     raise ValidationError(
         "this call would wait for ever: it needs memory that this same task has mapped."
         " Leave the `async with handle.map(...)` block first"

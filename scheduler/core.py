@@ -38,6 +38,8 @@ _NO_KEYWORDS: dict[str, Any] = {}
 
 
 class Core:
+    """Each part guards itself. Any thread may add to `_warned`: a race costs a second warning."""
+
     def __init__(
         self,
         frontend: Frontend,

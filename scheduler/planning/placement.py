@@ -73,7 +73,10 @@ class Booking:
 
 
 class Placement:
-    """Any thread may call; the lock guards all of the state."""
+    """Any thread may call. The lock guards the timings, the backlogs and the failures.
+
+    `retired` is replaced, never changed. `_building` changes by atomic calls alone.
+    """
 
     def __init__(self, devices: Sequence[Device]) -> None:
         self.retired: frozenset[Device] = frozenset()

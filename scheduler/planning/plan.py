@@ -97,6 +97,7 @@ class Plan:
     host_share: float
     #: Equal for plans whose first guesses are wrong in the same way.
     kind: Hashable
+    # Any thread may replace its one entry: two that race wait for the same kernels.
     _built: list[Completion[None]] = attrs.field(factory=list[Completion[None]], init=False)
 
     @functools.cached_property
