@@ -15,9 +15,9 @@ from .translation import Translator
 from .weights import lift_copy
 
 
-@operator("Attention", "CausalConvWithState", "Celu", "DynamicQuantizeLinear", "GeGLU")
+@operator("Attention", "CausalConvWithState", "DynamicQuantizeLinear", "GeGLU")
 @operator("GroupNormalization", "MeanVarianceNormalization", "Mish", "NegativeLogLikelihoodLoss")
-@operator("RotaryEmbedding", "Shrink", "SoftmaxCrossEntropyLoss", "Softsign", "SwiGLU", "Swish")
+@operator("RotaryEmbedding", "SoftmaxCrossEntropyLoss", "Softsign", "SwiGLU", "Swish")
 def by_body(*operands: Data, node: Proto, opset: Opset, **attributes: Any) -> list[Any]:
     body = _body(node, opset, [_type_of(each) for each in operands])
     given = {

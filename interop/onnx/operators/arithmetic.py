@@ -106,6 +106,10 @@ def modulo(a: Data, b: Data, *, fmod: int = 0) -> Any:
 
 @operator("Pow")
 def power(x: Data, exponent: Unlifted) -> Any:
+    if x.dtype not in FLOAT_DTYPES and exponent.dtype.kind == "i":
+        # NumPy refuses negative exponents. Their results round towards zero, like a quotient.
+        whole = td.cast(np.power(x, abs(exponent)), x.dtype)
+        return where((exponent < 0) & (abs(x) != 1), x.dtype.type(0), whole)
     if x.dtype not in FLOAT_DTYPES:
         return td.cast(np.power(x, exponent), x.dtype)
     wide, dtype = as_float(x)
@@ -134,6 +138,9 @@ def where(condition: Data, chosen: Data, other: Data) -> Any:
 
 @operator("Clip")
 def clip(x: Data, min: Data = None, max: Data = None) -> Any:
+    if x.dtype in FLOAT_DTYPES:  # A bound that is left out is still finite.
+        largest = np.nextafter(x.dtype.type(np.inf), x.dtype.type(0))
+        min, max = -largest if min is None else min, largest if max is None else max
     raised = x if min is None else np.maximum(x, min)
     return raised if max is None else np.minimum(raised, max)
 
@@ -168,6 +175,19 @@ def elu(x: Data, *, alpha: float = 1.0) -> Any:
 def selu(x: Data, *, alpha: float = 1.67326319, gamma: float = 1.05070102) -> Any:
     wide, dtype = as_float(x)
     return (td.elu(wide, alpha) * gamma).astype(dtype)
+
+
+@operator("Celu")
+def celu(x: Data, *, alpha: float = 1.0) -> Any:
+    wide, dtype = as_float(x)
+    return where(wide > 0, wide, alpha * np.expm1(wide / alpha)).astype(dtype)
+
+
+@operator("Shrink")
+def shrink(x: Data, *, bias: float = 0.0, lambd: float = 0.5) -> Any:
+    wide, _ = as_float(x)
+    moved = td.cast(where(wide < -lambd, wide + bias, wide - bias), x.dtype) if bias else x
+    return where(abs(wide) > lambd, moved, x.dtype.type(0))
 
 
 @operator("LeakyRelu")

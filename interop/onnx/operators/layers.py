@@ -16,6 +16,7 @@ from .shapes import flatten
 from .table import Data, OutputCount, Plain, Type, operator
 
 _FLOAT32 = np.dtype(np.float32)
+_LARGEST_FLOAT16 = 65504
 
 
 @operator("MatMul")
@@ -48,7 +49,8 @@ def gemm(
 
 
 def _softmax(x: Any, axis: int) -> Any:
-    if x.dtype != np.float16 or x.size == 0:
+    # Along an axis that long, a float16 total could overflow.
+    if x.dtype != np.float16 or x.size == 0 or x.shape[axis] > _LARGEST_FLOAT16:
         return td.softmax(x, axis)
     # The specification rounds each step, and its tests notice.
     powers = np.exp(x - x.max(axis, keepdims=True))
@@ -56,6 +58,8 @@ def _softmax(x: Any, axis: int) -> Any:
 
 
 def _hardmax(x: Any, axis: int) -> Any:
+    if x.size == 0:
+        return x
     winner = np.argmax(x, axis, keepdims=True)
     return (winner == positions(x.shape[axis], axis, x.ndim)).astype(x.dtype)
 

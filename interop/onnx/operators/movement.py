@@ -66,6 +66,12 @@ def one_hot(indices: Data, depth: Plain, values: Data, *, axis: int = -1) -> Any
     return where(is_hot, values[1], values[0])
 
 
+@operator("OneHot", until=10)
+def one_hot_without_wrapping(indices: Data, depth: Plain, values: Data, *, axis: int = -1) -> Any:
+    chosen = indices.astype(np.int64)
+    return one_hot(where(chosen < 0, int(np.reshape(depth, ())), chosen), depth, values, axis=axis)
+
+
 @operator("Gather")
 def gather(x: Data, indices: Unlifted, *, axis: int = 0) -> Any:
     axis = normalize_axis_index(axis, x.ndim)

@@ -47,7 +47,7 @@ def _centred(x: Any, zero_point: Any) -> Any:
 
 
 def _per_row(value: Any) -> Any:
-    return value[:, None] if value is not None and value.ndim == 1 else value
+    return value[:, None] if value is not None and value.ndim == 1 and value.size > 1 else value
 
 
 def _requantized(sums: Any, factor: Any, zero_point: Any) -> Any:

@@ -67,7 +67,7 @@ _FOLDS: dict[str, Fold] = {
     "ReduceProd": lambda x, axes: x.prod(axes, keepdims=True),
     "ReduceMean": lambda x, axes: x.mean(axes, keepdims=True),
     "ReduceL1": lambda x, axes: _sum(abs(x), axes),
-    "ReduceL2": lambda x, axes: np.sqrt(_sum(x * x, axes)),
+    "ReduceL2": lambda x, axes: np.sqrt(_sum(np.square(as_float(x)[0]), axes)),
     "ReduceSumSquare": lambda x, axes: _sum(x * x, axes),
     "ReduceLogSum": lambda x, axes: np.log(_sum(x, axes)),
     "ReduceLogSumExp": _log_sum_exp,

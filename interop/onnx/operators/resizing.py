@@ -48,6 +48,7 @@ def _origins(
 
 
 def _nearest(origins: Array, rounding: Rounding) -> Array:
+    origins = origins.round(9)  # or an origin that is exactly on a boundary may fall short of it
     match rounding:
         case "round_prefer_floor":
             return np.ceil(origins - 0.5)
@@ -75,7 +76,7 @@ def _targets(
 ) -> tuple[list[int], list[float]]:
     if not sizes:
         return [math.floor(n * scale) for n, scale in zip(lengths, scales, strict=True)], scales
-    scales = [size / n for n, size in zip(lengths, sizes, strict=True)]
+    scales = [size / n if n else 1.0 for n, size in zip(lengths, sizes, strict=True)]
     if policy == "stretch":
         return sizes, scales
     scale = min(scales) if policy == "not_larger" else max(scales)
