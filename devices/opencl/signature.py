@@ -20,6 +20,8 @@ _DTYPES: dict[str, DType] = {
     }.items()
 }  # fmt: skip
 _TYPE = re.compile(r"([a-z]+?)(2|3|4|8|16)?\*?")
+#: An image is global too, and a driver may crash if it is given a buffer for one.
+_OPAQUE = re.compile(r"\b(image[123]d\w*|sampler)_t$")
 
 
 class Parameter(NamedTuple):
@@ -74,6 +76,11 @@ def _parameter(kernel: Any, index: int) -> Parameter:
     info, qualifiers = cl.kernel_arg_info, cl.kernel_arg_address_qualifier
     declared = kernel.get_arg_info(index, info.TYPE_NAME).rstrip("\0")
     space = kernel.get_arg_info(index, info.ADDRESS_QUALIFIER)
+    if _OPAQUE.search(declared):
+        raise ValidationError(
+            f"the kernel {kernel.function_name} takes {declared}, but only buffers and numbers"
+            " can be passed"
+        )
     match = _TYPE.fullmatch(declared.replace("unsigned ", "u").replace(" ", ""))
     lanes = int(match[2] or 1) if match else 1
     return Parameter(

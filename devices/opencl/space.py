@@ -199,6 +199,10 @@ class _PendingEvents:
             if self._array.queue is not None:
                 self._array.queue.flush()
             for event in list(self._array.events):
+                # Asking after an event doesn't flush its queue, which needn't be the array's.
+                is_queued = event.command_execution_status == cl.command_execution_status.QUEUED
+                if is_queued and event.command_queue is not None:
+                    event.command_queue.flush()
                 doze_until(event)
 
     def end(self, write: bool) -> None:
