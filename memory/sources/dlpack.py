@@ -8,6 +8,7 @@ import numpy as np
 from ..info import Array
 
 _UNSIGNED, _BFLOAT = 1, 4
+_IS_COPIED = 2
 
 
 class _Tensor(ctypes.Structure):
@@ -59,7 +60,11 @@ def _tensor_in(capsule: object) -> _Tensor | None:
     address = _contents_of(capsule, name := _name_of(capsule))
     if name == b"dltensor_versioned":
         versioned = _Versioned.from_address(address)
-        return versioned.tensor if versioned.major == 1 else None
+        if versioned.major != 1:
+            return None
+        if versioned.flags & _IS_COPIED:  # later writes, by either side, would go unseen
+            raise BufferError("it gives only a copy of its memory: import np.from_dlpack() of it")
+        return versioned.tensor
     return _Tensor.from_address(address) if name == b"dltensor" else None
 
 

@@ -26,6 +26,16 @@ async def test_the_read_only_flag_survives_both_ways(s):
     assert np.shares_memory(again, x) and not again.flags.writeable
 
 
+async def test_a_producers_copy_is_not_taken_for_its_memory(s):
+    class Copier:
+        def __dlpack__(self, **options):
+            return ramp(4).__dlpack__(**options | {"copy": True})
+
+    assert not s.memory.can_import(Copier())
+    with pytest.raises(td.MemoryImportError, match="only a copy"):
+        s.memory.import_(Copier())
+
+
 async def test_pytorch_both_ways(s, configuration, device):
     torch = pytest.importorskip("torch")
     tensor = torch.from_numpy(ramp(512, 512)).clone()
