@@ -41,9 +41,11 @@ def test_a_custom_pool_runs_everything_on_the_executor():
         with td.BlockingScheduler([td.Cpu(type=Type.CUSTOM, executor=executor)]) as s:
             assert all(name.startswith("mine") for name in thread_names(s))
         assert executor.submit(int).result() == 0
-    with td.BlockingScheduler([td.Cpu(executor=executor)]) as s:
-        with pytest.raises(RuntimeError, match="shutdown"):
-            s.run(int)
+    with (
+        td.BlockingScheduler([td.Cpu(executor=executor)]) as s,
+        pytest.raises(RuntimeError, match="shutdown"),
+    ):
+        s.run(int)
     with ProcessPoolExecutor() as processes, pytest.raises(td.ValidationError, match="threads"):
         td.Cpu(executor=processes)
 
