@@ -16,6 +16,7 @@ import trio
 from timing import describe_machine, print_header, print_row
 
 import treadle as td
+from treadle.memory.sources.descriptor import create_memfd
 
 KIB, MIB, GIB = 1 << 10, 1 << 20, 1 << 30
 CONFIGURATIONS = {
@@ -36,7 +37,7 @@ async def imports() -> None:
         with tempfile.TemporaryDirectory() as folder:
 
             def memfd(nbytes: int) -> object:
-                file = os.fdopen(os.memfd_create("benchmark"), "r+b")
+                file = os.fdopen(create_memfd("benchmark"), "r+b")
                 file.truncate(nbytes)
                 return file
 

@@ -1,3 +1,4 @@
+import signal
 import threading
 
 import pytest
@@ -14,3 +15,9 @@ def configuration(request):
 def _no_scheduler_is_left_open():
     yield
     assert not [each.name for each in threading.enumerate() if each.name.startswith("treadle")]
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _ctrl_c_interrupts():
+    """A shell starts a background command with it ignored, here and in the processes we start."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)

@@ -92,7 +92,7 @@ _ROWS = (
     _row(np.power, 40, iu=_INTEGER_POWER, f="pow(a, b)"),
     _row(np.float_power, 40, f="pow(a, b)"),
     _row(np.negative, iu="-(U)a", f="-a"),
-    _row(np.positive, iuf="a"),
+    _row(np.positive, biuf="a"),
     _row(np.conjugate, iuf="a"),
     _row(np.absolute, bu="a", i="a < 0 ? -(U)a : a", f="fabs(a)"),
     _row(np.fabs, f="fabs(a)"),

@@ -3,7 +3,6 @@
 import contextlib
 import ctypes
 import mmap
-import os
 import tempfile
 from collections.abc import AsyncGenerator, Callable, Sequence
 from contextlib import AbstractAsyncContextManager
@@ -14,6 +13,7 @@ import numpy as np
 from ...memory.foreign import address_of
 from ...memory.info import Array
 from ...memory.source import MemorySource
+from ...memory.sources.descriptor import create_memfd
 from ...memory.sources.dma_buf import Sync
 from ...scheduler.api import Scheduler
 from . import dumb_buffers, work
@@ -60,7 +60,7 @@ async def _heap(order: Order) -> AsyncGenerator[Owner]:
 
 @contextlib.asynccontextmanager
 async def _memfd(order: Order) -> AsyncGenerator[Owner]:
-    with open(os.memfd_create(FILE_PREFIX), "r+b", buffering=0) as file:
+    with open(create_memfd(FILE_PREFIX), "r+b", buffering=0) as file:
         file.truncate(order.nbytes)
         array = np.frombuffer(mmap.mmap(file.fileno(), order.nbytes), np.uint8)
         yield Owner(MemorySource.SHARED, [file.fileno(), file], direct(array))

@@ -1,5 +1,6 @@
 """Memory behind a file descriptor: files, memfds, POSIX shared memory and dma-bufs."""
 
+import ctypes
 import fcntl
 import mmap
 import numbers
@@ -20,6 +21,8 @@ from ..source import MemorySource
 from ..space import Block, Borrowed, View
 from ..system import MemorySystem
 from . import dma_buf
+
+_CLOSE_ON_EXEC = 1
 
 
 class _Descriptor:
@@ -57,11 +60,19 @@ def borrow(system: MemorySystem, obj: Any, source: MemorySource | None) -> Borro
 def allocate(system: MemorySystem, nbytes: int) -> Borrowed:
     """Zeros that another process can map."""
     try:
-        descriptor = _Descriptor(os.memfd_create("treadle"))
+        descriptor = _Descriptor(create_memfd("treadle"))
         os.ftruncate(descriptor.fd, nbytes)
     except OSError as error:
         raise OutOfMemoryError(f"can't create {nbytes:,} shared bytes: {error}") from error
     return _map(system, descriptor, MemorySource.SHARED)
+
+
+def create_memfd(name: str, flags: int = _CLOSE_ON_EXEC) -> int:
+    """From the C library, since conda's builds of Python have no `os.memfd_create`."""
+    fd = ctypes.CDLL(None, use_errno=True).memfd_create(name.encode(), flags)
+    if fd < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return fd
 
 
 def _open(obj: Any) -> int | None:

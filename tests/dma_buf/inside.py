@@ -16,6 +16,7 @@ import treadle as td
 from support.memory import Gate, copies, double, ramp, read
 from treadle.cli import main
 from treadle.cli.stress import dumb_buffers
+from treadle.memory.sources.descriptor import create_memfd
 
 DMA_BUF = td.MemorySource.DMA_BUF
 SYNC, READ, READ_WRITE, END = 0x40086200, 1, 3, 4
@@ -90,7 +91,7 @@ async def test_an_export_is_the_same_buffer_and_is_ordered_with_it(s, fd):
 
 
 async def test_other_descriptors_are_no_dma_bufs(s):
-    with open(os.memfd_create("plain"), "r+b") as plain, dumb_buffers.find_card().open() as card:
+    with open(create_memfd("plain"), "r+b") as plain, dumb_buffers.find_card().open() as card:
         for file in plain, card:
             with pytest.raises(td.MemoryImportError, match="no dma-buf"):
                 s.memory.import_(file, DMA_BUF)

@@ -3,6 +3,8 @@ import os
 
 import pytest
 
+from treadle.memory.sources.descriptor import create_memfd
+
 
 @pytest.fixture
 async def s(configuration):
@@ -21,7 +23,7 @@ def memfd():
     with contextlib.ExitStack() as stack:
 
         def make(data, flags=0):
-            fd = os.memfd_create("test", flags)
+            fd = create_memfd("test", flags)
             stack.callback(os.close, fd)
             os.write(fd, bytes(data))
             return fd

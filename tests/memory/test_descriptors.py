@@ -110,8 +110,9 @@ async def test_out_aliases_an_input_through_another_mapping(s, device, memfd):
 
 
 async def test_read_only_and_sealed_descriptors(s, device, memfd):
-    sealed = memfd(ramp(), os.MFD_ALLOW_SEALING)
-    fcntl.fcntl(sealed, fcntl.F_ADD_SEALS, fcntl.F_SEAL_WRITE)
+    allow_sealing, add_seals, seal_write = 2, 1033, 8  # not every build of Python names these
+    sealed = memfd(ramp(), allow_sealing)
+    fcntl.fcntl(sealed, add_seals, seal_write)
     with open(f"/proc/self/fd/{memfd(ramp())}", "rb") as file:
         handles = [s.memory.import_(each, dtype="f4") for each in (file, sealed)]
     for handle in handles:

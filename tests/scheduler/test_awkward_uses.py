@@ -17,6 +17,8 @@ import trio.testing
 
 import treadle as td
 from support.frontends import Gate, on_every_frontend
+from treadle.scheduler.function_job import FunctionJob
+from treadle.scheduler.pipeline_job import PipelineJob
 
 POOL = [td.Cpu(threads=4)]
 
@@ -181,15 +183,14 @@ async def test_jobs_cancelled_behind_a_stall_do_not_pile_up():
     async with td.open_scheduler([td.Cpu(threads=1)], max_jobs=4) as s:
         stalled = await s.submit(gate)
         await gate.entered()
-        counts = []
-        for _ in range(2):
-            for _ in range(500):
-                for call in (int,), (abs, stalled), (td.pipeline(np.sin), x):
-                    (await s.submit(*call)).cancel()
-            gc.collect()
-            counts.append(len(gc.get_objects()))
+        for _ in range(500):
+            for call in (int,), (abs, stalled), (td.pipeline(np.sin), x):
+                (await s.submit(*call)).cancel()
+        gc.collect()
+        left = [each for each in gc.get_objects() if type(each) in (FunctionJob, PipelineJob)]
+        left = [each for each in left if each.core is s._core]
         gate.open()
-    assert counts[1] - counts[0] < 250
+    assert len(left) < 10
 
 
 @pytest.mark.parametrize("size", [0, 10, 300_000])

@@ -172,8 +172,18 @@ class _Grower:
 
 
 _WEIGHTS = {
-    "binary": 6, "dear": 1, "select": 1, "convert": 1, "reshape": 3, "view": 4, "reduce": 2,
-    "normalise": 2, "concatenate": 1, "take": 1, "matmul": 2, "cumsum": 0.5,
+    "binary": 6,
+    "dear": 1,
+    "select": 1,
+    "convert": 1,
+    "reshape": 3,
+    "view": 4,
+    "reduce": 2,
+    "normalise": 2,
+    "concatenate": 1,
+    "take": 1,
+    "matmul": 2,
+    "cumsum": 0.5,
 }
 
 
