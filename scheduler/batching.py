@@ -150,9 +150,7 @@ class Batched(Generic[T]):
         if len(batch.rows) == 1:
             raise error
         # Any one of the inputs may be to blame, so each is tried alone.
-        alone = await run(
-            self._core, self._work, tuple(a[None] for a in caller.arrays), self._options
-        )
+        alone = await run(self._core, self._work, _stack([caller]), self._options)
         return await self._row(alone, 0, 1)
 
     async def _submit(self, batch: _Batch) -> None:
@@ -212,6 +210,8 @@ def _copies(*args: Any) -> list[Array]:
 
 
 def _stack(callers: Sequence[_Caller]) -> tuple[Array, ...]:
+    if len(callers) == 1:  # its arrays are our own copies already
+        return tuple(array[None] for array in callers[0].arrays)
     return tuple(map(np.stack, zip(*(caller.arrays for caller in callers), strict=True)))
 
 
@@ -220,7 +220,8 @@ def _row_of(result: Any, row: int, size: int, is_pipeline: bool) -> Any:
     kind: Any = result.__class__
     if is_array(result):
         if result.shape[:1] == (size,):
-            return result[row, ...].copy()
+            is_all_its_own = size == 1 and is_pipeline and result.nbytes > _LARGEST_INLINE_COPY
+            return result[row, ...] if is_all_its_own else result[row, ...].copy()
     elif issubclass(kind, dict):
         return {key: _row_of(each, row, size, is_pipeline) for key, each in result.items()}
     elif issubclass(kind, tuple) or (kind is list and is_pipeline):

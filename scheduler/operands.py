@@ -12,6 +12,7 @@ from ..memory.foreign import address_of
 from ..memory.info import Array, Strides, TensorInfo, is_array
 from ..memory.layout import misfit
 from ..memory.region import Region, any_overlap, owner_of, regions_of
+from ..memory.source import MemorySource
 from ..memory.space import Block, View, is_dense
 from ..memory.system import MemorySystem
 from ..workloads.dataflow import Constant
@@ -98,6 +99,13 @@ def as_array_at_hand(tensor: Any) -> Array | None:
     """The tensor, if it is an array that can be touched without waiting for a disk."""
     if isinstance(tensor, Constant):
         return tensor.array
+    if isinstance(tensor, Held):
+        # With its home on the host it has no other copy, and so needs no claim.
+        storage = tensor.extent.storage
+        is_plain = storage.home is storage.system.host and storage.source is MemorySource.MALLOC
+        if not (is_plain and tensor.info.size):
+            return None
+        tensor = tensor.extent.view(storage.block_in(storage.system.host)).array()
     if is_array(tensor) and (tensor.base is None or not isinstance(owner_of(tensor), mmap.mmap)):
         return tensor
     return None

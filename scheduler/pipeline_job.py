@@ -180,7 +180,8 @@ class PipelineJob(Ticket):
         if meter.listeners:
             meter.report_since(start, self.name, pool.name, "compute", {"inline": "yes"})
         value = self._assemble(call, results)
-        for out, result in zip(self._outs, results, strict=False):
+        outs: list[Any] = list(map(as_array_at_hand, self._outs))
+        for out, result in zip(outs, results, strict=False):
             np.copyto(out, result)
         return value
 
@@ -250,6 +251,5 @@ class PipelineJob(Ticket):
 
 
 def _is_in_memory(tensor: Any) -> bool:
-    if isinstance(tensor, Held):
-        return tensor.extent.storage.borrowed is None
-    return as_array_at_hand(tensor) is not None
+    is_ours = isinstance(tensor, Held) and tensor.extent.storage.borrowed is None
+    return is_ours or as_array_at_hand(tensor) is not None
