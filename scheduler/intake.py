@@ -10,12 +10,12 @@ import numpy as np
 from ..errors import ValidationError
 from ..memory.foreign import address_of
 from ..memory.handle import BaseHandle, extent_of
-from ..memory.info import Tensor, TensorInfo, is_array
+from ..memory.info import Tensor, TensorInfo, is_array, known_info
 from ..memory.layout import overlaps_itself
 from ..memory.region import Region, any_overlap, regions_of
 from ..memory.system import MemorySystem
 from .job import BaseJob, Job, follow, ticket_of
-from .leaves import leaves_of, map_leaves
+from .leaves import leaves_of, map_leaves, members_of
 from .options import Options
 from .tensors import Held, Pending
 from .ticket import Ticket
@@ -152,7 +152,7 @@ class Intake:
 
 
 def info_of(tensor: Any) -> TensorInfo:
-    return tensor.info if isinstance(tensor, Tensor) else TensorInfo(tensor.shape, tensor.dtype)
+    return tensor.info if isinstance(tensor, Tensor) else known_info(tensor.shape, tensor.dtype)
 
 
 def regions(tensor: Any) -> list[Region]:
@@ -186,9 +186,8 @@ def match_outs(out: Any, outs: Sequence[Any], results: Any) -> list[Any]:
 
 
 def _members(out: Any) -> Iterable[Any]:
-    if isinstance(out, dict):
-        return cast("dict[Any, Any]", out).values()
-    return cast("Sequence[Any]", out) if isinstance(out, tuple | list) else [out]
+    several: Any = (dict, tuple, list)
+    return members_of(out) if isinstance(out, several) else [out]
 
 
 def _keys_of(value: Any) -> list[Any]:
