@@ -38,9 +38,9 @@ class Meter:
         self.listeners: tuple[Callable[[Event], object], ...] = ()
         self._lock = threading.Lock()
 
-    def count_launch(self) -> None:
+    def count_launch(self, count: int = 1) -> None:
         with self._lock:
-            self.launches += 1
+            self.launches += count
 
     def count_build(self) -> None:
         with self._lock:

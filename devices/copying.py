@@ -8,7 +8,7 @@ import numpy as np
 from ..memory.info import TensorInfo
 from ..memory.space import View
 from ..meter import Meter, now
-from .device import Copy
+from .operations import Copy
 from .stage import Stage
 
 CHUNK_BYTES = 4 << 20

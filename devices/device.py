@@ -1,17 +1,19 @@
 """What the scheduler asks of a device. Nothing above this asks what kind of device it has."""
 
 import abc
+import enum
 import math
-from collections.abc import Callable, Hashable, Iterable, Sequence
-from typing import Any, NamedTuple, Protocol, TypeAlias
+from collections.abc import Hashable, Sequence
+from typing import Any, NamedTuple, Protocol
 
 import attrs
 
 from ..completion import Completion
 from ..memory.source import MemorySource
-from ..memory.space import Errand, MemorySpace, View
+from ..memory.space import Errand, MemorySpace
 from ..memory.system import MemorySystem
 from ..workloads.program import Launchable
+from .operations import Operation, Slots
 
 #: The `hardware` of every device that computes on the host's cores.
 HOST_CORES = "host cores"
@@ -36,23 +38,14 @@ class Executable(Protocol):
         ...
 
 
-class Run(NamedTuple):
-    executable: Any
-    inputs: Sequence[View]
-    outputs: Sequence[View]
-    scratch: View | None
-    scalars: Sequence[Any]
+class Help(enum.IntEnum):
+    """What the thread that launches a task may do for the device, to save a hand-off each way."""
 
-
-class Copy(NamedTuple):
-    source: View
-    target: View
-    reason: str
-    #: Whether it is part of a stream, which has been cut to size already.
-    is_piece: bool = False
-
-
-Command: TypeAlias = Run | Copy
+    NONE = 0
+    #: The task is brief, and nothing about its memory could block.
+    START = 1
+    #: Besides, the device is idle, and the caller would only wait.
+    FINISH = 2
 
 
 @attrs.frozen
@@ -111,15 +104,21 @@ class Device(abc.ABC):
     def compile(self, workload: Launchable) -> Executable:
         """Takes a moment at most: the slow part is `Executable.build`."""
 
+    def prepare(self, operations: Sequence[Operation]) -> Any:
+        """The script that `launch` takes for them. This is done once, and may take a while."""
+        return operations
+
     @abc.abstractmethod
     def launch(
-        self, commands: Callable[[], Iterable[Command]], errand: Errand, inline: bool = False
+        self, script: Any, slots: Slots, errand: Errand, help: Help = Help.NONE
     ) -> Completion[None]:
-        """Runs commands in order. It asks for them on its own thread, when their time has come.
+        """Runs a script's operations in order. With `Help.FINISH`, it may raise their error.
 
-        With `inline`, the calling thread stands in for its own, which saves two hand-offs.
-        When the completion is done, it touches their memory no more, and holds none of it.
+        When the completion is done, it touches their memory no more, and holds none but `slots`.
         """
+
+    def collect(self) -> None:  # noqa: B027
+        """Completes brief tasks that have ended, for a caller who keeps its threads waiting."""
 
     @abc.abstractmethod
     def close(self) -> None:
@@ -143,11 +142,3 @@ class LeftOut(NamedTuple):
 
     description: str
     reason: str
-
-
-def describe(run: Run) -> dict[str, str]:
-    """A launch's parameters, for profiles."""
-    return {
-        "inputs": ", ".join(str(view.info) for view in run.inputs),
-        "outputs": ", ".join(str(view.info) for view in run.outputs),
-    }

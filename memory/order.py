@@ -82,23 +82,19 @@ class AccessLog:
 
     @property
     def is_empty(self) -> bool:
-        return not (self._writers or self._readers)
+        return not (self._writers.grids or self._readers.grids)
 
     def enter(self, turn: Turn, after: Iterable[Turn] = ()) -> bool:
         """Gives a turn its place. If true, it may begin now; if not, `begin` will be called."""
         with self._lock:
             awaited = {other for other in after if not other.is_over}
             for region in turn.reads:
-                if self._writers and region not in turn.writes:
+                if self._writers.grids and region not in turn.writes:
                     self._find_conflicts(self._writers, region, awaited, replace=False)
             for region in turn.writes:
                 self._find_conflicts(self._writers, region, awaited, replace=True)
                 self._find_conflicts(self._readers, region, awaited, replace=True)
-            for region in turn.reads:
-                if region not in turn.writes:
-                    self._readers.add(region, turn)
-            for region in turn.writes:
-                self._writers.add(region, turn)
+            self._index(turn)
             if not awaited:
                 return True
             _link(turn, awaited)
@@ -106,6 +102,13 @@ class AccessLog:
         for other in promoted:
             other.promoted()
         return False
+
+    def enter_running(self, turn: Turn, reads: Sequence[Region], writes: Sequence[Region]) -> None:
+        """Gives a place to a turn that began while the log was empty, unless it is over."""
+        with self._lock:
+            if not turn.is_over:
+                turn.reads, turn.writes = reads, writes
+                self._index(turn)
 
     def is_being_written(self, regions: Sequence[Region]) -> bool:
         with self._lock:
@@ -124,6 +127,8 @@ class AccessLog:
         """
         with self._lock:
             turn.is_over = True
+            if not (turn.reads or turn.writes or turn.followers or turn.awaited):
+                return []
             if turn.spoiled or failure:
                 _update_spoiled(turn, wrote, failure)
             ready: list[Callable[[], object]] = []
@@ -144,6 +149,13 @@ class AccessLog:
                 found |= fresh
                 stack.extend(fresh)
             return found
+
+    def _index(self, turn: Turn) -> None:
+        for region in turn.reads:
+            if region not in turn.writes:
+                self._readers.add(region, turn)
+        for region in turn.writes:
+            self._writers.add(region, turn)
 
     def _pass(self, turn: Turn, passing: list[Turn], ready: list[Callable[[], object]]) -> None:
         for region in turn.reads:

@@ -1,6 +1,7 @@
 """Regions: the bytes that a tensor touches, under every name that those bytes have."""
 
 import contextlib
+import functools
 import math
 import mmap
 import os
@@ -61,16 +62,22 @@ class Region(NamedTuple):
 
 def region_at(identity: Hashable, first: int, shape: Shape, strides: Strides, size: int) -> Region:
     """The region of a layout whose first element is at `first`, and whose elements are `size`."""
-    low, high = reach(shape, strides, size)
+    low, high, width, period = _runs(shape, strides, size)
+    if not period:
+        return Region(identity, first + low, first + high)
+    return Region(identity, first + low, first + high, (first, shape, strides, size), width, period)
+
+
+@functools.lru_cache(4096)
+def _runs(shape: Shape, strides: Strides, size: int) -> tuple[int, int, int, int]:
+    """A layout's reach, and a `Region`'s width and period."""
     width, period = size, 0
     for stride, length in sorted(zip(map(abs, strides), shape, strict=True)):
         if length > 1 and stride == width and not period:
             width *= length
         elif length > 1:
             period = math.gcd(period, stride)
-    if not period:
-        return Region(identity, first + low, first + high)
-    return Region(identity, first + low, first + high, (first, shape, strides, size), width, period)
+    return *reach(shape, strides, size), width, period
 
 
 def regions_of(array: Array) -> list[Region]:

@@ -16,21 +16,18 @@ class RegionIndex(Generic[T]):
     """
 
     def __init__(self) -> None:
-        self._grids: dict[Hashable, dict[int, dict[int, dict[Region, set[T]]]]] = {}
-
-    def __bool__(self) -> bool:
-        return bool(self._grids)
+        self.grids: dict[Hashable, dict[int, dict[int, dict[Region, set[T]]]]] = {}
 
     def add(self, region: Region, item: T) -> None:
         level = (region.stop - region.start).bit_length()
-        grid = self._grids.setdefault(region.identity, {}).setdefault(level, {})
+        grid = self.grids.setdefault(region.identity, {}).setdefault(level, {})
         grid.setdefault(region.start >> level, {}).setdefault(region, set()).add(item)
 
     def remove(self, region: Region, item: T | None = None) -> None:
         """Removes an item if it is still there or, given none, all of the region's."""
         level = (region.stop - region.start).bit_length()
         try:
-            levels = self._grids[region.identity]
+            levels = self.grids[region.identity]
             grid = levels[level]
             cell = grid[region.start >> level]
             items = cell[region]
@@ -46,12 +43,12 @@ class RegionIndex(Generic[T]):
             if not grid:
                 del levels[level]
                 if not levels:
-                    del self._grids[region.identity]
+                    del self.grids[region.identity]
 
     def near(self, region: Region) -> list[tuple[Region, set[T]]]:
         """Every entry that overlaps the region, and some that only lie close to it."""
         found: list[tuple[Region, set[T]]] = []
-        for level, grid in self._grids.get(region.identity, {}).items():
+        for level, grid in self.grids.get(region.identity, {}).items():
             numbers = range((region.start >> level) - 1, ((region.stop - 1) >> level) + 1)
             for number in numbers if len(numbers) <= len(grid) else grid:
                 if number in numbers and (cell := grid.get(number)):

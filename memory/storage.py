@@ -2,7 +2,6 @@
 
 import contextlib
 import threading
-from collections import Counter
 from collections.abc import AsyncGenerator, Sequence
 
 import numpy as np
@@ -27,6 +26,8 @@ from .space import (
 )
 from .system import MemorySystem
 
+_NOWHERE = frozenset[MemorySpace]()
+
 
 class Storage:
     """Bytes that may move between spaces until someone else can see them. Then they have a home.
@@ -50,8 +51,10 @@ class Storage:
         self._names: Sequence[Name] | None = ((self._identity, 0),)
         self._lock = threading.Lock()
         self._copies: dict[MemorySpace, Block] = {}
+        #: Where the bytes are at this instant. Only a claim keeps them there.
+        self.spaces = _NOWHERE
         self._charges: dict[MemorySpace, Charge] = {}
-        self._claims: Counter[MemorySpace] | None = None
+        self._claims: dict[MemorySpace, int] = {}
         self._writers = 0
         self._writers_gone: Completion[None] | None = None
         self._homecoming: Completion[None] | None = None
@@ -63,7 +66,7 @@ class Storage:
         storage = cls(system, borrowed.nbytes, borrowed.source)
         storage.borrowed = borrowed
         storage.home = borrowed.block.space
-        storage._copies[storage.home] = borrowed.block
+        storage._set_copies({storage.home: borrowed.block})
         storage._names = borrowed.names or None
         return storage
 
@@ -81,12 +84,6 @@ class Storage:
             self._names = names
         return self._names
 
-    @property
-    def spaces(self) -> frozenset[MemorySpace]:
-        """Where the bytes are at this instant. Only a claim keeps them there."""
-        with self._lock:
-            return frozenset(self._copies)
-
     def block_in(self, space: MemorySpace) -> Block:
         try:
             return self._copies[space]
@@ -99,9 +96,7 @@ class Storage:
             block = self._copies.get(space)
             if block is None or (write and self._homecoming is not None):
                 return None
-            if self._claims is None:
-                self._claims = Counter()
-            self._claims[space] += 1
+            self._claims[space] = self._claims.get(space, 0) + 1
             if write:
                 self._writers += 1
                 self._keep_only(space)
@@ -112,7 +107,6 @@ class Storage:
 
     def unclaim(self, space: MemorySpace, write: bool) -> None:
         with self._lock:
-            assert self._claims is not None
             self._claims[space] -= 1
             self._writers -= write
             waiting = None
@@ -127,7 +121,7 @@ class Storage:
         charge = self.system.budget.charge(self, space, self.nbytes, reservation)
         with self._lock:
             if self.home is None and (written or space not in self._copies):
-                self._copies[space] = block
+                self._set_copies(self._copies | {space: block})
                 self._charges[space] = charge
                 if written:
                     self._keep_only(space)
@@ -141,7 +135,7 @@ class Storage:
             # a job's new copy may have overtaken this one.
             is_current = self._copies.get(copy_of.space) is copy_of if copy_of else not self._copies
             if is_current and not self._is_released:
-                self._copies[block.space] = Block(block.space, np.asarray(span))
+                self._set_copies(self._copies | {block.space: Block(block.space, np.asarray(span))})
 
     def at_rest(self) -> Completion[None]:
         """Done once the bytes are not on their way to the host."""
@@ -221,15 +215,18 @@ class Storage:
             if self.home is None:
                 self.home = block.space
                 self._names = (*self.names, *names)
-                self._copies = {block.space: block}
+                self._set_copies({block.space: block})
                 self._charges = {}
 
+    def _set_copies(self, copies: dict[MemorySpace, Block]) -> None:
+        self._copies, self.spaces = copies, frozenset(copies)
+
     def _is_idle(self, space: MemorySpace) -> bool:
-        return space in self._charges and not (self._claims and self._claims[space])
+        return space in self._charges and not self._claims.get(space)
 
     def _keep_only(self, space: MemorySpace | None) -> None:
         if len(self._copies) > 1 or space not in self._copies:
-            self._copies = {s: block for s, block in self._copies.items() if s is space}
+            self._set_copies({s: block for s, block in self._copies.items() if s is space})
             self._charges = {s: charge for s, charge in self._charges.items() if s is space}
 
     def _bytes(self, block: Block) -> View:
@@ -261,4 +258,5 @@ class Storage:
             await self.bring_to_host()
         with self._lock:
             if self.system.host in self._copies and self._is_idle(space):
-                del self._copies[space], self._charges[space]
+                self._set_copies({s: block for s, block in self._copies.items() if s is not space})
+                del self._charges[space]

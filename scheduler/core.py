@@ -25,7 +25,7 @@ from .frontends.frontend import Frontend
 from .function_job import FunctionJob
 from .intake import Intake
 from .leaves import ATOMS
-from .operands import Operands
+from .operands import Surveyor
 from .options import Options
 from .pipeline_job import PipelineJob
 from .planning.placement import Placement
@@ -57,9 +57,9 @@ class Core:
             raise
         self.admission = Admission(self.system, max_jobs, "max_jobs")
         self.failures = Failures()
-        self.planner = Planner(self.system, self.devices)
-        self.placement = Placement(self.devices)
-        self.operands = Operands(self.system)
+        self.placement = Placement()
+        self.planner = Planner(self.system, self.devices, self.placement)
+        self.surveyor = Surveyor(self.system)
         self.default_options = Options(self.planner.choice(None))
         self._warned: set[tuple[str, int]] = set()
         self._closed = Completion[None]()
@@ -102,25 +102,26 @@ class Core:
             ticket.is_in_log = keeps
             ticket.begin()
             return ticket
-        pool = ticket.inline_pool() if type(ticket) is PipelineJob else None
+        ticket.has_imports = intake.has_imports
         log = self.system.log
-        # What is over before anyone else can submit needs no place in an empty log.
-        is_instant = pool and not intake.needs and log.is_empty and self.frontend.thread
-        if is_instant:
-            ticket.is_in_log = False
-        else:
-            if intake.read or intake.outs:
-                ticket.reads, ticket.writes = intake.regions()
-                ticket.has_imports = intake.has_imports
-            ticket.needs = intake.needs
-            for need in intake.needs:
-                need.add_dependent(ticket)
-            if not log.enter(ticket, intake.needs):
+        if type(ticket) is PipelineJob:
+            start = ticket.begin_here
+            if not intake.needs and log.is_empty and self.frontend.thread:
+                # Nothing is ahead of it, and nobody else can submit, so it needs a place in the log
+                # only if it is still running after this.
+                start()
+                if not ticket.is_over:
+                    log.enter_running(ticket, *intake.regions())
                 return ticket
-        if pool and type(ticket) is PipelineJob:
-            ticket.run_inline(pool)
         else:
-            ticket.begin()
+            start = ticket.begin
+        if intake.read or intake.outs:
+            ticket.reads, ticket.writes = intake.regions()
+        ticket.needs = intake.needs
+        for need in intake.needs:
+            need.add_dependent(ticket)
+        if log.enter(ticket, intake.needs):
+            start()
         return ticket
 
     def prepare(

@@ -45,15 +45,16 @@ async def explain(core: Core, work: Any, args: tuple[Any, ...], options: Options
     choice = options.choice
     if choice.is_free:
         choice = core.planner.free_choice(core.placement.retired)
-    ports = core.operands.ports(*job.operands(), keeps_results=False)
-    planning = core.system.chores.call(core.planner.plan, call.dataflow, ports, choice)
-    await core.frontend.wait(planning)
-    plans = planning.unwrap()
-    plan = core.placement.choose(plans)
-    basis = "the earliest finish" if len(plans) > 1 else "the only choice"
-    why = f"{basis if choice.is_free else 'as device= asks'}; {core.placement.why(plan)}"
-    rivals = [(rival, core.placement.why(rival)) for rival in plans if rival is not plan]
-    return explain_plan(job.name, plan, why, rivals, core.pool)
+    request = call.dataflow, job.survey().ports, choice
+    await core.frontend.wait(planning := core.system.chores.call(core.planner.plan, *request))
+    contest = planning.unwrap()
+    best = core.placement.choose(contest)
+    rivals = [
+        (each.plan, core.placement.why(each)) for each in contest.entrants if each is not best
+    ]
+    basis = "the earliest finish" if rivals else "the only choice"
+    why = f"{basis if choice.is_free else 'as device= asks'}; {core.placement.why(best)}"
+    return explain_plan(job.name, best.plan, why, rivals, core.pool)
 
 
 def _known(leaf: Any) -> Any:

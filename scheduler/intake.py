@@ -30,6 +30,7 @@ class Intake:
         "_system",
         "_unmatched",
         "_written",
+        "has_imports",
         "is_known",
         "needs",
         "outs",
@@ -46,6 +47,7 @@ class Intake:
         self.needs: list[Ticket] = []
         #: Whether the types of all the arguments are known yet.
         self.is_known = True
+        self.has_imports = False
         self._written: set[Hashable] | None = None
         for job in options.after:
             if not isinstance(job, BaseJob):
@@ -72,11 +74,6 @@ class Intake:
                 " Closures are not tracked, so pass it as an argument"
             )
 
-    @property
-    def has_imports(self) -> bool:
-        held = [each for each in (*self.read, *self.outs) if type(each) is Held]
-        return any(each.extent.storage.borrowed for each in held)
-
     def regions(self) -> tuple[list[Region], list[Region]]:
         reads = [region for tensor in self.read for region in regions(tensor)]
         writes = [region for tensor in (*self.written, *self.outs) for region in regions(tensor)]
@@ -94,7 +91,7 @@ class Intake:
         if isinstance(leaf, BaseJob):
             return self._take_job(leaf)
         if isinstance(leaf, BaseHandle):
-            leaf = Held(extent_of(leaf, self._system))
+            leaf = self._hold(leaf)
         self.read.append(leaf)
         if self._written and (layout := _layout_of(leaf)) in self._written:
             self._unmatched.discard(layout)
@@ -102,6 +99,11 @@ class Intake:
             if isinstance(leaf, Held):
                 leaf.is_written = True
         return leaf
+
+    def _hold(self, handle: BaseHandle, is_written: bool = False) -> Held:
+        extent = extent_of(handle, self._system)
+        self.has_imports |= extent.storage.borrowed is not None
+        return Held(extent, is_written)
 
     def _take_job(self, job: BaseJob) -> Any:
         ticket, path = self._depend_on(job)
@@ -125,8 +127,8 @@ class Intake:
 
     def _target(self, option: str, target: Any) -> Any:
         if isinstance(target, BaseHandle):
-            extent = extent_of(target, self._system)
-            tensor, writable = Held(extent, is_written=True), extent.storage.writable
+            tensor = self._hold(target, is_written=True)
+            writable = tensor.extent.storage.writable
         elif is_array(target):
             tensor, writable = target, target.flags.writeable
         else:

@@ -8,24 +8,23 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from ..devices.cpu.device import CpuPool, quietly
-from ..devices.device import Device
+from ..devices.device import Device, Help
 from ..errors import DeviceError, OutOfMemoryError, UnsupportedError, ValidationError
 from ..memory.extent import Extent
 from ..memory.info import Array
-from ..memory.space import View
 from ..meter import now
 from ..workloads.custom import Custom
 from ..workloads.dataflow import Call, in_order
 from ..workloads.pipeline import NotRecordable, Recordable
 from .calling import FunctionCall, call_with_handles, resolve_arguments
-from .dispatch import Dispatch, Moved
+from .dispatch import dispatch
 from .intake import Intake, match_outs, resolve
-from .operands import Operand, as_array_at_hand
+from .operands import Operands, as_array_at_hand
 from .options import Options
-from .planning.plan import Plan
 from .planning.planner import Choice
 from .tensors import Held, Pending
 from .ticket import Ticket
+from .workspace import Moved
 
 if TYPE_CHECKING:
     from .core import Core
@@ -34,10 +33,11 @@ logger = logging.getLogger("treadle")
 
 #: Work with a lower `Dataflow.cost` takes plain NumPy less time than following a plan would.
 _INLINE_COST = 250_000
+_NO_DEVICES = frozenset[Device]()
 
 
 class PipelineJob(Ticket):
-    __slots__ = ("_call", "_fallback", "_keeps_results", "_options", "_outs", "_source")
+    __slots__ = ("_call", "_fallback", "_keeps_results", "_offered", "_options", "_outs", "_source")
 
     def __init__(
         self,
@@ -54,6 +54,8 @@ class PipelineJob(Ticket):
         self.out = options.out
         self._options: Any = options
         self._keeps_results = keeps_results
+        #: What the thread that starts it may do for a device.
+        self._offered = Help.START
         self._outs = intake.outs
         self._source: Any = (work, args, kwargs, contextvars.copy_context(), intake.written)
         self._call: Call | None = None
@@ -91,8 +93,13 @@ class PipelineJob(Ticket):
                 return None
         return self._options.choice.inline_pool
 
-    def run_inline(self, pool: CpuPool) -> None:
-        """Runs on the caller's thread, if its turn has come."""
+    def begin_here(self) -> None:
+        """Begins on the submitter's thread, which does the work if that is cheap."""
+        if (pool := self.inline_pool()) is None:
+            self._offered = Help.START if self._keeps_results else Help.FINISH
+            self.start()
+            self._offered = Help.START  # if it had to wait, another thread will go on with it
+            return
         if not self.claim():
             return
         if (self.needs or self.spoiled) and (failure := self.obstacle()):
@@ -108,13 +115,9 @@ class PipelineJob(Ticket):
             raise
         self.conclude(value, error)
 
-    def operands(self) -> tuple[list[View | Extent], list[Operand]]:
-        call, operands = self._call, self.core.operands
-        assert call is not None
-        roots = call.dataflow.roots
-        outputs: list[Operand] = [operands.of(out) for out in self._outs]
-        outputs += [root.info for root in roots[len(outputs) :]]
-        return [operands.of(tensor) for tensor in call.tensors], outputs
+    def survey(self) -> Operands:
+        assert self._call is not None
+        return self.core.surveyor.survey(self._call, self._outs, self._keeps_results)
 
     def _record(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         work, _, _, context, written = self._source
@@ -186,62 +189,42 @@ class PipelineJob(Ticket):
         return value
 
     async def _place_and_dispatch(self, call: Call) -> Any:
-        core, choice = self.core, self._options.choice
-        inputs, outputs = self.operands()
-        # Only `run` waits anyway. A page fault on a file, or a fence, could take any time.
-        may_be_inline = not self._keeps_results and all(
-            map(_is_in_memory, (*call.tensors, *self._outs))
-        )
-        failed: frozenset[Device] = frozenset()
+        core = self.core
+        planner, placement = core.planner, core.placement
+        choice: Choice = self._options.choice
+        failed = _NO_DEVICES
         while True:
-            if choice.is_free:
-                choice = core.planner.free_choice(core.placement.retired | failed)
-            plans = await self._plans(call, inputs, outputs, choice)
-            booking = core.placement.book(core.placement.choose(plans), plans, may_be_inline)
-            dispatch = Dispatch(self, booking, [*inputs, *outputs], call.scalars)
+            if choice.is_free and (placement.retired or failed):
+                choice = planner.free_choice(placement.retired | failed)
+            operands = self.survey()
+            request = call.dataflow, operands.ports, choice
+            contest = planner.known(*request) or await self.until(
+                core.system.chores.call(planner.plan, *request)
+            )
+            booking = placement.book(contest, self._offered if operands.are_at_hand else Help.NONE)
             results = None
             try:
-                results = await dispatch.run()
+                results = await dispatch(self, booking, operands, call.scalars)
             except Moved:
-                for each in (*inputs, *outputs):
+                for each in operands.tensors:
                     if isinstance(each, Extent):
                         await self.until(each.storage.at_rest())
             except (DeviceError, OutOfMemoryError) as error:
-                culprit = dispatch.culprit
+                culprit = booking.culprit
                 if culprit is not None and isinstance(error, DeviceError):
-                    core.placement.blame(culprit, error)
-                others = [plan for plan in plans if culprit not in plan.devices]
+                    placement.blame(culprit, error)
+                others = [plan for plan in contest.plans if culprit not in plan.devices]
                 if culprit is None or self.has_written or not (choice.is_free and others):
                     raise
                 logger.info("running %s elsewhere, as %s", self.name, error)
                 failed |= {culprit}
             finally:
-                core.placement.end(booking, succeeded=results is not None)
+                placement.end(booking, succeeded=results is not None)
             if results is not None:
-                return await self._conclude_checks(call, results)
-
-    async def _plans(
-        self,
-        call: Call,
-        inputs: Sequence[View | Extent],
-        outputs: Sequence[Operand],
-        choice: Choice,
-    ) -> Sequence[Plan]:
-        core = self.core
-        keeps = self._keeps_results and bool(core.system.device_spaces)
-        request = call.dataflow, core.operands.ports(inputs, outputs, keeps), choice
-        return core.planner.known(*request) or await self.until(
-            core.system.chores.call(core.planner.plan, *request)
-        )
-
-    async def _conclude_checks(self, call: Call, results: list[Any]) -> Any:
-        for index in range(len(call.dataflow.outputs), len(results)):
-            if isinstance(flag := results[index], Held):
-                results[index] = flag.extent.view(
-                    await flag.extent.storage.settle_on_host()
-                ).array()
-        self.has_held = any(type(result) is Held for result in results)
-        return self._assemble(call, results)
+                if call.dataflow.checks:
+                    await _fetch_flags(results, len(call.dataflow.outputs))
+                self.has_held = Held in map(type, results)
+                return self._assemble(call, results)
 
     def _assemble(self, call: Call, results: Sequence[Array]) -> Any:
         if call.dataflow.checks:
@@ -250,6 +233,7 @@ class PipelineJob(Ticket):
         return self.out if self._outs else call.assemble(results)
 
 
-def _is_in_memory(tensor: Any) -> bool:
-    is_ours = isinstance(tensor, Held) and tensor.extent.storage.borrowed is None
-    return is_ours or as_array_at_hand(tensor) is not None
+async def _fetch_flags(results: list[Any], first: int) -> None:
+    for index in range(first, len(results)):
+        if isinstance(flag := results[index], Held):
+            results[index] = flag.extent.view(await flag.extent.storage.settle_on_host()).array()

@@ -7,6 +7,7 @@ from typing import Any
 from ..completion import all_of, carry_on
 from .core import Core
 from .options import Options
+from .pipeline_job import PipelineJob
 from .ticket import Ticket, cancel_together
 
 
@@ -24,6 +25,9 @@ async def admit(
 
 async def submit(core: Core, work: Any, args: tuple[Any, ...], options: Options) -> Ticket:
     ticket = await admit(core, work, args, options, True)
+    if type(ticket) is PipelineJob:
+        for device in core.devices:
+            device.collect()
     if core.frontend.is_pause_due():
         try:
             if core.pool is not None and core.pool.workers.has_backlog:

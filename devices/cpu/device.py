@@ -4,7 +4,7 @@ import contextvars
 import functools
 import operator
 import os
-from collections.abc import Callable, Generator, Iterable
+from collections.abc import Callable, Generator, Sequence
 from concurrent.futures import Executor
 from typing import Any, TypeVar
 
@@ -22,7 +22,8 @@ from ...workloads.product import Product
 from ...workloads.program import Launchable
 from ..batch import Batch
 from ..copying import copy_on_host
-from ..device import HOST_CORES, Command, Copy, Device, Run, Speed, describe
+from ..device import HOST_CORES, Device, Help, Speed
+from ..operations import Launch, Operation, Slots, Transfer
 from ..stage import Stage
 from .library_threads import LibraryThreads
 from .options import Cpu, SchedulerType
@@ -104,9 +105,10 @@ class CpuPool(Device):
         return self._compile(workload)
 
     def launch(
-        self, commands: Callable[[], Iterable[Command]], errand: Errand, inline: bool = False
+        self, script: Sequence[Operation], slots: Slots, errand: Errand, help: Help = Help.NONE
     ) -> Completion[None]:
-        return Batch(self.workers, self._stages(commands), errand, inline).completion
+        stages = self._stages(script, slots)
+        return Batch(self.workers, stages, errand, inline=help is Help.FINISH).completion
 
     def call(
         self, errand: Errand, function: Callable[..., T], *args: Any, soon: bool = False
@@ -133,26 +135,28 @@ class CpuPool(Device):
             os.sched_setaffinity(0, self._options.affinity)
         self._libraries.enter_worker()
 
-    def _stages(self, commands: Callable[[], Iterable[Command]]) -> Generator[Stage]:
-        for command in commands():
-            if isinstance(command, Copy):
-                yield copy_on_host(command, self.name, self._meter)
+    def _stages(self, operations: Sequence[Operation], slots: Slots) -> Generator[Stage]:
+        slots.begin()
+        for operation in operations:
+            if isinstance(operation, Transfer):
+                yield copy_on_host(slots.copy_for(operation), self.name, self._meter)
                 continue
             self._meter.count_launch()
-            stages = command.executable.routine.stages(
-                [view.array(writable=False) for view in command.inputs],
-                [view.array() for view in command.outputs],
-                command.scalars,
-                command.scratch and command.scratch.array(),
+            executable, inputs, outputs, scratch = operation
+            stages = executable.routine.stages(
+                [slots.view(place).array(writable=False) for place in inputs],
+                [slots.view(place).array() for place in outputs],
+                slots.scalars,
+                scratch and slots.view(scratch).array(),
             )
             for stage in stages:
-                window = functools.partial(self.execute, self._run_window, command, stage)
+                window = functools.partial(self.execute, self._run_window, operation, stage)
                 yield Stage(stage.windows, window)
 
-    def _run_window(self, run: Run, stage: Stage, window: int) -> None:
+    def _run_window(self, launch: Launch, stage: Stage, window: int) -> None:
         start = now()
         quietly(stage.run, window)
         if self._meter.listeners:
-            parameters = describe(run) | {"window": f"{window + 1} of {stage.windows}"}
-            name = run.executable.workload.name
+            parameters = launch.describe() | {"window": f"{window + 1} of {stage.windows}"}
+            name = launch.executable.workload.name
             self._meter.report_since(start, name, self.name, "compute", parameters)

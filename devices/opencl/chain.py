@@ -1,21 +1,27 @@
 """Commands that are enqueued together, linked by events, and waited for once."""
 
-import contextlib
+import functools
 import threading
-from collections.abc import Callable, Generator, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 from ...meter import Event, Kind, Meter, now
-from .driver import cl, doze_until, driver_errors, is_cpu
-from .programs import Arguments, BuiltKernel
+from ..operations import Slots
+from .driver import cl, doze_until, driver_errors, is_cpu, spin_until
+from .programs import BuiltKernel, Sizes
 
 
 class Queue:
     def __init__(self, name: str, context: Any, device: Any) -> None:
         self.name = name
-        timed = cl.command_queue_properties.PROFILING_ENABLE
-        self.queue = cl.CommandQueue(context, device, timed)
         self.chains = 0
+        self._open = functools.partial(cl.CommandQueue, context, device)
+        self.untimed = self._open()
+
+    @functools.cached_property
+    def timed(self) -> Any:
+        """A twin for profiles, as taking times slows a GPU's commands down."""
+        return self._open(cl.command_queue_properties.PROFILING_ENABLE)
 
 
 class Queues:
@@ -30,8 +36,9 @@ class Queues:
         self.wait_spins = not is_cpu(device)
         self.upload = Queue("upload", context, device)
         self.download = Queue("download", context, device)
-        self.rehearsal = cl.CommandQueue(context, device)
         self._compute = [Queue(f"queue {index}", context, device) for index in range(count)]
+        #: For brief chains, so that they don't wait behind a long kernel.
+        self.express = Queue("express", context, device) if count > 1 else self._compute[0]
         self._lock = threading.Lock()
         #: The chains that may take long, which only a user's kernel does.
         self.open_ended: set[Chain] = set()
@@ -40,115 +47,160 @@ class Queues:
         """A GPU's driver frees memory only once its kernels end, and holds the GIL till then."""
         return not (self.wait_spins and self.open_ended)
 
-    @contextlib.contextmanager
-    def chain(self) -> Generator["Chain"]:
-        """Leaving waits for all that was enqueued, even after an error."""
+    def take(self) -> Queue:
         with self._lock:
             queue = min(self._compute, key=lambda each: each.chains)
             queue.chains += 1
-        chain = Chain(self, queue)
-        try:
-            with driver_errors(f"running on {self.name}"):
-                try:
-                    yield chain
-                finally:
-                    chain.wait()
-                chain.conclude()
-        finally:
-            chain.let_go()
-            self.open_ended.discard(chain)
-            with self._lock:
-                queue.chains -= 1
+        return queue
+
+    def give_back(self, queue: Queue) -> None:
+        with self._lock:
+            queue.chains -= 1
 
 
+#: Adds some commands to a chain.
+Link: TypeAlias = Callable[["Chain", Slots], object]
 # Plain tuples, as every launch makes some: a command's name, kind and parameters for a profile,
 Label: TypeAlias = tuple[str, Kind, Callable[[], Mapping[str, str]]]
 # and its event, queue, label and the time by which it was enqueued.
-_Enqueued: TypeAlias = tuple[Any, Queue, Label, float]
+_Enqueued: TypeAlias = tuple[Any, Any, Label, float]
 
 
 class Chain:
-    """Leading uploads go to the upload queue; the rest follow their event, on one compute queue."""
+    """Leading uploads go to the upload queue; the rest follow their event, on one compute queue.
 
-    def __init__(self, queues: Queues, compute: Queue) -> None:
+    A brief chain has the express queue alone. One thread makes it; any may wait for it, and one
+    must `finish` it.
+    """
+
+    def __init__(
+        self, queues: Queues, links: Sequence[Link], slots: Slots, is_brief: bool = False
+    ) -> None:
+        """Enqueues the links. An error is kept for `finish`, as those before it may be running."""
+        self.meter = queues.meter
         #: What must outlast the commands.
         self.held: list[object] = []
         #: What the host has left to do after them.
         self.afterwards: list[Callable[[], object]] = []
         self._queues = queues
-        self._compute = compute
+        self._is_brief = is_brief
+        self._is_timed = bool(self.meter.listeners)
+        self._compute = queues.express if is_brief else queues.take()
         self._enqueued: list[_Enqueued] = []
+        # The last command's event, its queue, and that queue in the driver.
+        self._event: Any = None
+        self._queue: Queue | None = None
+        self._driven: Any = None
+        self._error: BaseException | None = None
+        try:
+            try:
+                for link in links:
+                    link(self, slots)
+            finally:
+                if self._driven is not None:
+                    self._driven.flush()
+        except BaseException as error:
+            self._error = error
 
     def launch(
         self,
         kernel: BuiltKernel,
-        arguments: Arguments,
-        sizes: tuple[tuple[int, ...], tuple[int, ...] | None],
+        numbers: tuple[Any, ...],
+        buffers: tuple[Any, ...],
+        sizes: Sizes,
         label: Label,
     ) -> None:
-        self.held.append(arguments)
-        queue, after = self._follow(self._compute)
-        self._note(kernel.enqueue(queue.queue, arguments, *sizes, after), queue, label)
+        after = None if self._queue is self._compute else self._follow(self._compute)
+        self._note(kernel.enqueue(self._driven, numbers, buffers, sizes, after), label)
 
     def upload(self, array: Any, buffer: Any, offset: int, label: Label) -> None:
-        queue, after = self._follow(self._queues.upload)
-        event = cl._enqueue_write_buffer(queue.queue, buffer, array, offset, after, False)
-        queue.queue.flush()
-        self._note(event, queue, label)
+        after = self._follow(self._queues.upload)
+        event = cl._enqueue_write_buffer(self._driven, buffer, array, offset, after, False)
+        self._note(event, label)
+        self._driven.flush()
 
     def download(self, buffer: Any, offset: int, array: Any, label: Label) -> None:
-        queue, after = self._follow(self._queues.download)
-        event = cl._enqueue_read_buffer(queue.queue, buffer, array, offset, after, False)
-        self._note(event, queue, label)
+        after = self._follow(self._queues.download)
+        event = cl._enqueue_read_buffer(self._driven, buffer, array, offset, after, False)
+        self._note(event, label)
 
     def move(
         self, source: tuple[Any, int], target: tuple[Any, int], size: int, label: Label
     ) -> None:
         self.held += (source, target)
-        queue, after = self._follow(self._compute)
+        after = self._follow(self._compute)
         offsets = (source[1], target[1])
-        event = cl._enqueue_copy_buffer(queue.queue, source[0], target[0], size, *offsets, after)
-        self._note(event, queue, label)
+        event = cl._enqueue_copy_buffer(self._driven, source[0], target[0], size, *offsets, after)
+        self._note(event, label)
 
     def clear(self, buffer: Any, offset: int, nbytes: int) -> None:
         self.held.append(buffer)
         width = (lowest := nbytes | offset | 4) & -lowest
-        queue, after = self._follow(self._compute)
-        event = cl._enqueue_fill_buffer(queue.queue, buffer, bytes(width), offset, nbytes, after)
-        self._note(event, queue, _UNLISTED)
+        after = self._follow(self._compute)
+        event = cl._enqueue_fill_buffer(self._driven, buffer, bytes(width), offset, nbytes, after)
+        self._note(event, _UNLISTED)
+
+    def ends_within(self, seconds: float) -> bool:
+        """Watches for the end without sleeping, since waking takes as long as a brief chain."""
+        try:
+            return (event := self._event) is None or spin_until(event, seconds)
+        except cl.Error:  # `finish` will meet it too
+            return True
 
     def wait(self) -> None:
-        if self._enqueued:
-            event, queue, _, _ = self._enqueued[-1]
-            queue.queue.flush()
-            if self in self._queues.open_ended and self._queues.wait_spins:
+        """Waits for all that was enqueued. An error is kept for `finish`."""
+        queues = self._queues
+        try:
+            if (event := self._event) is None:
+                return
+            if queues.open_ended and queues.wait_spins:
                 doze_until(event)
             else:
                 event.wait()
+        except cl.Error as error:
+            self._error = self._error or error
+
+    def finish(self) -> None:
+        """Waits, lets go of everything, and raises what went wrong."""
+        try:
+            self.wait()
+            if self._error is not None:
+                raise self._error
+            self.conclude()
+        except cl.Error:
+            with driver_errors(f"running on {self._queues.name}"):
+                raise
+        finally:
+            self._event = self._error = None
+            self._enqueued.clear()
+            self.held.clear()
+            self.afterwards.clear()
+            if not self._is_brief:
+                self._queues.open_ended.discard(self)
+                self._queues.give_back(self._compute)
 
     def conclude(self) -> None:
-        if self._queues.meter.listeners and self._enqueued:
+        if self._is_timed and self._enqueued:
             self._report()
         for action in self.afterwards:
             action()
 
-    def let_go(self) -> None:
-        self._enqueued.clear()
-        self.held.clear()
-        self.afterwards.clear()
+    def _follow(self, preferred: Queue) -> list[Any] | None:
+        """Moves to the queue for the next command, and gives the event that it must wait for."""
+        if self._queue is preferred or self._queue is self._compute:
+            return None
+        after = None
+        if self._event is not None:
+            self._driven.flush()  # an event that another queue waits for must have been flushed
+            after = [self._event]
+        queue = self._queue = self._compute if after or self._is_brief else preferred
+        self._driven = queue.timed if self._is_timed else queue.untimed
+        return after
 
-    def _follow(self, preferred: Queue) -> tuple[Queue, list[Any] | None]:
-        """The queue for the next command, and the event there that it must wait for."""
-        if not self._enqueued:
-            return preferred, None
-        event, queue, _, _ = self._enqueued[-1]
-        if queue is preferred or queue is self._compute:
-            return queue, None
-        queue.queue.flush()  # an event that another queue waits for must have been flushed
-        return self._compute, [event]
-
-    def _note(self, event: Any, queue: Queue, label: Label) -> None:
-        self._enqueued.append((event, queue, label, now()))
+    def _note(self, event: Any, label: Label) -> None:
+        # Each event is kept: one of a transfer would wait, holding the GIL, if it were dropped.
+        self._event = event
+        self._enqueued.append((event, self._queue, label, self._is_timed and now()))
 
     def _report(self) -> None:
         """Puts the device's timestamps on the host's clock.
@@ -165,7 +217,7 @@ class Chain:
             if label is not _UNLISTED:
                 name, kind, parameters = label
                 span = offset + event.profile.start * 1e-9, offset + event.profile.end * 1e-9
-                self._queues.meter.report(
+                self.meter.report(
                     Event(name, self._queues.name, kind, *span, queue.name, parameters())
                 )
 

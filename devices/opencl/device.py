@@ -1,7 +1,7 @@
 """An OpenCL device."""
 
 import functools
-from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from ...completion import Completion
@@ -15,29 +15,30 @@ from ...workloads.custom import Custom
 from ...workloads.product import Product
 from ...workloads.program import Launchable
 from ..batch import Batch
-from ..copying import CHUNK_BYTES, chunks, copy_on_host
-from ..device import HOST_CORES, Command, Copy, Device, Run, Speed
-from ..stage import Stage
+from ..device import HOST_CORES, Device, Help, Speed
+from ..operations import Operation, Slots, Transfer
 from .chain import Queues
+from .conveyor import Conveyor
 from .discovery import Found
 from .driver import driver_errors, target_of
-from .executables import Generated, Link, UsersKernel, Workshop
+from .executables import Generated, UsersKernel, Workshop
 from .generator import refusal
 from .options import OpenCL
 from .programs import Programs
+from .script import Script
 from .space import BufferSpace
 from .transfers import Transfers
 
-#: About how long one chain may hold a lane, so that priorities and cancellation act soon.
-_CHAIN_SECONDS = 0.002
 _MOST_LANES = 14
-_LARGEST_CHUNK = 32 << 20
 #: How much faster a CPU adds in a matrix product than in elementwise work.
 _PRODUCT_ADVANTAGE = 10
 
 
 class OpenCLDevice(Device):
-    """Its threads are lanes. Each stages a chain's data, enqueues the chain and waits for it."""
+    """Its threads are lanes. Each stages a chain's data, enqueues the chain and waits for it.
+
+    Brief chains go by the conveyor instead.
+    """
 
     def __init__(
         self,
@@ -63,14 +64,14 @@ class OpenCLDevice(Device):
         self.speed = _first_guess(target.is_cpu, target.compute_units)
         host_sources = HOST_SOURCES if unified else MemorySource.UNDEFINED
         self.import_flags = self.export_flags = host_sources | MemorySource.CL_BUFFER
-        self._system = system
         self._lanes = Workers(name, lanes)
         self._programs = Programs(name, context, device, system.meter)
         with driver_errors(f"opening {found.label}"):
             self._queues = Queues(name, context, device, queue_count, system.meter)
             self._buffers = BufferSpace(
-                name, context, device, unified, system, self.launch, self._queues.may_free
+                name, context, device, unified, system, self._transfer, self._queues.may_free
             )
+        self._conveyor = Conveyor(self._queues)
         self.space = system.host if unified else self._buffers
         self.largest_operand = self._buffers.largest_block
         self._workshop = Workshop(target, self._programs, self._queues, self._buffers)
@@ -98,13 +99,25 @@ class OpenCLDevice(Device):
     def compile(self, workload: Launchable) -> Generated | UsersKernel:
         return self._compile(workload)
 
+    def prepare(self, operations: Sequence[Operation]) -> Script:
+        return Script(operations, self._workshop, self._transfers, self._lanes.count)
+
     def launch(
-        self, commands: Callable[[], Iterable[Command]], errand: Errand, inline: bool = False
+        self, script: Script, slots: Slots, errand: Errand, help: Help = Help.NONE
     ) -> Completion[None]:
-        return Batch(self._lanes, self._stages(commands), errand, inline).completion
+        if help and script.is_one_chain:
+            if help is Help.FINISH:
+                return self._conveyor.run(script, slots, errand)
+            if not script.needs_thread:
+                return self._conveyor.add(script, slots, errand)
+        return Batch(self._lanes, script.stages(slots), errand).completion
+
+    def collect(self) -> None:
+        self._conveyor.collect()
 
     def close(self) -> None:
         self._lanes.close()
+        self._conveyor.close()
         self._programs.close()
         self._compile.cache_clear()
 
@@ -113,58 +126,8 @@ class OpenCLDevice(Device):
             return UsersKernel(workload, self._workshop)
         return Generated(workload, self._workshop, self.estimate(workload))
 
-    def _stages(self, commands: Callable[[], Iterable[Command]]) -> Generator[Stage]:
-        """Joins what is brief into one chain, and spreads what is wide over the lanes."""
-        links: list[Link] = []
-        seconds = 0.0
-        with driver_errors(f"binding operands on {self.name}"):
-            for step, estimate in self._steps(commands()):
-                is_wide = type(step) is Stage
-                if links and (is_wide or seconds > _CHAIN_SECONDS):
-                    yield self._stage([links])
-                    links, seconds = [], 0.0
-                if isinstance(step, Stage):
-                    yield step
-                else:
-                    links.append(step)
-                    seconds += estimate
-        if links:
-            yield self._stage([links])
-
-    def _steps(self, commands: Iterable[Command]) -> Iterator[tuple[Stage | Link, float]]:
-        count_launch, bind = self._system.meter.count_launch, self._buffers.binder()
-        for command in commands:
-            if type(command) is Copy:
-                yield self._copy_step(command), 0.0
-                continue
-            assert type(command) is Run
-            count_launch()
-            seconds = command.executable.link_seconds
-            for stage in command.executable.links(command, bind):
-                if len(stage) > 1 and self._target.is_cpu:
-                    yield self._stage([[link] for link in stage]), 0.0
-                else:
-                    for link in stage:
-                        yield link, seconds
-
-    def _copy_step(self, copy: Copy) -> Stage | Link:
-        host, nbytes = self._system.host, copy.source.info.nbytes
-        if copy.source.block.space is host and copy.target.block.space is host:
-            return copy_on_host(copy, self.name, self._system.meter)
-        self._system.meter.count_copy(nbytes)
-        # Each chunk costs the lanes some contended Python, so there are no more than needed.
-        share = min(max(nbytes // self._lanes.count + 1, CHUNK_BYTES), _LARGEST_CHUNK)
-        parts = [copy] if copy.is_piece else chunks(copy, share)
-        links = [functools.partial(self._transfers.enqueue, part) for part in parts]
-        return links[0] if len(links) == 1 else self._stage([[link] for link in links])
-
-    def _stage(self, chains: Sequence[Sequence[Link]]) -> Stage:
-        def run(window: int) -> None:
-            with self._queues.chain() as chain:
-                for link in chains[window]:
-                    link(chain)
-
-        return Stage(len(chains), run)
+    def _transfer(self, transfer: Transfer, slots: Slots, errand: Errand) -> Completion[None]:
+        return self.launch(self.prepare([transfer]), slots, errand)
 
 
 def _first_guess(is_cpu: bool, units: int) -> Speed:

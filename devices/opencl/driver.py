@@ -1,6 +1,7 @@
 """pyopencl, and its habits that the rest of the package shouldn't have to know."""
 
 import contextlib
+import os
 import time
 from collections.abc import Generator
 from typing import Any
@@ -14,6 +15,7 @@ from .generator.recipe import Target
 cl: Any = pyopencl
 
 _LONGEST_NAP = 0.002
+_COMPLETE = cl.command_execution_status.COMPLETE
 
 
 @contextlib.contextmanager
@@ -57,6 +59,16 @@ def build_program(context: Any, device: Any, source: str, options: list[str]) ->
 def doze_until(event: Any) -> None:
     """Waits without `Event.wait`, in which a GPU's driver spins a core for as long as it takes."""
     start = time.perf_counter()
-    while event.command_execution_status > cl.command_execution_status.COMPLETE:
+    while event.command_execution_status > _COMPLETE:
         time.sleep(min((time.perf_counter() - start) / 16, _LONGEST_NAP))
     event.wait()  # raises, if it failed
+
+
+def spin_until(event: Any, seconds: float) -> bool:
+    """Whether it ends within so long. Meanwhile a CPU driver's threads may have this core."""
+    deadline = time.perf_counter() + seconds
+    while event.command_execution_status > _COMPLETE:
+        if time.perf_counter() >= deadline:
+            return False
+        os.sched_yield()
+    return True

@@ -1,10 +1,8 @@
 """Workloads made ready for an OpenCL device: generated kernels, and users' own."""
 
 import functools
-import math
-import struct
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -14,20 +12,13 @@ from ...memory.foreign import address_of
 from ...memory.space import View
 from ...workloads.custom import Custom
 from ...workloads.program import Launchable
-from ..device import Run, describe
+from ..operations import Launch, Slots
 from .chain import Chain, Label, Queues
-from .generator import build_options, generate
-from .generator.recipe import ENTRY, CallScalar, Launch, Pointer, Target
-from .programs import Arguments, BuiltKernel, Programs
+from .generator import build_options, generate, recipe
+from .generator.recipe import ENTRY, Target
+from .programs import BuiltKernel, Programs, sort_arguments
 from .signature import Signature
 from .space import BufferSpace
-
-#: Adds some commands to a chain.
-Link: TypeAlias = Callable[[Chain], object]
-#: Gives a buffer that holds a view, and the view's offset in it.
-Bind: TypeAlias = Callable[[View], tuple[Any, int]]
-
-_pack_offset = struct.Struct("q").pack
 
 
 class Workshop(NamedTuple):
@@ -39,47 +30,17 @@ class Workshop(NamedTuple):
     space: BufferSpace
 
 
-class _Blanks:
-    """A launch's arguments, sorted once into those that are fixed and those that a run supplies."""
-
-    def __init__(self, launch: Launch) -> None:
-        self._fixed: list[Any] = []
-        self._pointers: list[tuple[int, int]] = []
-        self._scalars: list[tuple[int, int]] = []
-        position = 0
-        for argument in launch.arguments:
-            if type(argument) is Pointer:
-                self._pointers.append((position, argument.operand))
-                position += 1
-            elif type(argument) is CallScalar:
-                self._scalars.append((position, argument.index))
-            else:
-                self._fixed += (position, argument)
-            position += 1
-
-    def filled(self, bound: Sequence[tuple[Any, int]], scalars: Sequence[Any]) -> Arguments:
-        numbers, buffers = self._fixed.copy(), list[Any]()
-        for position, operand in self._pointers:
-            buffer, offset = bound[operand]
-            buffers += (position, buffer)
-            numbers += (position + 1, _pack_offset(offset))
-        for position, index in self._scalars:
-            numbers += (position, scalars[index].tobytes())
-        return Arguments(tuple(numbers), tuple(buffers))
-
-
 class Generated:
     def __init__(self, workload: Launchable, workshop: Workshop, seconds: float) -> None:
         self.workload = workload
+        self.recipe = generate(workload, workshop.target)  # pyright: ignore[reportArgumentType]
+        self.scratch_bytes = self.recipe.scratch_bytes
+        self.launch_seconds = seconds / sum(map(len, self.recipe.stages))
+        #: By source, once they are built.
+        self.kernels: dict[str, BuiltKernel] = {}
         self._workshop = workshop
-        self._recipe = generate(workload, workshop.target)  # pyright: ignore[reportArgumentType]
-        self.scratch_bytes = self._recipe.scratch_bytes
-        self._kernels: dict[str, BuiltKernel] = {}
         self._built: Completion[None] | None = None
-        self._examples = {each.source: each for stage in self._recipe.stages for each in stage}
-        self._stages = [[(each, _Blanks(each)) for each in stage] for stage in self._recipe.stages]
-        self.link_seconds = seconds / max(sum(map(len, self._stages)), 1)
-        self._name = workload.name
+        self._examples = {each.source: each for stage in self.recipe.stages for each in stage}
 
     @property
     def is_built(self) -> bool:
@@ -90,48 +51,26 @@ class Generated:
             self._built = spawn(self._build())
         return self._built
 
-    def links(self, run: Run, bind: Bind) -> Iterator[Sequence[Link]]:
-        """Stages, each of links that are independent."""
-        views = [*run.inputs, *run.outputs]
-        if run.scratch:
-            views.append(run.scratch)
-        bound = list(map(bind, views))
-        for stage in self._stages:
-            yield [functools.partial(self._enqueue, run, bound, *each) for each in stage]
-
-    def _enqueue(
-        self,
-        run: Run,
-        bound: Sequence[tuple[Any, int]],
-        launch: Launch,
-        blanks: _Blanks,
-        chain: Chain,
-    ) -> None:
-        label: Label = self._name, "compute", functools.partial(describe, run)
-        sizes = launch.global_size, launch.local_size
-        chain.launch(self._kernels[launch.source], blanks.filled(bound, run.scalars), sizes, label)
-
     async def _build(self) -> None:
         target, programs = self._workshop.target, self._workshop.programs
         for source, launch in self._examples.items():
             rehearse = functools.partial(self._rehearse, launch) if target.is_cpu else None
             options = build_options(target)
             name = self.workload.name
-            self._kernels[source] = await programs.kernel(source, ENTRY, options, name, rehearse)
+            self.kernels[source] = await programs.kernel(source, ENTRY, options, name, rehearse)
 
-    def _rehearse(self, launch: Launch, kernel: BuiltKernel) -> None:
+    def _rehearse(self, launch: recipe.Launch, kernel: BuiltKernel) -> None:
         """A CPU driver makes its machine code at the first launch, which no job should wait for."""
         zeros = [
             None if each.is_buffer else bytes(each.alignment)
             for each in Signature(kernel.kernel).parameters
         ]
-        queue = self._workshop.queues.rehearsal
-        kernel.enqueue(queue, Arguments.of(zeros), launch.local_size, launch.local_size).wait()
+        sizes = launch.local_size, launch.local_size
+        kernel.enqueue(self._workshop.space.spare_queue, *sort_arguments(zeros), sizes).wait()
 
 
 class UsersKernel:
     scratch_bytes = 0
-    link_seconds = math.inf
 
     def __init__(self, workload: Custom, workshop: Workshop) -> None:
         self.workload = workload
@@ -149,9 +88,6 @@ class UsersKernel:
             self._built = spawn(self._build())
         return self._built
 
-    def links(self, run: Run, bind: Bind) -> Iterator[Sequence[Link]]:
-        yield [functools.partial(self._enqueue, run)]
-
     async def _build(self) -> None:
         kernel = self._definition
         options = build_options(self._workshop.target)
@@ -159,11 +95,14 @@ class UsersKernel:
         self._kernel = await programs.kernel(kernel.source, kernel.name, options, kernel.name)
         self._signature = Signature(self._kernel.kernel)
 
-    def _enqueue(self, run: Run, chain: Chain) -> None:
+    def enqueue(self, launch: Launch, chain: Chain, slots: Slots) -> None:
         space = self._workshop.space
-        given = [*self.workload.arrange(run.inputs, run.scalars), *run.outputs]
+        chain.meter.count_launch()
+        inputs, outputs = (list(map(slots.view, each)) for each in (launch.inputs, launch.outputs))
+        given = [*self.workload.arrange(inputs, slots.scalars), *outputs]
         arguments = self._signature.check(given)
-        sizes = self.workload.work_sizes(run.scalars)
+        chain.held.append(arguments)
+        sizes = self.workload.work_sizes(slots.scalars)
         self._check_group(sizes[1])
         returns: list[Callable[[], object]] = []
         for position, view in enumerate(arguments):
@@ -173,12 +112,12 @@ class UsersKernel:
                 arguments[position] = None
                 continue
             place = space.bind(view)
-            is_output = position >= len(given) - len(run.outputs)
+            is_output = position >= len(given) - len(outputs)
             buffer = self._starting_at(view, place, self._signature.parameters[position].alignment)
             if buffer is None:
                 chain.held.append(block := space.allocate(nbytes))
                 buffer = block.memory.buffer
-                self._workshop.queues.meter.count_copy(nbytes)
+                chain.meter.count_copy(nbytes)
                 if is_output:
                     returns.append(
                         functools.partial(chain.move, (buffer, 0), place, nbytes, _ALIGN)
@@ -190,8 +129,8 @@ class UsersKernel:
             arguments[position] = buffer
         if all(sizes[0]):
             self._workshop.queues.open_ended.add(chain)
-            label: Label = self.workload.name, "compute", functools.partial(describe, run)
-            chain.launch(self._kernel, Arguments.of(arguments), sizes, label)
+            label: Label = self.workload.name, "compute", launch.describe
+            chain.launch(self._kernel, *sort_arguments(arguments), sizes, label)
         for move_back in returns:
             move_back()
 

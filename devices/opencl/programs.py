@@ -3,7 +3,7 @@
 import functools
 import threading
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -17,22 +17,17 @@ from .driver import build_program, cl, driver_errors
 _KEPT = 512
 
 
-class Arguments(NamedTuple):
-    """Positions and values in turn, as pyopencl takes them all at once.
+#: A launch's global and local sizes.
+Sizes: TypeAlias = tuple[tuple[int, ...], tuple[int, ...] | None]
 
-    Its `set_arg` learns that a number is no buffer from C++ exceptions, which takes 7 µs.
-    """
 
-    numbers: tuple[Any, ...]
-    buffers: tuple[Any, ...]
-
-    @classmethod
-    def of(cls, values: Sequence[Any]) -> "Arguments":
-        numbers, buffers = list[Any](), list[Any]()
-        for position, value in enumerate(values):
-            kind = numbers if isinstance(value, np.generic | bytes) else buffers
-            kind += (position, values[position])
-        return cls(tuple(numbers), tuple(buffers))
+def sort_arguments(values: Sequence[Any]) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
+    """The numbers and the buffers, as `BuiltKernel.enqueue` takes them."""
+    numbers, buffers = list[Any](), list[Any]()
+    for position, value in enumerate(values):
+        kind = numbers if isinstance(value, np.generic | bytes) else buffers
+        kind += (position, values[position])
+    return tuple(numbers), tuple(buffers)
 
 
 class BuiltKernel:
@@ -45,18 +40,20 @@ class BuiltKernel:
     def enqueue(
         self,
         queue: Any,
-        arguments: Arguments,
-        global_size: tuple[int, ...],
-        local_size: tuple[int, ...] | None,
+        numbers: tuple[Any, ...],
+        buffers: tuple[Any, ...],
+        sizes: Sizes,
         wait_for: Sequence[Any] | None = None,
     ) -> Any:
+        """The arguments are positions and values in turn, as pyopencl takes them all at once.
+
+        Its `set_arg` learns that a number is no buffer from C++ exceptions, which takes 7 µs.
+        """
         kernel = self.kernel
         with self._lock:
-            kernel._set_arg_buf_multi(arguments.numbers)
-            kernel._set_arg_multi(arguments.buffers)
-            return cl.enqueue_nd_range_kernel(
-                queue, kernel, global_size, local_size, None, wait_for
-            )
+            kernel._set_arg_buf_multi(numbers)
+            kernel._set_arg_multi(buffers)
+            return cl.enqueue_nd_range_kernel(queue, kernel, sizes[0], sizes[1], None, wait_for)
 
 
 class Programs:

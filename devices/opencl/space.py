@@ -16,11 +16,16 @@ from ...memory.region import ADDRESSES
 from ...memory.source import MemorySource
 from ...memory.space import Block, Borrowed, DeviceSpace, Errand, Name, View
 from ...memory.system import MemorySystem
-from ..device import Command, Copy
+from ..operations import Slots, Transfer
 from .driver import cl, doze_until, driver_errors
 
 # Pinning is so slow that it pays to keep such memory for longer.
 _PINNED_LINGER_SECONDS = 20.0
+#: By whether the memory is writable.
+_IN_PLACE = {
+    False: cl.mem_flags.USE_HOST_PTR | cl.mem_flags.READ_ONLY,
+    True: cl.mem_flags.USE_HOST_PTR | cl.mem_flags.READ_WRITE,
+}
 
 
 class _NoMorePinned(Exception):
@@ -41,7 +46,7 @@ class BufferSpace(DeviceSpace):
         device: Any,
         shares_host: bool,
         system: MemorySystem,
-        launch: Callable[[Callable[[], list[Command]], Errand], Completion[None]],
+        transfer: Callable[[Transfer, Slots, Errand], Completion[None]],
         may_free: Callable[[], bool],
     ) -> None:
         self.name = name
@@ -52,8 +57,9 @@ class BufferSpace(DeviceSpace):
         #: Sub-buffers start at multiples of this.
         self.alignment = device.mem_base_addr_align // 8
         self._context = context
-        self._launch = launch
-        self._map_queue = cl.CommandQueue(context, device)
+        self._transfer = transfer
+        #: For what belongs to no job, such as pinning.
+        self.spare_queue = cl.CommandQueue(context, device)
         max_idle = min(self.capacity // 5, system.budget.limit or self.capacity)
         self._buffers = Pool(self._create_buffer, system.janitor, max_idle, may_free=may_free)
         # Pinned pages can't be swapped, and users may keep any number of results.
@@ -89,7 +95,10 @@ class BufferSpace(DeviceSpace):
         reason = "the tensor is needed on the " + (
             "device" if target.block.space is self else "host"
         )
-        return self._launch(lambda: [Copy(source, target, reason)], errand)
+        slots = Slots()
+        return self._transfer(
+            Transfer(slots.hold(source), slots.hold(target), reason), slots, errand
+        )
 
     def adopt(self, obj: Any) -> Borrowed | None:
         is_array = hasattr(obj, "base_data")
@@ -133,27 +142,11 @@ class BufferSpace(DeviceSpace):
         if view.block.space is self:
             return view.block.memory.buffer, view.offset
         low, high = reach(view.info.shape, view.strides, view.info.dtype.itemsize)
-        memory = view.block.memory[view.offset + low : view.offset + high]
-        access = cl.mem_flags.READ_WRITE if memory.flags.writeable else cl.mem_flags.READ_ONLY
-        return cl.Buffer(self._context, access | cl.mem_flags.USE_HOST_PTR, hostbuf=memory), -low
+        return self.wrap(view.block.memory[view.offset + low : view.offset + high]), -low
 
-    def binder(self) -> Callable[[View], tuple[Any, int]]:
-        """`bind` for one run of kernels, most of which use the same views again."""
-        # The view is kept so that its memory's `id` stays its own.
-        known: dict[object, tuple[tuple[Any, int], View]] = {}
-
-        def bind(view: View) -> tuple[Any, int]:
-            block, offset, info, _ = view
-            if not info.size:
-                return None, 0
-            if block.space is self:
-                return block.memory.buffer, offset
-            key = id(view.block.memory), view.offset, info.shape, info.dtype, view.strides
-            if (found := known.get(key)) is None:
-                found = known[key] = self.bind(view), view
-            return found[0]
-
-        return bind
+    def wrap(self, memory: Array) -> Any:
+        """A buffer that is these very bytes of the host's."""
+        return cl.Buffer(self._context, _IN_PLACE[memory.flags.writeable], 0, memory)
 
     def sub_buffer(self, buffer: Any, offset: int, nbytes: int) -> Any | None:
         if offset % self.alignment:
@@ -173,7 +166,7 @@ class BufferSpace(DeviceSpace):
                 raise _NoMorePinned
         buffer = cl.Buffer(self._context, cl.mem_flags.ALLOC_HOST_PTR, nbytes)
         access = cl.map_flags.READ | cl.map_flags.WRITE
-        array, _ = cl.enqueue_map_buffer(self._map_queue, buffer, access, 0, (nbytes,), np.uint8)
+        array, _ = cl.enqueue_map_buffer(self.spare_queue, buffer, access, 0, (nbytes,), np.uint8)
         self._pinned_sizes[key := object()] = nbytes
         weakref.finalize(array, self._pinned_sizes.pop, key)
         return array

@@ -15,7 +15,8 @@ from ...workloads.fusion import fuse
 from ...workloads.primitives import Input
 from ...workloads.program import Launchable
 from ..copying import describe
-from ..device import Copy, Run
+from ..operations import Copy, Launch, Slots
+from .burst import Burst
 from .chain import Chain, Label
 from .executables import Generated
 from .space import BufferSpace
@@ -84,10 +85,12 @@ class Transfers:
         (step,) = fuse(identity, layouts).steps
         executable = self._compile(step.workload)
         executable.build().block()
-        run = Run(executable, [source], [target], None, ())
-        for stage in executable.links(run, self._space.bind):
-            for link in stage:
-                link(chain)
+        slots, burst = Slots(), Burst(self._space)
+        operation = Launch(executable, (slots.hold(source),), (slots.hold(target),), None)
+        for stage in executable.recipe.stages:
+            for launch in stage:
+                burst.add(operation, launch)
+        burst(chain, slots)
 
     def _dense_for(self, view: View, chain: Chain) -> View:
         if is_dense(view.info, view.strides):

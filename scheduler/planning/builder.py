@@ -5,10 +5,11 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from ...devices.device import Device
+from ...devices.operations import Launch, Place, Transfer
 from ...memory.info import Strides, TensorInfo, dense_strides
 from ...memory.space import MemorySpace
 from ...workloads.program import Launchable, Program, Step
-from .plan import Launch, Place, Plan, Port, Transfer
+from .plan import Plan, Port
 from .sequence import Sequencer
 
 

@@ -7,7 +7,8 @@ from collections.abc import Iterator, Sequence
 import attrs
 
 from ...devices.device import Device
-from .plan import Launch, Place, Plan, Transfer
+from ...devices.operations import Launch, Place, Transfer
+from .plan import Plan
 
 
 @attrs.frozen(repr=False)

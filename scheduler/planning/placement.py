@@ -7,7 +7,7 @@ from collections.abc import Hashable, Sequence
 
 import attrs
 
-from ...devices.device import HOST_CORES, Device
+from ...devices.device import HOST_CORES, Device, Help
 from ...errors import ClosedError
 from ...meter import now
 from .plan import Plan
@@ -18,18 +18,22 @@ logger = logging.getLogger("treadle")
 _OPTIMISM = (3.0, 2.0, 1.4)
 #: A close second is timed again after the others have had this many times its own duration.
 _RETRY_AFTER = 200
+#: So is any whose only times are of its first runs, which page faults may have made far too long.
+_DOUBT_AFTER = 20
 _MOST_SPECULATIVE_BUILDS = 4
 _FAILURES_TO_RETIRE = 3
 _KEPT_TIMINGS = 4096
-#: As measured, with the fixed costs of a launch.
-_INLINE_SECONDS = 1e-3
+#: Up to this, as measured, a thread of the device would cost about as much as the work.
+_BRIEF_SECONDS = 1e-3
+#: A brief plan that has won twice running is taken so often more, while all devices are idle.
+_ENCORES = 15
 #: A backlog is a sum of floats, so it never quite returns to zero.
 _IDLE_SECONDS = 1e-6
 # Among devices that share hardware, this tips the choice to the one with less to do.
 _OWN_BACKLOG_WEIGHT = 0.05
 
 
-@attrs.define
+@attrs.define(on_setattr=attrs.setters.NO_OP)
 class _Timing:
     #: Measured time over the plan's first guess.
     ratio: float = 1.0
@@ -45,9 +49,12 @@ class _Timing:
         self.passed_over = 0.0
 
 
-@attrs.define
-class _Hardware:
-    """Its clock runs slower the more jobs share it, so each job is charged only its own share."""
+@attrs.define(eq=False, on_setattr=attrs.setters.NO_OP)
+class _Load:
+    """The work of a device, or of all that share some hardware.
+
+    Its clock runs slower the more jobs share it, so each job is charged only its own share.
+    """
 
     backlog: float = 0.0
     active: int = 0
@@ -63,87 +70,152 @@ class _Hardware:
         return self.clock
 
 
-@attrs.define(eq=False)
-class Booking:
+@attrs.frozen(eq=False)
+class Entrant:
+    """A plan, with all that placing it would otherwise have to look up."""
+
     plan: Plan
-    seconds: float
-    #: Whether it should take no longer than handing it to a device's thread and back would.
-    is_inline: bool = False
-    started_at: float | None = None
+    timing: _Timing
+    #: That of its first device's hardware, by whose clock it is timed.
+    load: _Load | None
+    #: The loads that it adds to, and by what share of its time.
+    burdens: Sequence[tuple[_Load, float]]
+    #: The loads of its hardware and of its devices, which it waits behind.
+    queues: Sequence[tuple[_Load, _Load]]
+    #: Whether it is one task of built-in work, which a caller may help with.
+    is_bounded: bool
+
+    def backlog(self) -> float:
+        longest = 0.0
+        for hardware, own in self.queues:
+            longest = max(longest, hardware.backlog + _OWN_BACKLOG_WEIGHT * own.backlog)
+        return longest
+
+    def hoped_finish(self) -> float:
+        timing = self.timing
+        seconds = self.plan.estimate * timing.ratio
+        if 0 < timing.runs < len(_OPTIMISM) and timing.passed_over > _DOUBT_AFTER * seconds:
+            seconds = 0.0
+        elif timing.runs < len(_OPTIMISM):
+            seconds /= _OPTIMISM[timing.runs]
+        elif timing.passed_over > _RETRY_AFTER * seconds:
+            seconds /= _OPTIMISM[0]
+        return seconds + self.backlog()
+
+
+@attrs.define(eq=False, on_setattr=attrs.setters.NO_OP)
+class Contest:
+    """The plans that could run some work. Races over the winner cost one choice at worst."""
+
+    entrants: Sequence[Entrant]
+    winner: Entrant | None = None
+    encores: int = 0
+
+    @property
+    def plans(self) -> list[Plan]:
+        return [entrant.plan for entrant in self.entrants]
+
+
+class Booking:
+    """One job's use of a plan."""
+
+    __slots__ = ("_lock", "culprit", "entrant", "help", "plan", "seconds", "started_at")
+
+    def __init__(self, entrant: Entrant, lock: threading.Lock) -> None:
+        self.entrant = entrant
+        self.plan = entrant.plan
+        self.seconds = self.plan.estimate * entrant.timing.ratio
+        self.help = Help.NONE
+        self.started_at: float | None = None
+        #: The device whose task failed first.
+        self.culprit: Device | None = None
+        self._lock = lock
+
+    def start(self) -> None:
+        with self._lock:
+            if self.started_at is None and (load := self.entrant.load):
+                self.started_at = load.change(+1)
 
 
 class Placement:
-    """Any thread may call. The lock guards the timings, the backlogs and the failures.
+    """Any thread may call. The lock guards the timings, the loads, the bookings and the failures.
 
     `retired` is replaced, never changed. `_building` changes by atomic calls alone.
     """
 
-    def __init__(self, devices: Sequence[Device]) -> None:
+    def __init__(self) -> None:
         self.retired: frozenset[Device] = frozenset()
         self._lock = threading.Lock()
-        self._hardware = defaultdict[Hashable, _Hardware](_Hardware)
-        self._backlogs = dict.fromkeys(devices, 0.0)
+        # By device, and by hardware.
+        self._loads = defaultdict[Hashable, _Load](_Load)
         self._timings = OrderedDict[Hashable, _Timing]()
+        self._bookings = 0
         self._failures = Counter[Device]()
         self._building: set[Plan] = set()
 
-    def choose(self, plans: Sequence[Plan]) -> Plan:
-        """The best that is built. A rival that might beat it starts building meanwhile."""
-        if len(plans) == 1:
-            return plans[0]
-        is_built = {plan: plan.is_built for plan in plans}
+    def enter(self, plans: Sequence[Plan]) -> Contest:
         with self._lock:
-            ranked = sorted(plans, key=self._hoped_finish)
-        for plan in ranked:
-            if not is_built[plan]:
-                self._build_meanwhile(plan)
-            elif plan.build_error is None:
-                return plan
-        return next((plan for plan in ranked if not is_built[plan]), ranked[0])
+            return Contest([self._entrant(plan) for plan in plans])
 
-    def why(self, plan: Plan) -> str:
-        with self._lock:
-            timing, backlog = self._timing(plan), self._backlog(plan)
+    def choose(self, contest: Contest) -> Entrant:
+        """The best that is built. A rival that might beat it starts building meanwhile."""
+        if len(contest.entrants) == 1:
+            return contest.entrants[0]
+        ranked = sorted(contest.entrants, key=Entrant.hoped_finish)
+        unbuilt = None
+        for entrant in ranked:
+            if not entrant.plan.is_built:
+                unbuilt = unbuilt or entrant
+                self._build_meanwhile(entrant.plan)
+            elif entrant.plan.build_error is None:
+                return entrant
+        return unbuilt or ranked[0]
+
+    def why(self, entrant: Entrant) -> str:
+        plan, timing = entrant.plan, entrant.timing
         basis = "measured" if timing.runs else "estimated"
         text = f"{basis} {plan.estimate * timing.ratio * 1e3:.3g} ms"
-        if backlog > _IDLE_SECONDS:
+        if (backlog := entrant.backlog()) > _IDLE_SECONDS:
             text += f", after a backlog of {backlog * 1e3:.3g} ms"
         if not plan.is_built:
             return f"{text}, once it is built"
         return text if plan.build_error is None else "it doesn't build"
 
-    def book(self, plan: Plan, rivals: Sequence[Plan], may_be_inline: bool) -> Booking:
+    def book(self, contest: Contest, offered: Help) -> Booking:
+        """Books the best plan, with as much of the help that is offered as it can use."""
+        if contest.encores > 0 and not self._bookings and (entrant := contest.winner):
+            contest.encores -= 1
+        else:
+            entrant = self._decide(contest)
+        booking = Booking(entrant, self._lock)
         with self._lock:
-            timing = self._timing(plan)
-            booking = Booking(plan, plan.estimate * timing.ratio)
-            if may_be_inline and timing.runs and booking.seconds < _INLINE_SECONDS:
-                booking.is_inline = self._backlog(plan) < _IDLE_SECONDS and _is_one_bounded_task(
-                    plan
-                )
-            self._add_backlog(plan, booking.seconds)
-            for rival in rivals:
-                self._timing(rival).passed_over += booking.seconds
-            timing.passed_over = 0.0
+            if entrant.is_bounded and entrant.timing.runs and booking.seconds < _BRIEF_SECONDS:
+                is_idle = not self._bookings or entrant.backlog() < _IDLE_SECONDS
+                booking.help = offered if is_idle else min(offered, Help.START)
+            self._bookings += 1
+            for load, share in entrant.burdens:
+                load.backlog += booking.seconds * share
+            for rival in contest.entrants:
+                rival.timing.passed_over += booking.seconds
+            entrant.timing.passed_over = 0.0
         return booking
 
-    def start(self, booking: Booking) -> None:
-        with self._lock:
-            if booking.started_at is None:
-                booking.started_at = self._hardware[booking.plan.devices[0].hardware].change(+1)
-
     def end(self, booking: Booking, succeeded: bool) -> None:
-        plan = booking.plan
+        plan, entrant = booking.plan, booking.entrant
         with self._lock:
-            self._add_backlog(plan, -booking.seconds)
-            if booking.started_at is None:
+            self._bookings -= 1
+            for load, share in entrant.burdens:
+                load.backlog -= booking.seconds * share
+            if booking.started_at is None or entrant.load is None:
                 return
-            seconds = self._hardware[plan.devices[0].hardware].change(-1) - booking.started_at
+            seconds = entrant.load.change(-1) - booking.started_at
             if succeeded:
-                self._timing(plan).add(
-                    (seconds + plan.devices[0].speed.latency / 2) / plan.estimate
-                )
-                for device in plan.devices:
-                    del self._failures[device]
+                if not booking.help:  # the hand-offs are outside the span that was timed
+                    seconds += plan.devices[0].speed.latency / 2
+                entrant.timing.add(seconds / plan.estimate)
+                if self._failures:
+                    for device in plan.devices:
+                        del self._failures[device]
 
     def blame(self, device: Device, error: BaseException) -> None:
         with self._lock:
@@ -165,38 +237,29 @@ class Placement:
         if (error := plan.build_error) is not None and not isinstance(error, ClosedError):
             logger.warning("running elsewhere, as %s", error)
 
+    def _decide(self, contest: Contest) -> Entrant:
+        entrant = self.choose(contest)
+        timing = entrant.timing
+        is_brief = entrant.plan.estimate * timing.ratio < _BRIEF_SECONDS
+        is_proven = entrant is contest.winner and timing.runs > len(_OPTIMISM)
+        contest.encores = _ENCORES if is_brief and is_proven and not self._bookings else 0
+        contest.winner = entrant
+        return entrant
+
+    def _entrant(self, plan: Plan) -> Entrant:
+        queues = [(self._loads[each.hardware], self._loads[each]) for each in plan.devices]
+        burdens = [(load, 1 / len(queues)) for pair in queues for load in pair]
+        load = queues[0][0] if queues else None
+        if plan.host_share and load is not (cores := self._loads[HOST_CORES]):
+            queues.append((cores, _Load()))
+            burdens.append((cores, plan.host_share))
+        is_built_in = all(each.workload.built_in for each in plan.executables)
+        is_bounded = is_built_in and len(plan.tasks) == 1 and plan.tasks[0].device.allows_inline
+        return Entrant(plan, self._timing(plan), load, burdens, queues, is_bounded)
+
     def _timing(self, plan: Plan) -> _Timing:
-        timing = self._timings.get(plan.kind)
-        if timing is None:
+        if plan.kind not in self._timings:
             if len(self._timings) >= _KEPT_TIMINGS:
                 self._timings.popitem(last=False)
-            timing = self._timings[plan.kind] = _Timing()
-        return timing
-
-    def _hoped_finish(self, plan: Plan) -> float:
-        timing = self._timing(plan)
-        seconds = plan.estimate * timing.ratio
-        if timing.runs < len(_OPTIMISM):
-            seconds /= _OPTIMISM[timing.runs]
-        elif timing.passed_over > _RETRY_AFTER * seconds:
-            seconds /= _OPTIMISM[0]
-        return seconds + self._backlog(plan)
-
-    def _backlog(self, plan: Plan) -> float:
-        backlog = self._hardware[HOST_CORES].backlog if plan.host_share else 0.0
-        for device in plan.devices:
-            own = _OWN_BACKLOG_WEIGHT * self._backlogs[device]
-            backlog = max(backlog, self._hardware[device.hardware].backlog + own)
-        return backlog
-
-    def _add_backlog(self, plan: Plan, seconds: float) -> None:
-        for device in plan.devices:
-            self._hardware[device.hardware].backlog += seconds / len(plan.devices)
-            self._backlogs[device] += seconds / len(plan.devices)
-        if plan.host_share and plan.devices[0].hardware != HOST_CORES:
-            self._hardware[HOST_CORES].backlog += seconds * plan.host_share
-
-
-def _is_one_bounded_task(plan: Plan) -> bool:
-    is_built_in = all(each.workload.built_in for each in plan.executables)
-    return is_built_in and len(plan.tasks) == 1 and plan.tasks[0].device.allows_inline
+            self._timings[plan.kind] = _Timing()
+        return self._timings[plan.kind]

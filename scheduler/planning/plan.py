@@ -1,15 +1,19 @@
-"""A plan: immutable launches and copies over numbered slots. It runs on any tensors that fit it."""
+"""A plan: immutable launches and copies over numbered slots. It runs on any tensors that fit it.
+
+The first slots are the ports; the rest are working memory.
+"""
 
 import functools
 from collections import Counter
 from collections.abc import Hashable, Mapping
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import attrs
 
 from ...completion import Completion, spawn
 from ...devices.device import Device, Executable
-from ...memory.info import Strides, TensorInfo
+from ...devices.operations import Launch, Operation
+from ...memory.info import Strides
 from ...memory.planner import Bin
 from ...memory.space import MemorySpace
 
@@ -36,34 +40,6 @@ class Port(NamedTuple):
     def needs_fetch(self, home: MemorySpace | None) -> bool:
         """Whether its bytes must first be brought to the space where a plan uses it."""
         return home is not None and home not in self.spaces and not self.is_fresh
-
-
-class Place(NamedTuple):
-    """A tensor in a slot. The first slots are the ports; the rest are working memory."""
-
-    slot: int
-    space: MemorySpace
-    #: In bytes from the slot's first element, as are the strides.
-    offset: int
-    info: TensorInfo
-    strides: Strides
-
-
-class Launch(NamedTuple):
-    executable: Executable
-    inputs: tuple[Place, ...]
-    outputs: tuple[Place, ...]
-    scratch: Place | None
-
-
-class Transfer(NamedTuple):
-    source: Place
-    target: Place
-    reason: str
-    is_piece: bool = False
-
-
-Operation: TypeAlias = Launch | Transfer
 
 
 class Task(NamedTuple):
@@ -115,6 +91,20 @@ class Plan:
             needs[space] += nbytes
         return +needs
 
+    @functools.cached_property
+    def used_ports(self) -> tuple[tuple[int, MemorySpace], ...]:
+        return tuple((port, home) for port, home in enumerate(self.homes) if home is not None)
+
+    @functools.cached_property
+    def first_in_bin(self) -> Mapping[int, int]:
+        """For each slot of working memory, one of those that share its bin."""
+        firsts: dict[int, int] = {}
+        return {slot: firsts.setdefault(index, slot) for slot, index in self.bin_of.items()}
+
+    @functools.cached_property
+    def scripts(self) -> tuple[Any, ...]:
+        return tuple(task.device.prepare(task.operations) for task in self.tasks)
+
     @property
     def total_bytes(self) -> int:
         return sum(self.needs.values())
@@ -138,6 +128,10 @@ class Plan:
         if not self._built and all(executable.is_built for executable in self.executables):
             self.build()
         return bool(self._built) and self._built[0].done
+
+    @property
+    def is_ready(self) -> bool:
+        return bool(self._built) and self._built[0].done and self._built[0].error is None
 
     @property
     def build_error(self) -> BaseException | None:

@@ -11,7 +11,8 @@ from ...memory.system import MemorySystem
 from ...workloads.dataflow import Dataflow
 from .builder import Site
 from .candidates import Preference, plan_candidates
-from .plan import Plan, Port
+from .placement import Contest, Placement
+from .plan import Port
 
 _KEPT_PLANS = 1024
 
@@ -33,14 +34,17 @@ class Choice:
 
 
 class Planner:
-    def __init__(self, system: MemorySystem, devices: Sequence[Device]) -> None:
+    def __init__(
+        self, system: MemorySystem, devices: Sequence[Device], placement: Placement
+    ) -> None:
         self._system = system
+        self._placement = placement
         self._site = Site(system.host, devices)
         self._choose = functools.lru_cache(64)(self._choose_anew)
         self.free_choice = functools.lru_cache(16)(self._free_choice)
         self._anywhere = self.free_choice(frozenset[Device]())
         # Any thread may fill or trim this: a lost entry costs only planning again.
-        self._plans: dict[tuple[Dataflow, tuple[Port, ...], Choice], Sequence[Plan]] = {}
+        self._plans: dict[tuple[Dataflow, tuple[Port, ...], Choice], Contest] = {}
 
     def choice(self, device: Any) -> Choice:
         if device is None:
@@ -49,19 +53,21 @@ class Planner:
             return self._choose(tuple(map(self._name_of, cast("Sequence[Any]", device))))
         return self._choose(self._name_of(device))
 
-    def known(self, dataflow: Dataflow, ports: tuple[Port, ...], choice: Choice) -> Sequence[Plan]:
-        return self._plans.get((dataflow, ports, choice), ())
+    def known(self, dataflow: Dataflow, ports: tuple[Port, ...], choice: Choice) -> Contest | None:
+        return self._plans.get((dataflow, ports, choice))
 
-    def plan(self, dataflow: Dataflow, ports: tuple[Port, ...], choice: Choice) -> Sequence[Plan]:
+    def plan(self, dataflow: Dataflow, ports: tuple[Port, ...], choice: Choice) -> Contest:
         """It takes as long as the graph is large, so never call it on a loop."""
-        if not (plans := self.known(dataflow, ports, choice)):
+        if (contest := self.known(dataflow, ports, choice)) is None:
             budget = self._system.budget
             plans = plan_candidates(self._site, budget, dataflow, ports, choice.preferences)
+            for plan in plans:
+                _ = plan.scripts  # so that no loop has to prepare them
             if len(self._plans) >= _KEPT_PLANS:
                 for key in list(self._plans)[: _KEPT_PLANS // 4]:
                     self._plans.pop(key, None)
-            self._plans[dataflow, ports, choice] = plans
-        return plans
+            contest = self._plans[dataflow, ports, choice] = self._placement.enter(plans)
+        return contest
 
     def forget(self) -> None:
         self._plans.clear()

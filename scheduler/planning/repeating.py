@@ -6,11 +6,12 @@ from typing import NamedTuple
 
 import attrs
 
+from ...devices.operations import Launch, Operation, Place
 from ...memory.info import Strides, TensorInfo, dense_strides
 from ...memory.planner import Bin
 from ...memory.space import MemorySpace, is_dense
 from ...workloads.dataflow import Dataflow
-from .plan import Launch, Operation, Place, Plan, Port, Task
+from .plan import Plan, Port, Task
 from .windows import Windowing
 
 

@@ -1,13 +1,14 @@
 """Collects a plan's operations, groups them into tasks, and gives their slots memory."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from ...devices.device import Device
+from ...devices.operations import Launch, Operation, Place
 from ...memory.info import Strides, TensorInfo, dense_strides, reach
 from ...memory.planner import Bin, Life, plan_bins
 from ...memory.space import MemorySpace
-from .plan import Launch, Operation, Place, Task
+from .plan import Task
 
 #: Work that is briefer than this gains less from overlapping than a task of its own costs.
 _BRIEF_SECONDS = 0.001
@@ -110,20 +111,13 @@ class Sequencer:
     def _lives(self, kept: frozenset[int]) -> dict[int, Life]:
         users: dict[int, list[int]] = {}
         for index, entry in enumerate(self.entries):
-            for place in places_of(entry.operation):
+            for place in entry.operation.places:
                 if place.slot >= self._port_count:
                     users.setdefault(place.slot, []).append(index)
         return {
             slot: Life(*self._slots[slot - self._port_count], steps, slot in kept)
             for slot, steps in users.items()
         }
-
-
-def places_of(operation: Operation) -> Sequence[Place]:
-    if isinstance(operation, Launch):
-        scratch = [operation.scratch] if operation.scratch else []
-        return [*operation.inputs, *operation.outputs, *scratch]
-    return operation.source, operation.target
 
 
 def _seconds(entry: _Entry) -> float:

@@ -5,12 +5,12 @@ from collections import deque
 from collections.abc import Collection, Sequence
 
 from ...devices.device import Device
+from ...devices.operations import Place, Transfer
 from ...memory.info import TensorInfo, dense_strides
 from ...memory.space import is_dense
 from ...workloads.pieces import Cut, Piece, Window, cut
 from ...workloads.program import Step
 from .builder import Builder, Located
-from .plan import Place, Transfer
 
 
 def add_streamed(

@@ -6,7 +6,8 @@ import numpy as np
 import treadle as td
 from treadle.completion import Completion, finished
 from treadle.devices.cpu.windows import prepare
-from treadle.devices.device import Copy, Device, DeviceEntry, Speed, next_name
+from treadle.devices.device import Device, DeviceEntry, Speed, next_name
+from treadle.devices.operations import Slots, Transfer
 from treadle.memory.space import Block, DeviceSpace
 from treadle.scheduler.core import Core
 from treadle.scheduler.frontends.on_threads import ThreadFrontend, complete
@@ -35,7 +36,9 @@ class _Space(DeviceSpace):
         return Block(self, np.full(nbytes, 0x5A, np.uint8))
 
     def copy(self, source, target, errand):
-        return self._device.launch(lambda: [Copy(source, target, "asked for")], errand)
+        slots = Slots()
+        transfer = Transfer(slots.hold(source), slots.hold(target), "asked for")
+        return self._device.launch([transfer], slots, errand)
 
     def allocate_pinned(self, nbytes):
         return None
@@ -61,32 +64,32 @@ class _Executable:
 
 
 class Task:
-    """Commands that run one at a time, when the test says so."""
+    """Operations that run one at a time, when the test says so."""
 
-    def __init__(self, queue, commands, errand):
+    def __init__(self, queue, operations, slots, errand):
         self.completion, self.errand = Completion(), errand
-        self._queue, self._commands, self._rest = queue, commands, None
+        self._queue, self._rest, self._slots = queue, iter(operations), slots
         queue.append(self)
         errand.watch(self)
 
     def step(self):
-        self._rest = self._rest or iter(self._commands())
-        command = next(self._rest, None)
-        if command is None:
+        slots, operation = self._slots, next(self._rest, None)
+        slots.begin()
+        if operation is None:
             self.end(None)
-        elif isinstance(command, Copy):
-            np.copyto(command.target.array(), command.source.array())
+        elif isinstance(operation, Transfer):
+            np.copyto(slots.view(operation.target).array(), slots.view(operation.source).array())
         else:
-            arrays = [[view.array() for view in group] for group in command[1:3]]
-            scratch = command.scratch and command.scratch.array()
-            for stage in command.executable.routine.stages(*arrays, command.scalars, scratch):
+            arrays = [[slots.view(place).array() for place in group] for group in operation[1:3]]
+            scratch = operation.scratch and slots.view(operation.scratch).array()
+            for stage in operation.executable.routine.stages(*arrays, slots.scalars, scratch):
                 for window in range(stage.windows):
                     stage.run(window)
 
     def end(self, error):
         if self in self._queue:
             self._queue.remove(self)
-            self._commands = self._rest = None
+            self._slots = None
             self.completion.finish(error=error)
 
     def stop(self):
@@ -116,8 +119,8 @@ class SteppedDevice(Device):
     def compile(self, workload):
         return _Executable(workload, prepare(workload, 1))
 
-    def launch(self, commands, errand, inline=False):
-        return Task(self._queue, commands, errand).completion
+    def launch(self, script, slots, errand, help=None):
+        return Task(self._queue, script, slots, errand).completion
 
     def close(self):
         pass

@@ -1,0 +1,115 @@
+"""Generated kernels, with all of their arguments that a plan fixes worked out once."""
+
+import operator
+import struct
+from collections import defaultdict
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from ...memory.info import reach
+from ..operations import Launch, Place, Slots
+from .chain import Chain, Label
+from .generator import recipe
+from .programs import BuiltKernel, Sizes
+from .space import BufferSpace
+
+_pack_offset = struct.Struct("q").pack
+
+
+class _Call(NamedTuple):
+    #: Filled by the time of the first run.
+    kernels: dict[str, BuiltKernel]
+    source: str
+    #: These pick the kernel's arguments out of the registers.
+    numbers: Callable[[list[Any]], tuple[Any, ...]]
+    buffers: Callable[[list[Any]], tuple[Any, ...]]
+    sizes: Sizes
+    label: Label
+
+
+class Burst:
+    """Launches that are enqueued in one go. Once they are added, any thread may run it.
+
+    Every argument, and its position, has a register. A run fills in the few that are its own.
+    """
+
+    def __init__(self, space: BufferSpace) -> None:
+        #: How many operations begin in it.
+        self.operation_count = 0
+        self._space = space
+        self._calls: list[_Call] = []
+        self._registers: list[Any] = []
+        self._constants: dict[bytes | int | None, int] = {}
+        # The registers of scalars by index, of buffers by slot, and of host memory by byte range.
+        self._scalars = defaultdict[int, int](self._new_register)
+        self._buffers = defaultdict[int, int](self._new_register)
+        self._ranges = defaultdict[tuple[int, int, int], int](self._new_register)
+        #: For each slot of a buffer, the registers of offsets into it, and their values.
+        self._offsets: dict[int, list[tuple[int, int]]] = {}
+
+    def add(self, operation: Launch, launch: recipe.Launch) -> None:
+        numbers, buffers, places = list[int](), list[int](), operation.places
+
+        def pass_as(kind: list[int], register: int) -> None:
+            kind += (self._constant((len(numbers) + len(buffers)) // 2), register)
+
+        for argument in launch.arguments:
+            if isinstance(argument, recipe.Pointer):
+                buffer, offset = self._pointer(places[argument.operand])
+                pass_as(buffers, buffer)
+                pass_as(numbers, offset)
+            elif isinstance(argument, recipe.CallScalar):
+                pass_as(numbers, self._scalars[argument.index])
+            else:
+                pass_as(numbers, self._constant(argument.tobytes()))
+        executable = operation.executable
+        self._calls.append(
+            _Call(
+                executable.kernels,
+                launch.source,
+                operator.itemgetter(*numbers),
+                operator.itemgetter(*buffers),
+                (launch.global_size, launch.local_size),
+                (executable.workload.name, "compute", operation.describe),
+            )
+        )
+
+    def __call__(self, chain: Chain, slots: Slots) -> None:
+        registers, offsets = self._registers.copy(), slots.offsets
+        for index, register in self._scalars.items():
+            registers[register] = slots.scalars[index].tobytes()
+        for slot, register in self._buffers.items():
+            registers[register] = slots[slot].memory.buffer
+        for (slot, low, high), register in self._ranges.items():
+            first = offsets.get(slot, 0)
+            registers[register] = self._space.wrap(slots[slot].memory[first + low : first + high])
+        for slot, first in offsets.items():
+            for register, offset in self._offsets.get(slot, ()):
+                registers[register] = _pack_offset(first + offset)
+        chain.held.append(registers)
+        chain.meter.count_launch(self.operation_count)
+        for kernels, source, numbers, buffers, sizes, label in self._calls:
+            chain.launch(kernels[source], numbers(registers), buffers(registers), sizes, label)
+
+    def _pointer(self, place: Place) -> tuple[int, int]:
+        """The registers of a buffer that holds the tensor, and of its offset there."""
+        slot, space, offset, info, strides = place
+        if not info.size:
+            return self._constant(None), self._constant(_pack_offset(0))
+        if space is not self._space:
+            low, high = reach(info.shape, strides, info.dtype.itemsize)
+            return self._ranges[slot, offset + low, offset + high], self._constant(
+                _pack_offset(-low)
+            )
+        register = self._new_register(_pack_offset(offset))
+        self._offsets.setdefault(slot, []).append((register, offset))
+        return self._buffers[slot], register
+
+    def _constant(self, value: bytes | int | None) -> int:
+        if value not in self._constants:
+            self._constants[value] = self._new_register(value)
+        return self._constants[value]
+
+    def _new_register(self, value: object = None) -> int:
+        self._registers.append(value)
+        return len(self._registers) - 1

@@ -1,0 +1,143 @@
+"""The way for brief chains, which cost less than a lane would spend on waking and on the GIL."""
+
+import threading
+from collections import deque
+
+from ...completion import Completion, call_flat, finished
+from ...errors import JobCancelled
+from ...memory.space import Errand
+from ...priority import Priority, ShareQueue
+from ...workers import Workers
+from ..operations import Slots
+from .chain import Chain, Queues
+from .script import Script
+
+_DONE = finished(None)
+#: Enough to keep a device busy, and few enough that priorities and cancellation act soon.
+_MOST_ABOARD = 4
+#: A caller waits this long for a chain that should have been brief, and then leaves it behind.
+_PATIENCE_SECONDS = 0.002
+
+
+class _Ride:
+    """One run of a script. Whoever takes `slots` out of it, to board it or to stop it, ends it."""
+
+    __slots__ = ("chain", "completion", "errand", "script", "slots", "waiting")
+
+    chain: Chain
+
+    def __init__(
+        self, script: Script, slots: Slots, errand: Errand, waiting: "ShareQueue[_Ride]"
+    ) -> None:
+        self.completion = Completion[None]()
+        self.script = script
+        self.slots = [slots]
+        self.errand = errand
+        self.waiting = waiting
+
+    def take(self) -> Slots | None:
+        try:
+            return self.slots.pop()
+        except IndexError:
+            return None
+
+    def stop(self) -> None:
+        if self.take() is not None:
+            self.completion.finish(error=JobCancelled("the job was cancelled"))
+
+    def promote(self) -> None:
+        self.waiting.push(self, self.errand.priority)
+
+
+class Conveyor:
+    """Whichever thread has a chain enqueues it, a short way ahead, on one queue.
+
+    So they end in order, and one thread waits for them all. Any other may `collect` those that have
+    ended. The lock guards the count and `_is_attended`; the queues change by atomic calls.
+    """
+
+    def __init__(self, queues: Queues) -> None:
+        self._queues = queues
+        self._attendant = Workers(f"{queues.name} conveyor", 1)
+        self._lock = threading.Lock()
+        self._waiting = ShareQueue[_Ride]()
+        self._aboard = deque[_Ride]()
+        self._count = 0  # of those aboard or boarding
+        self._is_attended = False
+
+    def run(self, script: Script, slots: Slots, errand: Errand) -> Completion[None]:
+        """Runs a chain while the caller waits, unless the device turns out to be busy."""
+        slots.begin()
+        chain = Chain(self._queues, script.links, slots, is_brief=True)
+        if chain.ends_within(_PATIENCE_SECONDS):
+            chain.finish()
+            return _DONE
+        ride = _Ride(script, slots, errand, self._waiting)
+        ride.take()
+        with self._lock:
+            self._count += 1
+        self._carry(ride, chain)
+        return ride.completion
+
+    def add(self, script: Script, slots: Slots, errand: Errand) -> Completion[None]:
+        ride = _Ride(script, slots, errand, self._waiting)
+        self._waiting.push(ride, errand.priority)
+        self._load()
+        if ride.slots:
+            errand.watch(ride)
+        return ride.completion
+
+    def collect(self) -> None:
+        while (ride := self._first()) and ride.chain.ends_within(0):
+            self._unload(ride)
+
+    def close(self) -> None:
+        self._attendant.close()
+
+    def _first(self) -> _Ride | None:
+        try:
+            return self._aboard[0]
+        except IndexError:
+            return None
+
+    def _load(self) -> None:
+        while self._waiting:
+            with self._lock:
+                if self._count >= _MOST_ABOARD or not (ride := self._waiting.pop()):
+                    return
+                if (slots := ride.take()) is None:
+                    continue
+                self._count += 1
+            slots.begin()
+            self._carry(ride, Chain(self._queues, ride.script.links, slots, is_brief=True))
+
+    def _carry(self, ride: _Ride, chain: Chain) -> None:
+        ride.chain = chain
+        with self._lock:
+            self._aboard.append(ride)
+            was_attended, self._is_attended = self._is_attended, True
+        if not was_attended:
+            self._attendant.push(self._attend, Priority.MEDIUM)
+
+    def _attend(self) -> None:
+        while True:
+            with self._lock:
+                if (ride := self._first()) is None:
+                    self._is_attended = False
+                    return
+            ride.chain.wait()
+            self._unload(ride)
+
+    def _unload(self, ride: _Ride) -> None:
+        with self._lock:
+            if self._first() is not ride:  # another thread was quicker
+                return
+            self._aboard.popleft()
+            self._count -= 1
+        self._load()
+        error = None
+        try:
+            ride.chain.finish()
+        except BaseException as raised:
+            error = raised
+        call_flat([lambda: ride.completion.finish(error=error)])

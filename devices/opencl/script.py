@@ -1,0 +1,125 @@
+"""A task's operations, sorted once into the chains that will run them."""
+
+import functools
+from collections.abc import Callable, Generator, Iterable, Sequence
+
+from ..copying import CHUNK_BYTES, chunks, copy_on_host
+from ..operations import Copy, Launch, Operation, Slots, Transfer
+from ..stage import Stage
+from .burst import Burst
+from .chain import Chain, Link
+from .executables import Generated, Workshop
+from .generator import recipe
+from .transfers import Transfers
+
+#: About how long one chain may hold a lane, so that priorities and cancellation act soon.
+_CHAIN_SECONDS = 0.002
+_LARGEST_CHUNK = 32 << 20
+
+
+class Script:
+    """It joins what is brief into one chain, and spreads what is wide over the lanes.
+
+    Any number of jobs may run it at once.
+    """
+
+    def __init__(
+        self, operations: Iterable[Operation], workshop: Workshop, transfers: Transfers, lanes: int
+    ) -> None:
+        self._workshop = workshop
+        self._transfers = transfers
+        self._lanes = lanes
+        self._stages: list[Callable[[Slots], Stage]] = []
+        #: The chain that is being filled, and at the end the last one.
+        self.links: list[Link] = []
+        self._seconds = 0.0
+        #: Whether any of it may keep a thread busy, as copies may, and users' kernels.
+        self.needs_thread = False
+        for operation in operations:
+            if isinstance(operation, Transfer):
+                self._add_transfer(operation)
+            elif isinstance(operation.executable, Generated):
+                self._add_generated(operation, operation.executable)
+            else:
+                self.needs_thread = True
+                self._add_link(functools.partial(operation.executable.enqueue, operation))
+                self._end_chain()
+        self.is_one_chain = not self._stages
+
+    def stages(self, slots: Slots) -> Generator[Stage]:
+        slots.begin()
+        for stage in self._stages:
+            yield stage(slots)
+        if self.links:
+            yield self._side_by_side([self.links], slots)
+
+    def _add_generated(self, operation: Launch, executable: Generated) -> None:
+        bursts: list[Burst] = []
+        for stage in executable.recipe.stages:
+            if len(stage) > 1 and self._workshop.target.is_cpu:
+                apart = [self._lone_burst(operation, launch) for launch in stage]
+                self._add_stage(functools.partial(self._side_by_side, [[each] for each in apart]))
+                bursts += apart
+                continue
+            for launch in stage:
+                if self._seconds > _CHAIN_SECONDS:
+                    self._end_chain()
+                if not (self.links and isinstance(burst := self.links[-1], Burst)):
+                    self.links.append(burst := Burst(self._workshop.space))
+                burst.add(operation, launch)
+                bursts.append(burst)
+                self._seconds += executable.launch_seconds
+        bursts[0].operation_count += 1
+
+    def _lone_burst(self, operation: Launch, launch: recipe.Launch) -> Burst:
+        burst = Burst(self._workshop.space)
+        burst.add(operation, launch)
+        return burst
+
+    def _add_transfer(self, transfer: Transfer) -> None:
+        self.needs_thread = True
+        nbytes = transfer.source.info.nbytes
+        # Each chunk costs the lanes some contended Python, so there are no more than needed.
+        share = min(max(nbytes // self._lanes + 1, CHUNK_BYTES), _LARGEST_CHUNK)
+        if self._workshop.space not in (transfer.source.space, transfer.target.space):
+            self._add_stage(functools.partial(self._copy_on_host, transfer))
+        elif transfer.is_piece or nbytes <= share:
+            self._add_link(functools.partial(self._copy_whole, transfer))
+        else:
+            self._add_stage(functools.partial(self._copy_in_chunks, transfer, share))
+
+    def _add_link(self, link: Link) -> None:
+        if self._seconds > _CHAIN_SECONDS:
+            self._end_chain()
+        self.links.append(link)
+
+    def _add_stage(self, stage: Callable[[Slots], Stage]) -> None:
+        self._end_chain()
+        self._stages.append(stage)
+
+    def _end_chain(self) -> None:
+        if self.links:
+            self._stages.append(functools.partial(self._side_by_side, [self.links]))
+        self.links, self._seconds = [], 0.0
+
+    def _copy_on_host(self, transfer: Transfer, slots: Slots) -> Stage:
+        queues = self._workshop.queues
+        return copy_on_host(slots.copy_for(transfer), queues.name, queues.meter)
+
+    def _copy_whole(self, transfer: Transfer, chain: Chain, slots: Slots) -> None:
+        chain.meter.count_copy(transfer.source.info.nbytes)
+        self._transfers.enqueue(slots.copy_for(transfer), chain)
+
+    def _copy_in_chunks(self, transfer: Transfer, nbytes: int, slots: Slots) -> Stage:
+        def link(part: Copy) -> Link:
+            return lambda chain, _: self._transfers.enqueue(part, chain)
+
+        self._workshop.queues.meter.count_copy(transfer.source.info.nbytes)
+        parts = chunks(slots.copy_for(transfer), nbytes)
+        return self._side_by_side([[link(part)] for part in parts], slots)
+
+    def _side_by_side(self, chains: Sequence[Sequence[Link]], slots: Slots) -> Stage:
+        def run(window: int) -> None:
+            Chain(self._workshop.queues, chains[window], slots).finish()
+
+        return Stage(len(chains), run)
