@@ -1,6 +1,5 @@
 """Finds the OpenCL devices, and says why any is left out."""
 
-import contextlib
 import functools
 import os
 import re
@@ -12,13 +11,13 @@ from typing import Any, NamedTuple
 from ...errors import ClosedError, DeviceError
 from .caches import private_pocl_cache
 from .driver import cl, driver_errors, is_cpu
+from .driver_threads import spread, step_back, stepped_back
 from .unknown_cpu import name_the_processor
 from .verdicts import Verdict, verdict_on
 
 # The process that first used a driver: drivers' threads and state don't survive a fork.
 _first_user = os.getpid()
 _listing = threading.Lock()  # the environment is changed meanwhile
-_NICENESS = 3
 
 
 class Found(NamedTuple):
@@ -40,7 +39,7 @@ def list_devices() -> list[Found]:
     if os.getpid() != _first_user:
         raise ClosedError('OpenCL does not survive a fork: use the "spawn" start method')
     # On a thread of its own, since a raised niceness can't be lowered again.
-    with _listing, private_pocl_cache(), ThreadPoolExecutor(1, initializer=_step_back) as thread:
+    with _listing, private_pocl_cache(), ThreadPoolExecutor(1, initializer=step_back) as thread:
         found = thread.submit(_ask_the_drivers).result()
     if not found:
         raise DeviceError("no OpenCL driver has a device")
@@ -93,16 +92,6 @@ def context_of(device: Any, name: str) -> Any:
         return cl.Context([device])
 
 
-def _step_back() -> None:
-    """A CPU driver starts its threads when first asked for devices, and they inherit this.
-
-    Otherwise they would preempt the loop, or a thread that holds the GIL, for whole time slices.
-    """
-    with contextlib.suppress(AttributeError, OSError):
-        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
-        os.nice(_NICENESS)  # which on Linux is the calling thread's alone
-
-
 def _ask_the_drivers() -> list[Found]:
     try:
         platforms = cl.get_platforms()
@@ -116,10 +105,14 @@ def _ask_the_drivers() -> list[Found]:
 
 
 def _devices_of(platform: Any) -> list[Any]:
+    earlier = stepped_back()
     try:
-        return platform.get_devices()
+        devices = platform.get_devices()
     except cl.Error:
         return []
+    if all(map(is_cpu, devices)):
+        spread(stepped_back() - earlier)
+    return devices
 
 
 def _promise(found: Found) -> tuple[bool, int, list[int]]:
