@@ -144,11 +144,14 @@ def carry_on() -> None:
 def spawn(coroutine: Coroutine[Any, Any, T]) -> Completion[T]:
     """Runs a coroutine that awaits only completions, each step on the thread that woke it."""
     outcome: Completion[T] = Completion()
-    _resume(coroutine, outcome)
+    drive(coroutine, outcome.finish)
     return outcome
 
 
-def _resume(coroutine: Coroutine[Any, Any, T], outcome: Completion[T]) -> None:
+def drive(
+    coroutine: Coroutine[Any, Any, Any], end: Callable[[Any, BaseException | None], object]
+) -> None:
+    """As `spawn`, but it hands the value or the error to `end`."""
     value = error = None
     try:
         awaited: Completion[Any] = coroutine.send(None)
@@ -157,9 +160,9 @@ def _resume(coroutine: Coroutine[Any, Any, T], outcome: Completion[T]) -> None:
     except BaseException as raised:
         error = raised
     else:
-        awaited.on_done(functools.partial(_resume, coroutine, outcome))
+        awaited.on_done(functools.partial(drive, coroutine, end))
         return
-    outcome.finish(value, error)
+    end(value, error)
 
 
 class _Worklist(threading.local):

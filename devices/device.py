@@ -42,10 +42,12 @@ class Help(enum.IntEnum):
     """What the thread that launches a task may do for the device, to save a hand-off each way."""
 
     NONE = 0
-    #: The task is brief, and nothing about its memory could block.
+    #: The device is idle, and nothing about the task's memory could block.
     START = 1
-    #: Besides, the device is idle, and the caller would only wait.
-    FINISH = 2
+    #: Nothing about its memory could block, and it is brief, so it may pass what is queued.
+    CARRY = 2
+    #: All of that, and the caller would only wait.
+    FINISH = 3
 
 
 @attrs.frozen

@@ -7,7 +7,7 @@ reservation that fits the limit is always granted in the end.
 
 import threading
 import weakref
-from collections import Counter, OrderedDict, deque
+from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, Mapping
 from typing import Protocol
 
@@ -69,7 +69,7 @@ class Budget:
         self.peak = 0
         self.dropped = deque[object]()
         self._lock = threading.Lock()
-        self._used = Counter[MemorySpace]()
+        self._used = defaultdict[MemorySpace, int](int)
         self._waiting = ShareQueue[Reservation]()
         self._next: Reservation | None = None
         self._is_spilling = False
@@ -80,7 +80,7 @@ class Budget:
     def in_use(self) -> int:
         with self._lock:
             self._collect()
-            return self._used.total()
+            return sum(self._used.values())
 
     def could_hold(self, needs: Needs) -> bool:
         if self.limit is not None and sum(needs.values()) > self.limit:
@@ -89,19 +89,22 @@ class Budget:
 
     def reserve(self, needs: Needs, errand: Errand) -> Reservation:
         reservation = Reservation(self, needs, errand)
-        if needs:
+        with self._lock:
+            is_granted = self._next is None and not self._waiting and self._take(reservation)
+        if is_granted:
+            reservation.completion.finish()
+        else:
             self.enqueue(reservation)
             errand.watch(reservation)
-        else:
-            reservation.is_waiting = False
-            reservation.completion.finish()
         return reservation
 
-    def release(self, reservation: Reservation) -> None:
-        if reservation.needs:
-            with self._lock:
-                for space, nbytes in reservation.needs.items():
-                    self._used[space] -= nbytes
+    def release(self, reservation: Reservation | None) -> None:
+        """Ends a job. Even one that reserved nothing may have kept a copy from being spilled."""
+        with self._lock:
+            for space, nbytes in reservation.needs.items() if reservation else ():
+                self._used[space] -= nbytes
+            if self._next is None and not self._waiting:
+                return
         self.grant()
 
     def charge(
@@ -136,12 +139,7 @@ class Budget:
         with self._lock:
             while True:
                 self._collect()
-                while (first := self._first()) and self.could_hold(
-                    self._used + Counter(first.needs)
-                ):
-                    self._used.update(first.needs)
-                    self.peak = max(self.peak, self._used.total())
-                    first.is_waiting = False
+                while (first := self._first()) and self._take(first):
                     granted.append(first)
                 if first and not self._is_spilling:
                     victim = self._choose_victim(first)
@@ -154,6 +152,18 @@ class Budget:
             calls.append(lambda: self._spill(*victim, first))
         if calls:
             call_flat(calls)
+
+    def _take(self, reservation: Reservation) -> bool:
+        """Gives it its memory, if that fits."""
+        self._collect()
+        used = self._used.copy()
+        for space, nbytes in reservation.needs.items():
+            used[space] += nbytes
+        if not self.could_hold(used):
+            return False
+        self._used, self.peak = used, max(self.peak, sum(used.values()))
+        reservation.is_waiting = False
+        return True
 
     def _first(self) -> Reservation | None:
         while self._next is None or not self._next.is_waiting:

@@ -2,7 +2,7 @@
 
 import contextlib
 import mmap
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
@@ -40,16 +40,27 @@ class HostSpace(MemorySpace):
             )
 
 
-def leased_bytes(lease: Lease[Array], nbytes: int) -> Array:
+class Pages(NamedTuple):
+    """Host memory in a pool."""
+
+    owner: Array
+    address: int
+
+    @classmethod
+    def of(cls, array: Array) -> "Pages":
+        return cls(array, address_of(array))
+
+
+def leased_bytes(lease: Lease[Pages], nbytes: int) -> Array:
     """The first bytes of a lease, which lasts as long as any view of them."""
-    return np.asarray(Span(address_of(lease.memory), nbytes, lease))
+    return np.asarray(Span(lease.memory.address, nbytes, lease))
 
 
-def lease_behind(array: Array) -> Lease[Array] | None:
+def lease_behind(array: Array) -> Lease[Pages] | None:
     owner: Any = array
     while isinstance(owner, (np.ndarray, Span)):
         owner = owner.owner if isinstance(owner, Span) else owner.base
-    return cast("Lease[Array]", owner) if isinstance(owner, Lease) else None
+    return cast("Lease[Pages]", owner) if isinstance(owner, Lease) else None
 
 
 def _aligned(memory: Array, nbytes: int, alignment: int) -> Array:
@@ -57,7 +68,7 @@ def _aligned(memory: Array, nbytes: int, alignment: int) -> Array:
     return memory[start : start + nbytes]
 
 
-def _map_pages(nbytes: int) -> Array:
+def _map_pages(nbytes: int) -> Pages:
     """Pages straight from the kernel, so that freeing them really gives them back."""
     slack = _HUGE_PAGE if nbytes >= _HUGE_PAGE else 0
     try:
@@ -67,4 +78,4 @@ def _map_pages(nbytes: int) -> Array:
     if slack:
         with contextlib.suppress(AttributeError, OSError):  # not every kernel has huge pages
             mapping.madvise(mmap.MADV_HUGEPAGE)
-    return _aligned(np.frombuffer(mapping, np.uint8), nbytes, slack or mmap.PAGESIZE)
+    return Pages.of(_aligned(np.frombuffer(mapping, np.uint8), nbytes, slack or mmap.PAGESIZE))

@@ -66,6 +66,8 @@ def element_strides(info: TensorInfo, strides: Strides) -> Strides | None:
 
 def overlaps_itself(info: TensorInfo, strides: Strides) -> bool:
     """False only if every element certainly has bytes of its own."""
+    if strides == dense_strides(info.shape, info.dtype.itemsize):
+        return False
     filled = info.dtype.itemsize
     for stride, length in sorted(zip(map(abs, strides), info.shape, strict=True)):
         if length > 1:

@@ -1,5 +1,6 @@
 """Keeps freed memory for a moment, because fresh pages cost more than most kernels."""
 
+import functools
 import threading
 import time
 from collections import deque
@@ -12,6 +13,7 @@ T = TypeVar("T")
 _SWEEP_SECONDS = 0.5
 
 
+@functools.lru_cache(1024)
 def size_class(nbytes: int) -> int:
     """Rounds up by at most an eighth, so that similar sizes share memory."""
     step = 1 << max(nbytes.bit_length() - 4, 9)
@@ -57,13 +59,14 @@ class Pool(Generic[T]):
         try:
             _, memory = self._idle[size].pop()
         except (KeyError, IndexError):
+            self._idle.setdefault(size, deque())
             self.trim(self._max_idle - size)
             memory = self._create(size)
         return Lease(self, size, memory)
 
     def take_back(self, size: int, memory: T) -> None:
         if not self._janitor.is_closed:
-            self._idle.setdefault(size, deque()).append((time.monotonic(), memory))
+            self._idle[size].append((time.monotonic(), memory))
             self._janitor.notice()
 
     @property

@@ -6,7 +6,7 @@ import threading
 from collections.abc import Sequence
 from typing import Any
 
-from ..completion import Completion, call_flat
+from ..completion import Completion, call_flat, finished
 from ..devices.device import Help
 from ..errors import JobCancelled
 from .operands import Operands
@@ -32,29 +32,27 @@ async def dispatch(
     workspace = Workspace(ticket, booking, operands.tensors, scalars)
     try:
         workspace.claim()
-        await (_run_fenced if workspace.fenced else _run_tasks)(ticket, booking, workspace)
+        await (_run_fenced if workspace.fenced else _launch)(ticket, booking, workspace)
+        booking.culprit = None
         return workspace.results(reservation)
     finally:
         workspace.release()
-        if reservation is not None:
-            budget.release(reservation)
+        budget.release(reservation)
 
 
 async def _run_fenced(ticket: Ticket, booking: Booking, workspace: Workspace) -> None:
     async with contextlib.AsyncExitStack() as fences:
         for storage, write in workspace.fenced:
             await fences.enter_async_context(storage.fenced(write, ticket))
-        await _run_tasks(ticket, booking, workspace)
+        await _launch(ticket, booking, workspace)
 
 
-async def _run_tasks(ticket: Ticket, booking: Booking, workspace: Workspace) -> None:
+def _launch(ticket: Ticket, booking: Booking, workspace: Workspace) -> Completion[None]:
     plan = booking.plan
-    if len(plan.tasks) == 1:
-        device = booking.culprit = plan.tasks[0].device
-        await device.launch(plan.scripts[0], workspace, ticket, booking.help)
-        booking.culprit = None
-    elif plan.tasks:
-        await _Progress(ticket, booking, workspace).completion
+    if len(plan.tasks) != 1:
+        return _Progress(ticket, booking, workspace).completion if plan.tasks else finished(None)
+    device = booking.culprit = plan.tasks[0].device
+    return device.launch(plan.scripts[0], workspace, ticket, booking.help)
 
 
 class _Progress:
@@ -85,7 +83,8 @@ class _Progress:
             self._finished(index, None)
             return
         device, script = self._plan.tasks[index].device, self._plan.scripts[index]
-        launched = device.launch(script, self._workspace, self._ticket, Help.NONE)
+        help = Help.NONE if index else self._booking.help  # the others start while the first runs
+        launched = device.launch(script, self._workspace, self._ticket, help)
         launched.on_done(lambda: self._finished(index, launched.error))
 
     def _finished(self, index: int, error: BaseException | None) -> None:

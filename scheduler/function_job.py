@@ -2,6 +2,7 @@
 
 from typing import TYPE_CHECKING, Any
 
+from ..completion import drive
 from ..priority import Priority
 from .calling import (
     FunctionCall,
@@ -68,7 +69,7 @@ class FunctionJob(Ticket):
         if not (kwargs or call.outs) and (not args or ATOMS.issuperset(map(type, args))):
             return call_plainly(self, call, args, kwargs)
         if held_by(call):
-            self.settle_after(call_with_handles(self, call))
+            drive(call_with_handles(self, call), self.conclude)
             return _LATER
         return call_with_arrays(self, call, {})
 

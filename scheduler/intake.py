@@ -9,7 +9,7 @@ import numpy as np
 
 from ..errors import ValidationError
 from ..memory.foreign import address_of
-from ..memory.handle import BaseHandle, extent_of
+from ..memory.handle import BaseHandle, ITensorHandle, extent_of
 from ..memory.info import Tensor, TensorInfo, is_array, known_info
 from ..memory.layout import overlaps_itself
 from ..memory.region import Region, any_overlap, regions_of
@@ -20,7 +20,7 @@ from .options import Options
 from .tensors import Held, Pending
 from .ticket import Ticket
 
-_COMMON = (np.ndarray, Job)
+_COMMON = frozenset([np.ndarray, Job, ITensorHandle])
 
 
 class Intake:
@@ -88,10 +88,10 @@ class Intake:
         return leaf.view() if is_array(leaf) else copy.copy(leaf)
 
     def _take_leaf(self, leaf: Any) -> Any:
-        if isinstance(leaf, BaseJob):
-            return self._take_job(leaf)
         if isinstance(leaf, BaseHandle):
             leaf = self._hold(leaf)
+        elif isinstance(leaf, BaseJob):
+            return self._take_job(leaf)
         self.read.append(leaf)
         if self._written and (layout := _layout_of(leaf)) in self._written:
             self._unmatched.discard(layout)
@@ -174,7 +174,7 @@ def resolve(leaf: Any) -> Any:
 
 def match_outs(out: Any, outs: Sequence[Any], results: Any) -> list[Any]:
     """The tensors of `out` in the order of the results, each of which it must fit."""
-    leaves = leaves_of(results)
+    leaves = [results] if type(results) is Pending else leaves_of(results)
     if (given := _keys_of(out)) and (keys := _keys_of(results)):
         if set(given) != set(keys):
             raise ValidationError(f"out has keys {given}, but the result has {keys}")

@@ -159,13 +159,10 @@ def _note_overlaps(tensors: list[View | Extent], ports: list[Port], inputs: Sequ
 
 
 def _overlap(one: View | Extent, other: View | Extent) -> bool:
-    are_own = isinstance(one, Extent) and isinstance(other, Extent)
-    if (
-        are_own
-        and one.storage is not other.storage
-        and not (one.storage.home or other.storage.home)
-    ):
-        return False
+    if isinstance(one, Extent) and isinstance(other, Extent):
+        is_seen = one.storage.home or other.storage.home  # only then can two share their bytes
+        if one.storage is not other.storage and not is_seen:
+            return False
     return any_overlap(_regions(one), _regions(other))
 
 

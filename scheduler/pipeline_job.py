@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from ..completion import drive
 from ..devices.cpu.device import CpuPool, quietly
 from ..devices.device import Device, Help
 from ..errors import DeviceError, OutOfMemoryError, UnsupportedError, ValidationError
@@ -55,7 +56,7 @@ class PipelineJob(Ticket):
         self._options: Any = options
         self._keeps_results = keeps_results
         #: What the thread that starts it may do for a device.
-        self._offered = Help.START
+        self._offered = Help.CARRY
         self._outs = intake.outs
         self._source: Any = (work, args, kwargs, contextvars.copy_context(), intake.written)
         self._call: Call | None = None
@@ -80,7 +81,8 @@ class PipelineJob(Ticket):
         self._outs = ()
 
     def run(self) -> None:
-        self.settle_after(self._run())
+        is_ready = self._call is not None and not self.needs and not self.inline_pool()
+        drive(self._place_and_dispatch() if is_ready else self._run(), self.conclude)
 
     def inline_pool(self) -> CpuPool | None:
         """The pool on whose behalf the job may run on the spot, if it is that cheap."""
@@ -96,9 +98,9 @@ class PipelineJob(Ticket):
     def begin_here(self) -> None:
         """Begins on the submitter's thread, which does the work if that is cheap."""
         if (pool := self.inline_pool()) is None:
-            self._offered = Help.START if self._keeps_results else Help.FINISH
+            self._offered = Help.CARRY if self._keeps_results else Help.FINISH
             self.start()
-            self._offered = Help.START  # if it had to wait, another thread will go on with it
+            self._offered = Help.CARRY  # if it had to wait, another thread will go on with it
             return
         if not self.claim():
             return
@@ -166,7 +168,7 @@ class PipelineJob(Ticket):
             call.tensors = [resolve(tensor) for tensor in call.tensors]
         if pool := self.inline_pool():
             return await pool.call(self, self._evaluate, pool)
-        return await self._place_and_dispatch(call)
+        return await self._place_and_dispatch()
 
     def record_late(self) -> None:
         _, args, kwargs, context, _ = self._source
@@ -188,18 +190,19 @@ class PipelineJob(Ticket):
             np.copyto(out, result)
         return value
 
-    async def _place_and_dispatch(self, call: Call) -> Any:
-        core = self.core
-        planner, placement = core.planner, core.placement
+    async def _place_and_dispatch(self) -> Any:
+        core, call = self.core, self._call
+        assert call is not None
+        placement = core.placement
         choice: Choice = self._options.choice
         failed = _NO_DEVICES
         while True:
             if choice.is_free and (placement.retired or failed):
-                choice = planner.free_choice(placement.retired | failed)
+                choice = core.planner.free_choice(placement.retired | failed)
             operands = self.survey()
             request = call.dataflow, operands.ports, choice
-            contest = planner.known(*request) or await self.until(
-                core.system.chores.call(planner.plan, *request)
+            contest = core.planner.known(*request) or await self.until(
+                core.system.chores.call(core.planner.plan, *request)
             )
             booking = placement.book(contest, self._offered if operands.are_at_hand else Help.NONE)
             results = None

@@ -2,10 +2,10 @@
 
 import functools
 import threading
-from collections.abc import Callable, Coroutine, Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from ..completion import Completion, call_flat, finished, spawn
+from ..completion import Completion, call_flat, finished
 from ..errors import JobCancelled
 from ..memory.failure import Failure, clear_locals
 from ..memory.order import Turn
@@ -150,10 +150,6 @@ class Ticket(Turn):
         self.watch(wait := Abandonable[T]())
         shared.forward_to(wait.completion)
         return wait.completion
-
-    def settle_after(self, coroutine: Coroutine[Any, Any, Any]) -> None:
-        outcome = spawn(coroutine)
-        outcome.on_done(lambda: self.conclude(outcome.value, outcome.error))
 
     def conclude(self, value: Any, error: BaseException | None) -> None:
         """Settles a job that ran."""

@@ -92,15 +92,8 @@ class Chain:
         self._queue: Queue | None = None
         self._driven: Any = None
         self._error: BaseException | None = None
-        try:
-            try:
-                for link in links:
-                    link(self, slots)
-            finally:
-                if self._driven is not None:
-                    self._driven.flush()
-        except BaseException as error:
-            self._error = error
+        self._slots = slots
+        self._add(links)
 
     def launch(
         self,
@@ -160,9 +153,11 @@ class Chain:
         except cl.Error as error:
             self._error = self._error or error
 
-    def finish(self) -> None:
-        """Waits, lets go of everything, and raises what went wrong."""
+    def finish(self, rest: Sequence[Link] = ()) -> None:
+        """Enqueues any further links, waits, lets go of everything, and raises what went wrong."""
         try:
+            if rest and self._error is None:
+                self._add(rest)
             self.wait()
             if self._error is not None:
                 raise self._error
@@ -184,6 +179,17 @@ class Chain:
             self._report()
         for action in self.afterwards:
             action()
+
+    def _add(self, links: Sequence[Link]) -> None:
+        try:
+            try:
+                for link in links:
+                    link(self, self._slots)
+            finally:
+                if self._driven is not None:
+                    self._driven.flush()
+        except BaseException as error:
+            self._error = error
 
     def _follow(self, preferred: Queue) -> list[Any] | None:
         """Moves to the queue for the next command, and gives the event that it must wait for."""

@@ -17,7 +17,7 @@ from ...workloads.program import Launchable
 from ..batch import Batch
 from ..device import HOST_CORES, Device, Help, Speed
 from ..operations import Operation, Slots, Transfer
-from .chain import Queues
+from .chain import Chain, Queues
 from .conveyor import Conveyor
 from .discovery import Found
 from .driver import driver_errors, target_of
@@ -108,8 +108,12 @@ class OpenCLDevice(Device):
         if help and script.is_one_chain:
             if help is Help.FINISH:
                 return self._conveyor.run(script, slots, errand)
-            if not script.needs_thread:
+            if help is Help.CARRY and not script.has_copies:
                 return self._conveyor.add(script, slots, errand)
+            if help is Help.START and (count := script.quick_links(slots)):
+                slots.begin()
+                chain = Chain(self._queues, script.links[:count], slots)
+                return self._lanes.call(chain.finish, script.links[count:])
         return Batch(self._lanes, script.stages(slots), errand).completion
 
     def collect(self) -> None:

@@ -15,6 +15,7 @@ from .generator.recipe import Target
 cl: Any = pyopencl
 
 _LONGEST_NAP = 0.002
+_STATUS = cl.event_info.COMMAND_EXECUTION_STATUS
 _COMPLETE = cl.command_execution_status.COMPLETE
 
 
@@ -59,7 +60,7 @@ def build_program(context: Any, device: Any, source: str, options: list[str]) ->
 def doze_until(event: Any) -> None:
     """Waits without `Event.wait`, in which a GPU's driver spins a core for as long as it takes."""
     start = time.perf_counter()
-    while event.command_execution_status > _COMPLETE:
+    while event.get_info(_STATUS) > _COMPLETE:
         time.sleep(min((time.perf_counter() - start) / 16, _LONGEST_NAP))
     event.wait()  # raises, if it failed
 
@@ -67,7 +68,7 @@ def doze_until(event: Any) -> None:
 def spin_until(event: Any, seconds: float) -> bool:
     """Whether it ends within so long. Meanwhile a CPU driver's threads may have this core."""
     deadline = time.perf_counter() + seconds
-    while event.command_execution_status > _COMPLETE:
+    while event.get_info(_STATUS) > _COMPLETE:
         if time.perf_counter() >= deadline:
             return False
         os.sched_yield()

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Generator, Iterable, Sequence
+from typing import NamedTuple
 
 from ..copying import CHUNK_BYTES, chunks, copy_on_host
 from ..operations import Copy, Launch, Operation, Slots, Transfer
@@ -15,6 +16,18 @@ from .transfers import Transfers
 #: About how long one chain may hold a lane, so that priorities and cancellation act soon.
 _CHAIN_SECONDS = 0.002
 _LARGEST_CHUNK = 32 << 20
+
+
+class _WholeCopy(NamedTuple):
+    transfer: Transfer
+    transfers: Transfers
+
+    def __call__(self, chain: Chain, slots: Slots) -> None:
+        chain.meter.count_copy(self.transfer.source.info.nbytes)
+        self.transfers.enqueue(slots.copy_for(self.transfer), chain)
+
+    def is_direct_upload(self, slots: Slots) -> bool:
+        return self.transfers.is_direct_upload(self.transfer, slots)
 
 
 class Script:
@@ -33,15 +46,13 @@ class Script:
         #: The chain that is being filled, and at the end the last one.
         self.links: list[Link] = []
         self._seconds = 0.0
-        #: Whether any of it may keep a thread busy, as copies may, and users' kernels.
-        self.needs_thread = False
+        self.has_copies = False
         for operation in operations:
             if isinstance(operation, Transfer):
                 self._add_transfer(operation)
             elif isinstance(operation.executable, Generated):
                 self._add_generated(operation, operation.executable)
             else:
-                self.needs_thread = True
                 self._add_link(functools.partial(operation.executable.enqueue, operation))
                 self._end_chain()
         self.is_one_chain = not self._stages
@@ -52,6 +63,13 @@ class Script:
             yield stage(slots)
         if self.links:
             yield self._side_by_side([self.links], slots)
+
+    def quick_links(self, slots: Slots) -> int:
+        """How many of the first links leave all their work to the driver."""
+        for count, link in enumerate(self.links):
+            if isinstance(link, _WholeCopy) and not link.is_direct_upload(slots):
+                return count
+        return len(self.links)
 
     def _add_generated(self, operation: Launch, executable: Generated) -> None:
         bursts: list[Burst] = []
@@ -77,14 +95,14 @@ class Script:
         return burst
 
     def _add_transfer(self, transfer: Transfer) -> None:
-        self.needs_thread = True
+        self.has_copies = True
         nbytes = transfer.source.info.nbytes
         # Each chunk costs the lanes some contended Python, so there are no more than needed.
         share = min(max(nbytes // self._lanes + 1, CHUNK_BYTES), _LARGEST_CHUNK)
         if self._workshop.space not in (transfer.source.space, transfer.target.space):
             self._add_stage(functools.partial(self._copy_on_host, transfer))
         elif transfer.is_piece or nbytes <= share:
-            self._add_link(functools.partial(self._copy_whole, transfer))
+            self._add_link(_WholeCopy(transfer, self._transfers))
         else:
             self._add_stage(functools.partial(self._copy_in_chunks, transfer, share))
 
@@ -105,10 +123,6 @@ class Script:
     def _copy_on_host(self, transfer: Transfer, slots: Slots) -> Stage:
         queues = self._workshop.queues
         return copy_on_host(slots.copy_for(transfer), queues.name, queues.meter)
-
-    def _copy_whole(self, transfer: Transfer, chain: Chain, slots: Slots) -> None:
-        chain.meter.count_copy(transfer.source.info.nbytes)
-        self._transfers.enqueue(slots.copy_for(transfer), chain)
 
     def _copy_in_chunks(self, transfer: Transfer, nbytes: int, slots: Slots) -> Stage:
         def link(part: Copy) -> Link:

@@ -9,7 +9,7 @@ import numpy as np
 from ...completion import Completion
 from ...errors import MemoryExportError, MemoryImportError
 from ...memory.foreign import address_of
-from ...memory.host import lease_behind, leased_bytes
+from ...memory.host import Pages, lease_behind, leased_bytes
 from ...memory.info import Array, TensorInfo, reach
 from ...memory.pool import Pool
 from ...memory.region import ADDRESSES
@@ -159,7 +159,7 @@ class BufferSpace(DeviceSpace):
         with driver_errors(f"allocating {nbytes:,} bytes on {self.name}"):
             return cl.Buffer(self._context, cl.mem_flags.READ_WRITE, max(nbytes, 1))
 
-    def _pin(self, nbytes: int) -> Array:
+    def _pin(self, nbytes: int) -> Pages:
         if sum(self._pinned_sizes.copy().values()) + nbytes > self._max_pinned:
             self._pinned.trim(0)
             if sum(self._pinned_sizes.copy().values()) + nbytes > self._max_pinned:
@@ -169,7 +169,7 @@ class BufferSpace(DeviceSpace):
         array, _ = cl.enqueue_map_buffer(self.spare_queue, buffer, access, 0, (nbytes,), np.uint8)
         self._pinned_sizes[key := object()] = nbytes
         weakref.finalize(array, self._pinned_sizes.pop, key)
-        return array
+        return Pages.of(array)
 
 
 def _names_of(buffer: Any) -> list[Name]:

@@ -15,7 +15,7 @@ from ...workloads.fusion import fuse
 from ...workloads.primitives import Input
 from ...workloads.program import Launchable
 from ..copying import describe
-from ..operations import Copy, Launch, Slots
+from ..operations import Copy, Launch, Slots, Transfer
 from .burst import Burst
 from .chain import Chain, Label
 from .executables import Generated
@@ -55,10 +55,18 @@ class Transfers:
         else:
             self._within(source, target, chain, details)
 
+    def is_direct_upload(self, transfer: Transfer, slots: Slots) -> bool:
+        source, target = transfer.places
+        if source.space is not self._host or not is_dense(target.info, target.strides):
+            return False
+        return self._needs_no_staging(slots.view(source).array(), target.info)
+
+    def _needs_no_staging(self, array: Array, info: TensorInfo) -> bool:
+        is_plain = array.flags.c_contiguous and array.dtype == info.dtype
+        return is_plain and (array.nbytes <= _DIRECT_UPLOAD_BYTES or self._space.is_pinned(array))
+
     def _upload(self, array: Array, target: View, chain: Chain, label: Label) -> None:
-        is_plain = array.flags.c_contiguous and array.dtype == target.info.dtype
-        is_quick = array.nbytes <= _DIRECT_UPLOAD_BYTES or self._space.is_pinned(array)
-        if not (is_plain and is_quick):
+        if not self._needs_no_staging(array, target.info):
             staged = self._staging(target.info)
             self._copy_on_host(staged, array, label)
             array = staged

@@ -82,8 +82,8 @@ class Entrant:
     burdens: Sequence[tuple[_Load, float]]
     #: The loads of its hardware and of its devices, which it waits behind.
     queues: Sequence[tuple[_Load, _Load]]
-    #: Whether it is one task of built-in work, which a caller may help with.
-    is_bounded: bool
+    #: Whether it is all built-in work, on devices that let a caller help.
+    may_be_helped: bool
 
     def backlog(self) -> float:
         longest = 0.0
@@ -127,7 +127,7 @@ class Booking:
         self.seconds = self.plan.estimate * entrant.timing.ratio
         self.help = Help.NONE
         self.started_at: float | None = None
-        #: The device whose task failed first.
+        #: The device to blame if the job fails now.
         self.culprit: Device | None = None
         self._lock = lock
 
@@ -189,9 +189,13 @@ class Placement:
             entrant = self._decide(contest)
         booking = Booking(entrant, self._lock)
         with self._lock:
-            if entrant.is_bounded and entrant.timing.runs and booking.seconds < _BRIEF_SECONDS:
+            if offered and entrant.may_be_helped:
                 is_idle = not self._bookings or entrant.backlog() < _IDLE_SECONDS
-                booking.help = offered if is_idle else min(offered, Help.START)
+                is_brief = entrant.timing.runs and booking.seconds < _BRIEF_SECONDS
+                if is_brief and len(booking.plan.tasks) == 1:
+                    booking.help = offered if is_idle else Help.CARRY
+                elif is_idle:
+                    booking.help = Help.START
             self._bookings += 1
             for load, share in entrant.burdens:
                 load.backlog += booking.seconds * share
@@ -210,7 +214,9 @@ class Placement:
                 return
             seconds = entrant.load.change(-1) - booking.started_at
             if succeeded:
-                if not booking.help:  # the hand-offs are outside the span that was timed
+                if (
+                    booking.help is not Help.FINISH
+                ):  # the hand-offs are outside the span that was timed
                     seconds += plan.devices[0].speed.latency / 2
                 entrant.timing.add(seconds / plan.estimate)
                 if self._failures:
@@ -254,8 +260,8 @@ class Placement:
             queues.append((cores, _Load()))
             burdens.append((cores, plan.host_share))
         is_built_in = all(each.workload.built_in for each in plan.executables)
-        is_bounded = is_built_in and len(plan.tasks) == 1 and plan.tasks[0].device.allows_inline
-        return Entrant(plan, self._timing(plan), load, burdens, queues, is_bounded)
+        may_be_helped = is_built_in and all(task.device.allows_inline for task in plan.tasks)
+        return Entrant(plan, self._timing(plan), load, burdens, queues, may_be_helped)
 
     def _timing(self, plan: Plan) -> _Timing:
         if plan.kind not in self._timings:

@@ -40,6 +40,7 @@ class Planner:
         self._system = system
         self._placement = placement
         self._site = Site(system.host, devices)
+        self._names = {"cpu", "opencl", *(device.name for device in devices)}
         self._choose = functools.lru_cache(64)(self._choose_anew)
         self.free_choice = functools.lru_cache(16)(self._free_choice)
         self._anywhere = self.free_choice(frozenset[Device]())
@@ -49,6 +50,8 @@ class Planner:
     def choice(self, device: Any) -> Choice:
         if device is None:
             return self._anywhere
+        if type(device) is str and device in self._names:
+            return self._choose(device)
         if isinstance(device, list | tuple) and device:
             return self._choose(tuple(map(self._name_of, cast("Sequence[Any]", device))))
         return self._choose(self._name_of(device))
@@ -105,8 +108,7 @@ class Planner:
 
     def _name_of(self, device: Any) -> str:
         name = device.name if isinstance(device, Device) else device
-        kinds = ["cpu", "opencl"]
-        if not isinstance(name, str) or name not in kinds + [d.name for d in self._site.devices]:
+        if not isinstance(name, str) or name not in self._names:
             raise ValidationError(
                 f"device must be a name, or a list of names, not {device!r}: {self._listing()}"
             )
