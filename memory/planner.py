@@ -23,7 +23,8 @@ class Bin(NamedTuple):
     nbytes: int
 
 
-# Looking at more free bins than this would make planning a wide graph quadratic.
+# So many of the latest free bins are looked at, and of the oldest, which a stream's pieces need.
+# Looking at all would make planning a wide graph quadratic.
 _CANDIDATES = 16
 
 
@@ -53,14 +54,16 @@ def plan_bins(
             finished &= ancestors[user]
         fitting = [
             (index, users)
-            for index, users in free[-_CANDIDATES:]
+            for index, users in free[:_CANDIDATES]
+            + free[max(len(free) - _CANDIDATES, _CANDIDATES) :]
             if bins[index].space == life.space
             and users & finished == users
             and (not life.is_kept or bins[index].nbytes <= life.nbytes)
         ]
         if fitting:
             chosen = min(fitting, key=lambda entry: _waste(bins[entry[0]].nbytes, life.nbytes))
-            del free[free.index(chosen, max(len(free) - _CANDIDATES, 0))]
+            start = 0 if chosen in free[:_CANDIDATES] else max(len(free) - _CANDIDATES, 0)
+            del free[free.index(chosen, start)]
             index = chosen[0]
             bins[index] = Bin(life.space, max(bins[index].nbytes, life.nbytes))
         else:

@@ -14,6 +14,9 @@ from .planning.placement import Booking
 from .ticket import Ticket
 from .workspace import Workspace
 
+#: The device's own threads wake in the time that these take.
+_HELPED_TASKS = 3
+
 
 async def dispatch(
     ticket: Ticket, booking: Booking, operands: Operands, scalars: Sequence[Any]
@@ -82,9 +85,9 @@ class _Progress:
         if self._error is not None:
             self._finished(index, None)
             return
-        device, script = self._plan.tasks[index].device, self._plan.scripts[index]
-        help = Help.NONE if index else self._booking.help  # the others start while the first runs
-        launched = device.launch(script, self._workspace, self._ticket, help)
+        task, script = self._plan.tasks[index], self._plan.scripts[index]
+        help = self._booking.help if index < _HELPED_TASKS and not task.after else Help.NONE
+        launched = task.device.launch(script, self._workspace, self._ticket, help)
         launched.on_done(lambda: self._finished(index, launched.error))
 
     def _finished(self, index: int, error: BaseException | None) -> None:

@@ -194,9 +194,9 @@ class PipelineJob(Ticket):
         core, call = self.core, self._call
         assert call is not None
         placement = core.placement
-        choice: Choice = self._options.choice
         failed = _NO_DEVICES
         while True:
+            choice: Choice = self._options.choice
             if choice.is_free and (placement.retired or failed):
                 choice = core.planner.free_choice(placement.retired | failed)
             operands = self.survey()

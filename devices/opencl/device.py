@@ -110,7 +110,9 @@ class OpenCLDevice(Device):
                 return self._conveyor.run(script, slots, errand)
             if help is Help.CARRY and not script.has_copies:
                 return self._conveyor.add(script, slots, errand)
-            if help is Help.START and (count := script.quick_links(slots)):
+            # A CPU's working memory is the host's, which a loop must not wait for in bulk.
+            may_start = help is Help.START and self.space is self._buffers
+            if may_start and (count := script.quick_links(slots)):
                 slots.begin()
                 chain = Chain(self._queues, script.links[:count], slots)
                 return self._lanes.call(chain.finish, script.links[count:])
