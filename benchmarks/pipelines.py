@@ -39,6 +39,17 @@ async def warm_up(s: td.Scheduler, work: Any, arrays: tuple[Any, ...]) -> None:
         await s.run(work, *arrays)
 
 
+async def mapped(s: td.Scheduler, case: Case, arrays: tuple[Any, ...], count: int) -> Any:
+    """The last result of a stream of so many equal items."""
+    work, last = pipeline_of(case), None
+    if len(arrays) > 1:
+        work, arrays = td.pipeline(lambda item, work=work: work(*item)), (arrays,)
+    async with s.map(work, arrays * count) as results:
+        async for result in results:
+            last = result
+    return last
+
+
 def copy_bandwidth() -> float:
     """Bytes read and written a second, when every core copies."""
     source, target = np.ones((2, usable_cores(), (512 << 20) // usable_cores()), np.uint8)
@@ -75,7 +86,8 @@ async def against_peers(s: td.Scheduler, cases: list[Case], sizes: list[str], gp
     print(f"Copying on every core moves {bandwidth / 1e9:.0f} GB/s, read and written.")
     for size in sizes:
         columns = "Treadle, ms", "computing", "on", "of copy speed", "fastest peer", "ms", "over it"
-        print_header(f"{size}iB", *columns, "over NumPy", *["held to the GPU, over it"] * gpu)
+        others = ["`map`, over it", "over NumPy", *["held to the GPU, over it"] * gpu]
+        print_header(f"{size}iB", *columns, *others)
         ratios: list[list[float]] = []
         bounds: list[float] = []
         for case in cases:
@@ -89,10 +101,15 @@ async def against_peers(s: td.Scheduler, cases: list[Case], sizes: list[str], gp
             expected = np.asarray(work(*arrays))
             for name, call in rivals.items():
                 check(f"{case.name} in {name}", await call(), expected)
+            count = max(4, min(32, (128 << 20) // SIZES[size]))
+            rivals["map"] = functools.partial(mapped, s, case, arrays, count)
+            check(f"{case.name} in a stream", await rivals["map"](), expected)
             times = await median_seconds(rivals, seconds=0.16, rounds=1 if gpu else 2)
             times |= await median_seconds({"numpy": _numpy(work, arrays)}, 0.05, rounds=1)
             ours, best = times["ours"], min(calls, key=times.__getitem__)
-            ratios.append([times[best] / ours, times["numpy"] / ours])
+            ratios.append(
+                [times[best] / ours, times[best] * count / times["map"], times["numpy"] / ours]
+            )
             if gpu:
                 ratios[-1].append(times[best] / times["held"])
             share = sum(each.nbytes for each in (*arrays, expected)) / ours / bandwidth

@@ -167,7 +167,7 @@ class Batched(Generic[T]):
         except BaseException:
             core.admission.leave()
             raise
-        ticket = core.submit(self._work, stacked, self._options, keeps=False)
+        ticket = core.submit(self._work, stacked, self._options, keeps=False, waits=False)
         batch.rows = {caller: row for row, caller in enumerate(callers)}
         batch.ticket = ticket
         for caller in callers:

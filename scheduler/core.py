@@ -38,7 +38,7 @@ _NO_KEYWORDS: dict[str, Any] = {}
 
 
 class Core:
-    """Each part guards itself. Any thread may add to `_warned`: a race costs a second warning."""
+    """Each part guards itself. The sets change by atomic calls: a race costs a second warning."""
 
     def __init__(
         self,
@@ -61,6 +61,8 @@ class Core:
         self.planner = Planner(self.system, self.devices, self.placement)
         self.surveyor = Surveyor(self.system)
         self.default_options = Options(self.planner.choice(None))
+        #: The jobs that ended within `run`, whose callers are letting other tasks have a turn.
+        self.pausing: set[Ticket] = set()
         self._warned: set[tuple[str, int]] = set()
         self._closed = Completion[None]()
         atexit.register(self._stop_at_exit)
@@ -86,10 +88,13 @@ class Core:
             warnings.warn_explicit(message, RuntimeWarning, filename, line)
             self._warned.add((filename, line))
 
-    def submit(self, work: Any, args: tuple[Any, ...], options: Options, keeps: bool) -> Ticket:
+    def submit(
+        self, work: Any, args: tuple[Any, ...], options: Options, keeps: bool, waits: bool
+    ) -> Ticket:
         """Starts a job in the slot that the caller has taken, or frees that and raises.
 
         `keeps` says that later jobs may name this one, so its results stay on their device.
+        `waits` says that the caller has nothing else to do, so it may see a brief job through.
         """
         try:
             self.system.check_open()
@@ -104,25 +109,31 @@ class Core:
             return ticket
         ticket.has_imports = intake.has_imports
         log = self.system.log
-        if type(ticket) is PipelineJob:
-            start = ticket.begin_here
-            if not intake.needs and log.is_empty and self.frontend.thread:
-                # Nothing is ahead of it, and nobody else can submit, so it needs a place in the log
-                # only if it is still running after this.
-                start()
-                if not ticket.is_over:
-                    log.enter_running(ticket, *intake.regions())
-                return ticket
-        else:
-            start = ticket.begin
+        if type(ticket) is not PipelineJob:
+            if self._enter(ticket, intake):
+                ticket.begin()
+            return ticket
+        if not intake.needs and log.is_empty and self.frontend.thread:
+            # Nothing is ahead of it, and nobody else can submit, so it needs a place in the log
+            # only if it is still running after this.
+            ticket.begin_here(waits)
+            if not ticket.is_over:
+                log.enter_running(ticket, *intake.regions())
+        elif self._enter(ticket, intake):
+            ticket.begin_here(waits)
+        if not waits:
+            for device in self.devices:
+                device.collect()
+        return ticket
+
+    def _enter(self, ticket: Ticket, intake: Intake) -> bool:
+        """Gives a job its place in the order. If true, it may begin now."""
         if intake.read or intake.outs:
             ticket.reads, ticket.writes = intake.regions()
         ticket.needs = intake.needs
         for need in intake.needs:
             need.add_dependent(ticket)
-        if log.enter(ticket, intake.needs):
-            start()
-        return ticket
+        return self.system.log.enter(ticket, intake.needs)
 
     def prepare(
         self, work: Any, args: tuple[Any, ...], options: Options, keeps: bool

@@ -95,10 +95,10 @@ class PipelineJob(Ticket):
                 return None
         return self._options.choice.inline_pool
 
-    def begin_here(self) -> None:
+    def begin_here(self, waits: bool) -> None:
         """Begins on the submitter's thread, which does the work if that is cheap."""
         if (pool := self.inline_pool()) is None:
-            self._offered = Help.CARRY if self._keeps_results else Help.FINISH
+            self._offered = Help.FINISH if waits else Help.CARRY
             self.start()
             self._offered = Help.CARRY  # if it had to wait, another thread will go on with it
             return

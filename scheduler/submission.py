@@ -7,12 +7,11 @@ from typing import Any
 from ..completion import all_of, carry_on
 from .core import Core
 from .options import Options
-from .pipeline_job import PipelineJob
 from .ticket import Ticket, cancel_together
 
 
 async def admit(
-    core: Core, work: Any, args: tuple[Any, ...], options: Options, keeps: bool
+    core: Core, work: Any, args: tuple[Any, ...], options: Options, keeps: bool, waits: bool = False
 ) -> Ticket:
     if core.frontend.thread != get_ident():
         core.check_caller()
@@ -20,14 +19,11 @@ async def admit(
         await core.frontend.raise_if_cancelled()
     if not core.admission.try_take():
         await core.admission.take(options.priority, options.wait)
-    return core.submit(work, args, options, keeps)
+    return core.submit(work, args, options, keeps, waits)
 
 
 async def submit(core: Core, work: Any, args: tuple[Any, ...], options: Options) -> Ticket:
     ticket = await admit(core, work, args, options, True)
-    if type(ticket) is PipelineJob:
-        for device in core.devices:
-            device.collect()
     if core.frontend.is_pause_due():
         try:
             if core.pool is not None and core.pool.workers.has_backlog:
@@ -42,10 +38,15 @@ async def submit(core: Core, work: Any, args: tuple[Any, ...], options: Options)
 
 
 async def run(core: Core, work: Any, args: tuple[Any, ...], options: Options) -> Any:
-    ticket = await admit(core, work, args, options, False)
+    # Where callers take turns, each one's Python had better overlap another's kernels.
+    ticket = await admit(core, work, args, options, False, not core.pausing)
     try:
         if ticket.completion.done:
-            await core.frontend.pause()
+            core.pausing.add(ticket)
+            try:
+                await core.frontend.pause()
+            finally:
+                core.pausing.discard(ticket)
         else:
             if core.system.open_maps:
                 core.system.check_can_wait_for(ticket)

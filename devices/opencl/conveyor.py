@@ -13,8 +13,6 @@ from .chain import Chain, Queues
 from .script import Script
 
 _DONE = finished(None)
-#: Enough to keep a device busy, and few enough that priorities and cancellation act soon.
-_MOST_ABOARD = 4
 #: A caller waits this long for a chain that should have been brief, and then leaves it behind.
 _PATIENCE_SECONDS = 0.002
 
@@ -50,14 +48,15 @@ class _Ride:
 
 
 class Conveyor:
-    """Whichever thread has a chain enqueues it, a short way ahead, on one queue.
+    """Whichever thread has a chain enqueues it, on one queue, up to `depth` ahead.
 
     So they end in order, and one thread waits for them all. Any other may `collect` those that have
     ended. The lock guards the count and `_is_attended`; the queues change by atomic calls.
     """
 
-    def __init__(self, queues: Queues) -> None:
+    def __init__(self, queues: Queues, depth: int) -> None:
         self._queues = queues
+        self._depth = depth
         self._attendant = Workers(f"{queues.name} conveyor", 1)
         self._lock = threading.Lock()
         self._waiting = ShareQueue[_Ride]()
@@ -103,7 +102,7 @@ class Conveyor:
     def _load(self) -> None:
         while self._waiting:
             with self._lock:
-                if self._count >= _MOST_ABOARD or not (ride := self._waiting.pop()):
+                if self._count >= self._depth or not (ride := self._waiting.pop()):
                     return
                 if (slots := ride.take()) is None:
                     continue

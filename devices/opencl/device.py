@@ -71,7 +71,8 @@ class OpenCLDevice(Device):
             self._buffers = BufferSpace(
                 name, context, device, unified, system, self._transfer, self._queues.may_free
             )
-        self._conveyor = Conveyor(self._queues)
+        # On a CPU, each further chain's results would crowd the others' out of the cache.
+        self._conveyor = Conveyor(self._queues, 2 if target.is_cpu else 4)
         self.space = system.host if unified else self._buffers
         self.largest_operand = self._buffers.largest_block
         self._workshop = Workshop(target, self._programs, self._queues, self._buffers)

@@ -1,6 +1,7 @@
 """Chooses the plan that should finish first, from measured times and each device's backlog."""
 
 import logging
+import math
 import threading
 from collections import Counter, OrderedDict, defaultdict
 from collections.abc import Hashable, Sequence
@@ -18,8 +19,10 @@ logger = logging.getLogger("treadle")
 _OPTIMISM = (3.0, 2.0, 1.4)
 #: A close second is timed again after the others have had this many times its own duration.
 _RETRY_AFTER = 200
-#: So is any whose only times are of its first runs, which page faults may have made far too long.
-_DOUBT_AFTER = 20
+#: Sooner, if it used to win or has had only its first runs: others' threads or page faults may have
+#: made those far too long.
+_DOUBT_AFTER = 10
+_FORGETTING = 1.02
 _MOST_SPECULATIVE_BUILDS = 4
 _FAILURES_TO_RETIRE = 3
 _KEPT_TIMINGS = 4096
@@ -37,6 +40,8 @@ _OWN_BACKLOG_WEIGHT = 0.05
 class _Timing:
     #: Measured time over the plan's first guess.
     ratio: float = 1.0
+    #: The least of late.
+    best: float = math.inf
     runs: int = 0
     #: Seconds that rivals have been given since this last ran.
     passed_over: float = 0.0
@@ -45,6 +50,7 @@ class _Timing:
         # Noise only ever slows a run down, so a quicker one is believed more than a slower one.
         weight = 1.0 if not self.runs else 0.6 if ratio < self.ratio else 0.1
         self.ratio += weight * ((min(ratio, 3 * self.ratio) if self.runs else ratio) - self.ratio)
+        self.best = min(ratio, self.best * _FORGETTING)
         self.runs += 1
         self.passed_over = 0.0
 
@@ -94,12 +100,13 @@ class Entrant:
     def hoped_finish(self) -> float:
         timing = self.timing
         seconds = self.plan.estimate * timing.ratio
-        if 0 < timing.runs < len(_OPTIMISM) and timing.passed_over > _DOUBT_AFTER * seconds:
-            seconds = 0.0
-        elif timing.runs < len(_OPTIMISM):
-            seconds /= _OPTIMISM[timing.runs]
+        if timing.runs < len(_OPTIMISM):
+            is_due = timing.runs and timing.passed_over > _DOUBT_AFTER * seconds
+            seconds = 0.0 if is_due else seconds / _OPTIMISM[timing.runs]
         elif timing.passed_over > _RETRY_AFTER * seconds:
-            seconds /= _OPTIMISM[0]
+            seconds = min(seconds / _OPTIMISM[0], self.plan.estimate * timing.best)
+        elif timing.passed_over > _DOUBT_AFTER * seconds:
+            seconds = self.plan.estimate * timing.best
         return seconds + self.backlog()
 
 
