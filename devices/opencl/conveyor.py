@@ -18,7 +18,7 @@ _PATIENCE_SECONDS = 0.002
 
 
 class _Ride:
-    """One run of a script. Whoever takes `slots` out of it, to board it or to stop it, ends it."""
+    """One run of a script. Whoever takes its slots, to board it or to stop it, ends it."""
 
     __slots__ = ("chain", "completion", "errand", "script", "slots", "waiting")
 
@@ -68,8 +68,13 @@ class Conveyor:
         """Runs a chain while the caller waits, unless the device turns out to be busy."""
         slots.begin()
         chain = Chain(self._queues, script.links, slots, is_brief=True)
-        if chain.ends_within(_PATIENCE_SECONDS):
-            chain.finish()
+        is_late = False
+        try:
+            is_late = not chain.ends_within(_PATIENCE_SECONDS)
+        finally:  # a signal handler may raise while the kernels still use the caller's memory
+            if not is_late:
+                chain.finish()
+        if not is_late:
             return _DONE
         ride = _Ride(script, slots, errand, self._waiting)
         ride.take()

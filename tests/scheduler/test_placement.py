@@ -7,6 +7,8 @@ import pytest
 
 import treadle as td
 from support.frontends import on_every_frontend
+from treadle.devices.opencl.programs import BuiltKernel
+from treadle.scheduler.planning import placement
 
 BOTH = [td.Cpu(threads=2), td.OpenCL()]
 X = np.linspace(0, 1, 1 << 21, dtype=np.float32)
@@ -47,6 +49,31 @@ async def test_placement_follows_what_it_measures():
         plan = str(await s.explain(work, x))
     assert set(devices_in(profile)) == {"opencl:0"}
     assert "on opencl:0: the earliest finish; measured" in plan and "not on cpu: measured" in plan
+
+
+@pytest.mark.parametrize("quick_runs", [0, 5])
+async def test_a_device_that_was_slow_for_a_while_gets_its_work_back(monkeypatch, quick_runs):
+    clock, seconds = [0.0], {"cpu": 0.1, "opencl": 0.01}
+    enqueue = BuiltKernel.enqueue
+
+    def spend(device):
+        clock[0] += seconds[device]
+
+    monkeypatch.setattr(placement, "now", lambda: clock[0])
+    monkeypatch.setattr(BuiltKernel, "enqueue", lambda *args: spend("opencl") or enqueue(*args))
+    work = td.workload(infer=lambda x: x, cpu=lambda x, out: spend("cpu"), opencl=NEGATE)
+    x = np.ones(1, np.float32)
+    async with td.open_scheduler(BOTH) as s:
+        for device in ["cpu"] * 5 + ["opencl"] * quick_runs:
+            await s.run(work, x, device=device)
+        seconds["opencl"] = 0.4
+        for _ in range(30 if quick_runs else 1):
+            await s.run(work, x, device="opencl")
+        assert "  on cpu" in str(await s.explain(work, x))
+        seconds["opencl"] = 0.01
+        for _ in range(100):
+            await s.run(work, x)
+        assert "  on opencl:0" in str(await s.explain(work, x))
 
 
 async def test_concurrent_jobs_spread_over_equal_devices():
