@@ -69,12 +69,12 @@ _Enqueued: TypeAlias = tuple[Any, Any, Label, float]
 class Chain:
     """Leading uploads go to the upload queue; the rest follow their event, on one compute queue.
 
-    A brief chain has the express queue alone. One thread makes it; any may wait for it, and one
+    An express chain has the express queue alone. One thread makes it; any may wait for it, and one
     must `finish` it.
     """
 
     def __init__(
-        self, queues: Queues, links: Sequence[Link], slots: Slots, is_brief: bool = False
+        self, queues: Queues, links: Sequence[Link], slots: Slots, is_express: bool = False
     ) -> None:
         """Enqueues the links. An error is kept for `finish`, as those before it may be running."""
         self.meter = queues.meter
@@ -83,9 +83,9 @@ class Chain:
         #: What the host has left to do after them.
         self.afterwards: list[Callable[[], object]] = []
         self._queues = queues
-        self._is_brief = is_brief
+        self._is_express = is_express
         self._is_timed = bool(self.meter.listeners)
-        self._compute = queues.express if is_brief else queues.take()
+        self._compute = queues.express if is_express else queues.take()
         self._enqueued: list[_Enqueued] = []
         # The last command's event, its queue, and that queue in the driver.
         self._event: Any = None
@@ -170,7 +170,7 @@ class Chain:
             self._enqueued.clear()
             self.held.clear()
             self.afterwards.clear()
-            if not self._is_brief:
+            if not self._is_express:
                 self._queues.open_ended.discard(self)
                 self._queues.give_back(self._compute)
 
@@ -199,7 +199,7 @@ class Chain:
         if self._event is not None:
             self._driven.flush()  # an event that another queue waits for must have been flushed
             after = [self._event]
-        queue = self._queue = self._compute if after or self._is_brief else preferred
+        queue = self._queue = self._compute if after or self._is_express else preferred
         self._driven = queue.timed if self._is_timed else queue.untimed
         return after
 

@@ -1,4 +1,4 @@
-"""The way for brief chains, which cost less than a lane would spend on waking and on the GIL."""
+"""Runs chains that take less time than a lane for each would spend on waking and on the GIL."""
 
 import threading
 from collections import deque
@@ -48,16 +48,17 @@ class _Ride:
 
 
 class Conveyor:
-    """Whichever thread has a chain enqueues it, on one queue, up to `depth` ahead.
+    """Whichever thread has a chain enqueues it, up to `depth` ahead. One waits for them in turn.
 
-    So they end in order, and one thread waits for them all. Any other may `collect` those that have
-    ended. The lock guards the count and `_is_attended`; the queues change by atomic calls.
+    Any other may `collect` those that have ended. The lock guards the count, who is aboard and
+    `_is_attended`; the waiting queue changes by atomic calls.
     """
 
-    def __init__(self, queues: Queues, depth: int) -> None:
+    def __init__(self, queues: Queues, depth: int, is_express: bool) -> None:
         self._queues = queues
         self._depth = depth
-        self._attendant = Workers(f"{queues.name} conveyor", 1)
+        self._is_express = is_express
+        self._attendant = Workers(f"{queues.name} {'express' if is_express else 'freight'}", 1)
         self._lock = threading.Lock()
         self._waiting = ShareQueue[_Ride]()
         self._aboard = deque[_Ride]()
@@ -67,7 +68,7 @@ class Conveyor:
     def run(self, script: Script, slots: Slots, errand: Errand) -> Completion[None]:
         """Runs a chain while the caller waits, unless the device turns out to be busy."""
         slots.begin()
-        chain = Chain(self._queues, script.links, slots, is_brief=True)
+        chain = Chain(self._queues, script.links, slots, self._is_express)
         is_late = False
         try:
             is_late = not chain.ends_within(_PATIENCE_SECONDS)
@@ -83,12 +84,15 @@ class Conveyor:
         self._carry(ride, chain)
         return ride.completion
 
-    def add(self, script: Script, slots: Slots, errand: Errand) -> Completion[None]:
+    def add(self, script: Script, slots: Slots, errand: Errand, helps: bool) -> Completion[None]:
+        """Unless the caller `helps`, it is enqueued by the conveyor's own thread."""
         ride = _Ride(script, slots, errand, self._waiting)
+        errand.watch(ride)
         self._waiting.push(ride, errand.priority)
-        self._load()
-        if ride.slots:
-            errand.watch(ride)
+        if helps:
+            self._load()
+        else:
+            self._call_attendant()
         return ride.completion
 
     def collect(self) -> None:
@@ -113,22 +117,30 @@ class Conveyor:
                     continue
                 self._count += 1
             slots.begin()
-            self._carry(ride, Chain(self._queues, ride.script.links, slots, is_brief=True))
+            self._carry(ride, Chain(self._queues, ride.script.links, slots, self._is_express))
 
     def _carry(self, ride: _Ride, chain: Chain) -> None:
         ride.chain = chain
         with self._lock:
             self._aboard.append(ride)
+        self._call_attendant()
+
+    def _call_attendant(self) -> None:
+        with self._lock:
             was_attended, self._is_attended = self._is_attended, True
         if not was_attended:
             self._attendant.push(self._attend, Priority.MEDIUM)
 
     def _attend(self) -> None:
         while True:
+            self._load()
             with self._lock:
                 if (ride := self._first()) is None:
-                    self._is_attended = False
-                    return
+                    # If others are boarding, they will call again.
+                    if self._count or not self._waiting:
+                        self._is_attended = False
+                        return
+                    continue
             ride.chain.wait()
             self._unload(ride)
 

@@ -37,7 +37,7 @@ _PRODUCT_ADVANTAGE = 10
 class OpenCLDevice(Device):
     """Its threads are lanes. Each stages a chain's data, enqueues the chain and waits for it.
 
-    Brief chains go by the conveyor instead.
+    Brief chains go by the express conveyor instead, and pieces with nothing to stage as freight.
     """
 
     def __init__(
@@ -72,7 +72,8 @@ class OpenCLDevice(Device):
                 name, context, device, unified, system, self._transfer, self._queues.may_free
             )
         # On a CPU, each further chain's results would crowd the others' out of the cache.
-        self._conveyor = Conveyor(self._queues, 2 if target.is_cpu else 4)
+        self._express = Conveyor(self._queues, 2 if target.is_cpu else 4, is_express=True)
+        self._freight = Conveyor(self._queues, 4, is_express=False)
         self.space = system.host if unified else self._buffers
         self.largest_operand = self._buffers.largest_block
         self._workshop = Workshop(target, self._programs, self._queues, self._buffers)
@@ -108,23 +109,26 @@ class OpenCLDevice(Device):
     ) -> Completion[None]:
         if help and script.is_one_chain:
             if help is Help.FINISH:
-                return self._conveyor.run(script, slots, errand)
+                return self._express.run(script, slots, errand)
             if help is Help.CARRY and not script.has_copies:
-                return self._conveyor.add(script, slots, errand)
+                return self._express.add(script, slots, errand, helps=True)
             # A CPU's working memory is the host's, which a loop must not wait for in bulk.
             may_start = help is Help.START and self.space is self._buffers
             if may_start and (count := script.quick_links(slots)):
                 slots.begin()
                 chain = Chain(self._queues, script.links[:count], slots)
                 return self._lanes.call(chain.finish, script.links[count:])
+        if script.is_one_chain and script.is_freight:  # its result may have to be pinned first
+            return self._freight.add(script, slots, errand, helps=self._lanes.includes_caller())
         return Batch(self._lanes, script.stages(slots), errand).completion
 
     def collect(self) -> None:
-        self._conveyor.collect()
+        self._express.collect()
 
     def close(self) -> None:
         self._lanes.close()
-        self._conveyor.close()
+        self._express.close()
+        self._freight.close()
         self._programs.close()
         self._compile.cache_clear()
 

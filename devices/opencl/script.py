@@ -1,7 +1,7 @@
 """A task's operations, sorted once into the chains that will run them."""
 
 import functools
-from collections.abc import Callable, Generator, Iterable, Sequence
+from collections.abc import Callable, Generator, Sequence
 from typing import NamedTuple
 
 from ..copying import CHUNK_BYTES, chunks, copy_on_host
@@ -37,7 +37,7 @@ class Script:
     """
 
     def __init__(
-        self, operations: Iterable[Operation], workshop: Workshop, transfers: Transfers, lanes: int
+        self, operations: Sequence[Operation], workshop: Workshop, transfers: Transfers, lanes: int
     ) -> None:
         self._workshop = workshop
         self._transfers = transfers
@@ -46,7 +46,10 @@ class Script:
         #: The chain that is being filled, and at the end the last one.
         self.links: list[Link] = []
         self._seconds = 0.0
-        self.has_copies = False
+        copies = [each for each in operations if isinstance(each, Transfer)]
+        self.has_copies = bool(copies)
+        #: Whether it is a piece of a stream, with nothing to stage.
+        self.is_freight = self.has_copies and all(each.is_pinned for each in copies)
         for operation in operations:
             if isinstance(operation, Transfer):
                 self._add_transfer(operation)
@@ -95,7 +98,6 @@ class Script:
         return burst
 
     def _add_transfer(self, transfer: Transfer) -> None:
-        self.has_copies = True
         nbytes = transfer.source.info.nbytes
         # Each chunk costs the lanes some contended Python, so there are no more than needed.
         share = min(max(nbytes // self._lanes + 1, CHUNK_BYTES), _LARGEST_CHUNK)

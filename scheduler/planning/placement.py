@@ -28,6 +28,8 @@ _FAILURES_TO_RETIRE = 3
 _KEPT_TIMINGS = 4096
 #: Up to this, as measured, a thread of the device would cost about as much as the work.
 _BRIEF_SECONDS = 1e-3
+#: Issuing an operation holds the GIL on any thread, so that doesn't count, up to as much again.
+_ISSUING_SECONDS = 15e-6
 #: A brief plan that has won twice running is taken so often more, while all devices are idle.
 _ENCORES = 15
 #: A backlog is a sum of floats, so it never quite returns to zero.
@@ -90,6 +92,8 @@ class Entrant:
     queues: Sequence[tuple[_Load, _Load]]
     #: Whether it is all built-in work, on devices that let a caller help.
     may_be_helped: bool
+    #: If it takes less than this, a caller may do all the driving.
+    brief_seconds: float
 
     def backlog(self) -> float:
         longest = 0.0
@@ -198,8 +202,7 @@ class Placement:
         with self._lock:
             if offered and entrant.may_be_helped:
                 is_idle = not self._bookings or entrant.backlog() < _IDLE_SECONDS
-                is_brief = entrant.timing.runs and booking.seconds < _BRIEF_SECONDS
-                if is_brief and len(booking.plan.tasks) == 1:
+                if entrant.timing.runs and booking.seconds < entrant.brief_seconds:
                     booking.help = offered if is_idle else Help.CARRY
                 elif is_idle:
                     booking.help = Help.START
@@ -253,7 +256,7 @@ class Placement:
     def _decide(self, contest: Contest) -> Entrant:
         entrant = self.choose(contest)
         timing = entrant.timing
-        is_brief = entrant.plan.estimate * timing.ratio < _BRIEF_SECONDS
+        is_brief = entrant.plan.estimate * timing.ratio < entrant.brief_seconds
         is_proven = entrant is contest.winner and timing.runs > len(_OPTIMISM)
         contest.encores = _ENCORES if is_brief and is_proven and not self._bookings else 0
         contest.winner = entrant
@@ -268,7 +271,9 @@ class Placement:
             burdens.append((cores, plan.host_share))
         is_built_in = all(each.workload.built_in for each in plan.executables)
         may_be_helped = is_built_in and all(task.device.allows_inline for task in plan.tasks)
-        return Entrant(plan, self._timing(plan), load, burdens, queues, may_be_helped)
+        return Entrant(
+            plan, self._timing(plan), load, burdens, queues, may_be_helped, _brief_seconds(plan)
+        )
 
     def _timing(self, plan: Plan) -> _Timing:
         if plan.kind not in self._timings:
@@ -276,3 +281,9 @@ class Placement:
                 self._timings.popitem(last=False)
             self._timings[plan.kind] = _Timing()
         return self._timings[plan.kind]
+
+
+def _brief_seconds(plan: Plan) -> float:
+    if len(plan.tasks) != 1:
+        return 0.0
+    return _BRIEF_SECONDS + min(len(plan.tasks[0].operations) * _ISSUING_SECONDS, _BRIEF_SECONDS)

@@ -145,9 +145,7 @@ class _Stream:
         )
         for window, place in zip(piece.outputs, outputs, strict=True):
             if window.shape is not None:
-                download = Transfer(
-                    place, self._on_host(window), self._reasons[window.operand], True
-                )
+                download = self._transfer(window, place, self._on_host(window), is_piece=True)
                 last = builder.transfer(download, self._device, [last], first)
         return last
 
@@ -175,6 +173,12 @@ class _Stream:
             strides=tuple(stride * size for stride in window.strides),
         )
 
+    def _transfer(self, window: Window, source: Place, target: Place, is_piece: bool) -> Transfer:
+        builder, on_host = self._builder, self._on_host(window)
+        is_direct = builder.is_port(on_host.slot) and not builder.ports[on_host.slot].needs_staging
+        is_pinned = is_piece and is_direct and is_dense(on_host.info, on_host.strides)
+        return Transfer(source, target, self._reasons[window.operand], is_piece, is_pinned)
+
     def _upload(self, window: Window, after: list[int], piece: int | None) -> Located:
         source = self._on_host(window)
         if residence := self._residences.get(window.operand):
@@ -182,7 +186,7 @@ class _Stream:
             target = residence._replace(offset=source.offset, info=source.info, strides=strides)
         else:
             target = self._new_place(source.info)
-        upload = Transfer(source, target, self._reasons[window.operand], piece is not None)
+        upload = self._transfer(window, source, target, is_piece=piece is not None)
         ready = [*after, *self._operands[window.operand].ready]
         return Located(
             target, frozenset([self._builder.transfer(upload, self._device, ready, piece)])

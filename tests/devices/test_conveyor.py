@@ -164,3 +164,31 @@ async def test_crowds_and_streams_of_brief_jobs_get_their_own_results(open_sched
                 tasks.start_soon(caller, number)
         async with s.map(td.pipeline(np.negative), [X + n for n in range(100)]) as results:
             assert [result[0] async for result in results] == [-n for n in range(100)]
+
+
+@pytest.mark.parametrize("cancels", [False, True])
+async def test_one_thread_drives_the_pieces_of_pinned_streams(enqueuers, monkeypatch, cancels):
+    values, jobs, finish = np.arange(2 << 20, dtype=np.int32), [], chain.Chain.finish
+
+    def cancelling(*args):
+        if cancels and len(enqueuers) > 10 and len(jobs) == 2:
+            jobs[1].cancel()
+        finish(*args)
+
+    async with td.open_scheduler(separate(), memory_limit=1 << 20) as s:
+        x = s.memory.allocate(values.shape, values.dtype)
+        (await x.export())[:] = values
+        await s.run(add, x, 0)
+        pieces = len(enqueuers)
+        enqueuers.clear()
+        monkeypatch.setattr(chain.Chain, "finish", cancelling)
+        async with x.map("w"):  # so that both are submitted before either starts
+            jobs += [await s.submit(add, x, number) for number in (1, 2)]
+        assert np.array_equal(await jobs[0].result(), values + 1)
+        await jobs[1].wait()
+        if cancels:
+            assert len(enqueuers) < 2 * pieces
+        else:
+            assert np.array_equal(await jobs[1].result(), values + 2)
+    names = [thread.name for thread, _ in enqueuers]
+    assert pieces > 20 and names.count("treadle opencl:0 freight 0") > len(names) - 10
