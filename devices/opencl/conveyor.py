@@ -14,7 +14,7 @@ from .script import Script
 
 _DONE = finished(None)
 #: A caller waits this long for a chain that should have been brief, and then leaves it behind.
-_PATIENCE_SECONDS = 0.002
+_PATIENCE_SECONDS = 0.001
 
 
 class _Ride:

@@ -30,6 +30,7 @@ _KEPT_TIMINGS = 4096
 _BRIEF_SECONDS = 1e-3
 #: Issuing an operation holds the GIL on any thread, so that doesn't count, up to as much again.
 _ISSUING_SECONDS = 15e-6
+_TRIAL_EVERY = 64
 #: A brief plan that has won twice running is taken so often more, while all devices are idle.
 _ENCORES = 15
 #: A backlog is a sum of floats, so it never quite returns to zero.
@@ -100,6 +101,12 @@ class Entrant:
         for hardware, own in self.queues:
             longest = max(longest, hardware.backlog + _OWN_BACKLOG_WEIGHT * own.backlog)
         return longest
+
+    def is_brief(self, may_try: bool) -> bool:
+        """Hand-offs may be most of its time, which only running it without them shows."""
+        timing = self.timing
+        is_trial = may_try and timing.runs % _TRIAL_EVERY == len(_OPTIMISM)
+        return self.plan.estimate * timing.best < self.brief_seconds * (2 if is_trial else 1)
 
     def hoped_finish(self) -> float:
         timing = self.timing
@@ -202,7 +209,7 @@ class Placement:
         with self._lock:
             if offered and entrant.may_be_helped:
                 is_idle = not self._bookings or entrant.backlog() < _IDLE_SECONDS
-                if entrant.timing.runs and booking.seconds < entrant.brief_seconds:
+                if entrant.is_brief(is_idle and offered is Help.FINISH):
                     booking.help = offered if is_idle else Help.CARRY
                 elif is_idle:
                     booking.help = Help.START
