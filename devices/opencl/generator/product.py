@@ -20,20 +20,27 @@ from .vectors import Vectors
 _SIDE = 16
 _GROUP_SIZE = _SIDE * _SIDE
 #: The most that any tile needs.
-_LOCAL_BYTES = 20 << 10
+_LOCAL_BYTES = 25 << 10
 _CPU_ROWS = 128
 
 
 class _Tile(NamedTuple):
-    #: A work-item's sums are this many square.
-    each: int
+    #: Of a work-item's sums.
+    rows: int
+    columns: int
     #: How much of the inner axis is in local memory at a time, for 4-byte elements.
     depth: int
     #: Relative speed where the device is full, as measured on an H100.
     rate: float
 
 
-_TILES = (_Tile(8, 8, 1), _Tile(4, 16, 0.76), _Tile(2, 32, 0.43), _Tile(1, 64, 0.17))
+_TILES = (
+    _Tile(16, 8, 8, 1.2),
+    _Tile(8, 8, 8, 1),
+    _Tile(4, 4, 16, 0.76),
+    _Tile(2, 2, 32, 0.43),
+    _Tile(1, 1, 64, 0.17),
+)
 
 
 def fits(target: Target) -> bool:
@@ -86,23 +93,24 @@ class _Writer:
     def for_gpu(self) -> Launch:
         product, body = self.product, self.kernel.body
         words = product.dtype.itemsize // 4
-        tile = min(_TILES[words - 1 :], key=self._duration)
-        side = _SIDE * tile.each
-        counts = self._counts(side, side)
+        tile = min(_TILES[2 * (words - 1) :], key=self._duration)
+        height, width = _SIDE * tile.rows, _SIDE * tile.columns
+        counts = self._counts(height, width)
         number = body.define("Index", "get_group_id(0)", "tile")
-        corner = self._open(number, counts, side, side)
+        corner = self._open(number, counts, height, width)
         self._fill(
             number,
             "gpu_product.cl",
-            EACH=tile.each,
+            ROWS=tile.rows,
+            COLUMNS=tile.columns,
             DEPTH=tile.depth // words,
             LEFT_RUNS_IN=int(abs(product.left.strides[-1]) == 1),
             RIGHT_RUNS_IN=int(abs(product.right.strides[-1]) != 1),
             ADD_PRODUCT="fma(a, b, sum)" if self.is_float else "a * b + sum",
         )
         with (
-            body.loop(0, tile.each, hint="UNROLL") as i,
-            i.scope.loop(0, tile.each, hint="UNROLL") as j,
+            body.loop(0, tile.rows, hint="UNROLL") as i,
+            i.scope.loop(0, tile.columns, hint="UNROLL") as j,
         ):
             row, column = (
                 i.scope.define("Index", f"ROW({i})"),
@@ -120,9 +128,9 @@ class _Writer:
         return [*batch, ceil_divide(rows, height), ceil_divide(columns, width)]
 
     def _duration(self, tile: _Tile) -> float:
-        side = _SIDE * tile.each
-        rounds = ceil_divide(math.prod(self._counts(side, side)), self.target.compute_units)
-        return rounds * side * side / tile.rate
+        height, width = _SIDE * tile.rows, _SIDE * tile.columns
+        rounds = ceil_divide(math.prod(self._counts(height, width)), self.target.compute_units)
+        return rounds * height * width / tile.rate
 
     def _open(self, number: Term, counts: list[int], height: int, width: int) -> Point:
         """Declares the names that the `.cl` files use, and returns the tile's batch point."""
