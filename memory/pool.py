@@ -64,6 +64,9 @@ class Pool(Generic[T]):
             memory = self._create(size)
         return Lease(self, size, memory)
 
+    def has_idle(self, nbytes: int) -> bool:
+        return bool(self._idle.get(size_class(nbytes)))
+
     def take_back(self, size: int, memory: T) -> None:
         if not self._janitor.is_closed:
             self._idle[size].append((time.monotonic(), memory))

@@ -165,6 +165,10 @@ class DeviceSpace(MemorySpace):
     def allocate_pinned(self, nbytes: int) -> Array | None:
         """Host bytes that move to and from here at full speed, if there are such and to spare."""
 
+    def would_pin(self, nbytes: int) -> bool:
+        """Whether `allocate_pinned` would be slow just now."""
+        return False
+
     @abc.abstractmethod
     def is_pinned(self, array: Array) -> bool:
         """Whether it lies in bytes from `allocate_pinned`."""

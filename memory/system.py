@@ -70,6 +70,11 @@ class MemorySystem:
                     return Block(self.host, pinned)
         return self.host.allocate(nbytes)
 
+    def would_pin(self, nbytes: int) -> bool:
+        """Whether `allocate_for_transfers` might be slow just now."""
+        is_large = nbytes >= _SMALLEST_PINNED
+        return is_large and any(space.would_pin(nbytes) for space in self.device_spaces)
+
     def held_up_by_own_maps(self) -> set[Turn]:
         """The turns that the calling task would wait for in vain."""
         maps = self.open_maps.get(self.waiter.current_task())

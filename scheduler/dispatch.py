@@ -15,7 +15,7 @@ from .ticket import Ticket
 from .workspace import Workspace
 
 #: The device's own threads wake in the time that these take.
-_HELPED_TASKS = 3
+_HELPED_TASKS = 4
 
 
 async def dispatch(
@@ -70,6 +70,7 @@ class _Progress:
         self._booking = booking
         self._plan = booking.plan
         self._workspace = workspace
+        self._help = booking.help if booking.help and workspace.allocate_downloads() else Help.NONE
         self._lock = threading.Lock()
         self._waits = [len(task.after) for task in self._plan.tasks]
         self._running = 0
@@ -86,7 +87,7 @@ class _Progress:
             self._finished(index, None)
             return
         task, script = self._plan.tasks[index], self._plan.scripts[index]
-        help = self._booking.help if index < _HELPED_TASKS and not task.after else Help.NONE
+        help = self._help if index < _HELPED_TASKS and not task.after else Help.NONE
         launched = task.device.launch(script, self._workspace, self._ticket, help)
         launched.on_done(lambda: self._finished(index, launched.error))
 

@@ -81,6 +81,15 @@ class Workspace(Slots):
         block = self[slot] = self[first]
         return block
 
+    def allocate_downloads(self) -> bool:
+        """Allocates the results that devices download into, unless that would be slow."""
+        for port in self._booking.plan.downloads:
+            if isinstance(info := self._operands[port], TensorInfo):
+                if self._ticket.core.system.would_pin(info.nbytes):
+                    return False
+                self.__missing__(port)
+        return True
+
     def results(self, reservation: Reservation | None) -> list[Any]:
         """For each output that was to be allocated, an array or a `Held`; for the rest, `None`."""
         plan, results = self._booking.plan, list[Any]()

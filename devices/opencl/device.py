@@ -107,19 +107,19 @@ class OpenCLDevice(Device):
     def launch(
         self, script: Script, slots: Slots, errand: Errand, help: Help = Help.NONE
     ) -> Completion[None]:
-        if help and script.is_one_chain:
+        if script.is_one_chain:
             if help is Help.FINISH:
                 return self._express.run(script, slots, errand)
             if help is Help.CARRY and not script.has_copies:
                 return self._express.add(script, slots, errand, helps=True)
+            if script.is_freight:
+                return self._freight.add(script, slots, errand, helps=help is Help.START)
             # A CPU's working memory is the host's, which a loop must not wait for in bulk.
             may_start = help is Help.START and self.space is self._buffers
             if may_start and (count := script.quick_links(slots)):
                 slots.begin()
                 chain = Chain(self._queues, script.links[:count], slots)
                 return self._lanes.call(chain.finish, script.links[count:])
-        if script.is_one_chain and script.is_freight:  # its result may have to be pinned first
-            return self._freight.add(script, slots, errand, helps=self._lanes.includes_caller())
         return Batch(self._lanes, script.stages(slots), errand).completion
 
     def collect(self) -> None:

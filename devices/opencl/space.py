@@ -82,6 +82,9 @@ class BufferSpace(DeviceSpace):
         except (_NoMorePinned, cl.Error):
             return None
 
+    def would_pin(self, nbytes: int) -> bool:
+        return not (self.shares_host or self._pinned.has_idle(nbytes))
+
     def is_pinned(self, array: Array) -> bool:
         lease = lease_behind(array)
         return lease is not None and lease.pool is self._pinned

@@ -21,8 +21,8 @@ from .streaming import add_streamed
 # Smaller pieces cost more in calls than their overlap saves; larger ones overlap less.
 _SMALLEST_PIECE, _LARGEST_PIECE = 16 << 20, 48 << 20
 _PIECES_WANTED = 16
-#: With nothing to stage, more than this only makes threads compete for the GIL.
-_PINNED_DEPTH = 3
+#: With nothing to stage, so many keep the link busy.
+_PINNED_DEPTH = 4
 _SMALLEST_FRUGAL_PIECE = 4 << 10
 
 
