@@ -34,13 +34,17 @@ class Graph(Recordable, Generic[R]):
         self._layout, self._call = layout, call
         args, kwargs = layout
         #: Each argument's shape and dtype, where they are all arrays given by position.
-        self._flat: list[tuple[Any, Any]] | None = None
+        self._flat: tuple[object, ...] | None = None
         if not kwargs and all(isinstance(each, Slot) for each in args):
-            self._flat = [(info.shape, info.dtype) for info in call.dataflow.inputs[: len(args)]]
+            infos = call.dataflow.inputs[: len(args)]
+            self._flat = tuple([(info.shape, info.dtype) for info in infos])
 
     def record(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
-        found = [(a.shape, a.dtype) if type(a) is np.ndarray else None for a in args]
-        tensors = args if not kwargs and found == self._flat else self._match(args, kwargs)
+        fits = not kwargs and array_types(args) == self._flat
+        return self.bind(args if fits else self._match(args, kwargs))
+
+    def bind(self, tensors: Sequence[Any]) -> Call:
+        """The call on tensors that are known to fit, in the order of the dataflow's inputs."""
         call = self._call
         return Call(call.dataflow, (*tensors, *call.tensors), call.scalars, call.assemble)
 
@@ -103,6 +107,17 @@ class Graph(Recordable, Generic[R]):
             f"{self.name} was traced with {traced} in argument {place!r}, but got {given}: "
             "trace it again, or run the pipeline itself"
         )
+
+
+def array_types(args: Sequence[Any]) -> tuple[object, ...]:
+    """The shape and dtype of each argument that is an ordinary array or a `Tensor`, or `None`."""
+    types: tuple[object, ...] = ()
+    for each in args:
+        if kind_of(each) is np.ndarray:
+            types += ((each.shape, each.dtype),)
+        else:
+            types += ((each.info.shape, each.info.dtype) if isinstance(each, Tensor) else None,)
+    return types
 
 
 def _keys(container: Any) -> object:

@@ -8,7 +8,7 @@ import numpy as np
 
 from ...memory.info import Array, Tensor, TensorInfo
 from ...workloads.dataflow import Call
-from ...workloads.graph import Graph, trace
+from ...workloads.graph import Graph, array_types, trace
 from ...workloads.pipeline import NotRecordable, Recordable
 from ...workloads.recorder import Tracer
 from .network import Network
@@ -36,6 +36,8 @@ class OnnxModel(Recordable):
         self._graphs: dict[Hashable, Graph[tuple[Array, ...]]] = {}
 
     def record(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
+        if not kwargs and (graph := self._graphs.get((array_types(args),))):
+            return graph.bind(args)
         graph, tensors = self._specialise(args, kwargs)
         return graph.record(tensors, {})
 

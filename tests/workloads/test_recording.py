@@ -12,6 +12,7 @@ from support.oracle import assert_same, evaluate, sample
 from treadle.errors import UnsupportedError, ValidationError
 from treadle.memory.info import Tensor, TensorInfo
 from treadle.workloads.dataflow import Constant, in_order
+from treadle.workloads.functions import layer_norm
 from treadle.workloads.graph import trace
 from treadle.workloads.pipeline import pipeline
 from treadle.workloads.recorder import lift
@@ -73,6 +74,61 @@ def test_a_new_threshold_is_the_same_dataflow():
 def test_remembered_operations_bring_their_scalars():
     for _ in range(2):
         assert_same(evaluate(lambda x: (x * 2).mean(0) + 1, X), (X * 2).mean(0) + 1)
+
+
+@pytest.mark.parametrize(
+    ("body", "options"),
+    [
+        (lambda x, fill: np.where(x > 0, x, fill), [0.0, -0.0, 0, False, np.float64(0)]),
+        (lambda x, fill: np.full_like(x, fill), [np.float32(0), np.float32(-0.0), np.int32(1)]),
+        (lambda x, power: x.astype("i4") ** power, [2, 2.0, True, 1]),
+        (lambda x, key: x[key], [(0, 1), [0, 1], ((0, 1),), slice(0, 1), (0, 1, None), 1]),
+        (lambda x, dtype: x.astype(dtype), ["f2", np.float64, np.dtype("f2"), np.dtype(bool)]),
+        (lambda x, named: x.max(**named), [{"axis": 1}, {"keepdims": 1}, {"initial": 1}]),
+    ],
+)
+def test_options_that_look_alike_are_remembered_apart(body, options):
+    for option in options * 2:
+        assert_same(evaluate(body, X, option), body(X, option))
+
+
+def test_a_bad_option_fails_after_an_equal_good_one():
+    evaluate(lambda x: x[1:].sum(1), X)
+    for body in (lambda x: x[1.0:], lambda x: x[1:].sum(1.0)):
+        with pytest.raises(TypeError):
+            evaluate(body, X)
+
+
+def test_what_can_change_is_read_for_every_call():
+    start, rows, weights = np.array(0), [0, 1], np.ones(4, "f4")
+
+    def body(x):
+        return x[start:], x[rows], np.where(x > 0, x, weights), layer_norm(x, weights)
+
+    for _ in range(3):
+        assert_same(evaluate(body, X), body(X), tolerance=1e-5)
+        start += 1
+        rows.reverse()
+        weights *= 2
+
+
+def test_remembered_results_share_memory_as_the_first_did():
+    def body(x):
+        y = x + 1
+        view, same, copy = y[1:].T, y.astype("f4", copy=False), y.astype("f4")
+        np.clip(y, 0, 2, out=y)
+        view += 1
+        same *= 2
+        return y, view, same, copy
+
+    for _ in range(2):
+        assert_same(evaluate(body, X), body(X))
+
+
+def test_remembered_operations_bring_their_checks():
+    for _ in range(2):
+        with pytest.raises(IndexError):
+            evaluate(lambda x, i: x[i], X, np.array([3]))
 
 
 def test_a_lifted_constant_is_not_copied():

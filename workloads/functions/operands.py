@@ -1,7 +1,7 @@
 """What lets one function serve both ordinary arrays and tracers."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, ParamSpec
 
 import numpy as np
@@ -12,6 +12,8 @@ from ..dtypes import native, widened
 from ..elementwise import Operation
 from ..primitives import Elementwise
 from ..recorder import Tracer, lift
+from ..recorder.memo import recall
+from ..recorder.recording import active
 from ..recorder.refusals import MISTAKES, as_validation_error
 from ..recorder.tracer import fresh, node_of
 
@@ -23,13 +25,19 @@ def array_function(function: Callable[P, Any]) -> Callable[P, Array]:
 
     @functools.wraps(function)
     def checked(*args: P.args, **kwargs: P.kwargs) -> Array:
-        try:
-            with np.errstate(all="ignore"):
-                return function(*args, **kwargs)
-        except MISTAKES as error:
-            raise as_validation_error(function.__name__, error) from None
+        if recording := active.get():
+            return recall(recording, _call_quietly, function, args, kwargs)
+        return _call_quietly(function, args, kwargs)
 
     return checked
+
+
+def _call_quietly(function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    try:
+        with np.errstate(all="ignore"):
+            return function(*args, **kwargs)
+    except MISTAKES as error:
+        raise as_validation_error(function.__name__, error) from None
 
 
 def as_array(value: Any) -> Any:

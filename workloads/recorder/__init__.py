@@ -2,7 +2,8 @@
 
 `tracer` is the stand-in, and `protocols` routes what is done to it through `dispatch` to a handler
 in one of the modules below. To record another NumPy function, write a handler with `@implements`,
-if possible in terms of functions that are recorded already.
+if possible in terms of functions that are recorded already. What it records must depend on nothing
+but its arguments, since `memo` repeats that without calling it.
 """
 
 from typing import Any

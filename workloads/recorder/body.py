@@ -3,17 +3,17 @@
 import operator
 import traceback
 from collections.abc import Callable, Sequence
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 
-from ...memory.info import Array, Tensor
+from ...memory.info import Array, Tensor, TensorInfo, is_array
 from ..dataflow import Call, Constant, Node
 from .opaque import Opaque, held_node
 from .recording import Recording, active
 from .refusals import NotRecordable, definition_line, users_line
-from .structure import Slot, Template, items_of, replace_leaves
-from .tracer import ReadOnlyTracer, Tracer, node_of
+from .structure import Slot, Template, kind_of, replace_leaves
+from .tracer import ORDINARY_TRACERS, ReadOnlyTracer, Tracer, node_of
 
 _ONLY = operator.itemgetter(0)
 
@@ -21,25 +21,19 @@ _ONLY = operator.itemgetter(0)
 def record(function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Call:
     """Raises `NotRecordable` if the call can't be recorded faithfully."""
     recording = Recording(function)
-
-    def stand_in(value: Any) -> Any:
-        if isinstance(value, Tensor):
-            shape, dtype = value.info.shape, value.info.dtype
-        elif isinstance(value, Tracer):
-            value.recording.refuse("it starts another recording with one of its arrays")
-        elif isinstance(value, np.ndarray):
-            array = cast(Array, value)
-            recording.require_plain(array)
-            shape, dtype = array.shape, array.dtype
-        else:
-            return value
-        node = recording.add_input(cast(object, value), shape, dtype)
-        return (Opaque if dtype.kind == "c" else ReadOnlyTracer)(recording, node)
-
     token = active.set(recording)
     try:
-        args = [stand_in(a) if type(a) is np.ndarray else replace_leaves(a, stand_in) for a in args]
-        result = recording.run(args, kwargs and replace_leaves(kwargs, stand_in))
+        stand_ins: list[Any] = []
+        for value in args:
+            if type(value) is np.ndarray:
+                stand_ins.append(_tracer_for(recording, value, value))
+            elif isinstance(value, Tensor):
+                stand_ins.append(_tracer_for(recording, value, value.info))
+            else:
+                stand_ins.append(_with_tracers(recording, value))
+        result = recording.run(stand_ins, kwargs and _with_tracers(recording, kwargs))
+        if kind_of(result) in ORDINARY_TRACERS and result.recording is recording:
+            return recording.finish((result.node,), _ONLY)
         return recording.finish(*_outputs(recording, result))
     except Exception as error:
         refusal = recording.refusal or _refusal_behind(error, function)
@@ -51,14 +45,33 @@ def record(function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, 
         recording.close()
 
 
+def _tracer_for(recording: Recording, tensor: object, like: Array | TensorInfo) -> Tracer:
+    dtype = like.dtype
+    node = recording.add_input(tensor, like.shape, dtype)
+    return (Opaque if dtype.kind == "c" else ReadOnlyTracer)(recording, node)
+
+
+def _with_tracers(recording: Recording, argument: Any) -> Any:
+    def stand_in(value: Any) -> Any:
+        if isinstance(value, Tensor):
+            return _tracer_for(recording, value, value.info)
+        if isinstance(value, Tracer):
+            value.recording.refuse("it starts another recording with one of its arrays")
+        if is_array(value):
+            recording.require_plain(value)
+            return _tracer_for(recording, value, value)
+        return value
+
+    return replace_leaves(argument, stand_in)
+
+
 def _outputs(
     recording: Recording, result: Any
 ) -> tuple[tuple[Node, ...], Callable[[Sequence[Any]], Any]]:
     if isinstance(result, Tracer):
         return (_delivered(result),), _ONLY
-    items = items_of(result)
-    if items and type(result) is tuple and all(isinstance(item, Tracer) for item in items):
-        return tuple(map(_delivered, items)), tuple
+    if kind_of(result) is tuple and result and ORDINARY_TRACERS.issuperset(map(type, result)):
+        return tuple(map(node_of, result)), tuple
     outputs: list[Node] = []
 
     def slot(value: Any) -> Slot:

@@ -12,7 +12,7 @@ from ...memory.info import Array, as_shape
 from ..dataflow import Node
 from ..primitives import View
 from . import nodes
-from .dispatch import implements, remembered
+from .dispatch import implements
 from .indexing import assigned, take
 from .pointwise import computable
 from .refusals import BadType
@@ -77,7 +77,6 @@ def append(x: Any, values: Any, axis: int | None = None) -> Tracer:
 
 
 @implements(np.tile)
-@remembered
 def tile(x: Tracer, reps: Any) -> Tracer:
     counts = as_shape(reps)
     rank = max(x.ndim, len(counts))

@@ -24,6 +24,7 @@ def compute(ufunc: np.ufunc, dtype: DType, *operands: Node) -> Node:
     return apply(Elementwise(UFUNCS[ufunc], dtype), *operands)
 
 
+@functools.lru_cache(maxsize=4096)
 def select(condition: Node, chosen: Node, other: Node) -> Node:
     return apply(Elementwise(WHERE, chosen.info.dtype), cast(condition, BOOL), chosen, other)
 
@@ -79,10 +80,12 @@ def broadcasting(shape: Shape, target: Shape) -> View:
     return View(target, (0,) * len(shape), (*(None,) * extra, *kept), (1,) * len(target))
 
 
+@functools.lru_cache(maxsize=4096)
 def broadcast(node: Node, shape: Shape) -> Node:
     return look(node, broadcasting(node.info.shape, shape))
 
 
+@functools.lru_cache(maxsize=4096)
 def cut(node: Node, axis: int, start: int, stop: int) -> Node:
     """`start:stop` along one axis."""
     shape, starts = list(node.info.shape), [0] * node.info.ndim

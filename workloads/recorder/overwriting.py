@@ -14,6 +14,8 @@ def overwrite(recording: Recording, whole: Node, window: View | Reshape, part: N
         return nodes.reshape(part, whole.info.shape)
     if part.info.size == 0:
         return whole
+    if nodes.look(whole, window) is whole:
+        return part
     part, starts, steps = _align(window, part)
     # Each surrounding is the one before it, narrowed along one more axis to what the part spans.
     surroundings = [whole]

@@ -9,7 +9,7 @@ import numpy as np
 from ..elementwise import UFUNCS
 from .dispatch import HANDLERS, dispatch
 from .tracer import Tracer
-from .ufuncs import call, call_with_options, store
+from .ufuncs import binary_operator, call, call_with_options, store
 
 _ARITHMETIC: dict[str, Any] = {
     "add": np.add,
@@ -64,13 +64,13 @@ _NEEDS_DATA = {
 def _forward(function: Any) -> Callable[[Tracer, Any], Any]:
     if function in HANDLERS:
         return lambda self, other: dispatch(self, function, (self, other), {})
-    return lambda self, other: call(self.recording, function, (self, other))
+    return binary_operator(function)
 
 
 def _reflected(function: Any) -> Callable[[Tracer, Any], Any]:
     if function in HANDLERS:
         return lambda self, other: dispatch(self, function, (other, self), {})
-    return lambda self, other: call(self.recording, function, (other, self))
+    return binary_operator(function, reflected=True)
 
 
 def _in_place(function: Any) -> Callable[[Tracer, Any], Any]:

@@ -66,13 +66,13 @@ class Recording:
 
     __slots__ = (
         "_closed",
-        "_doubtful",
         "_function",
-        "_inputs",
         "_lifted",
         "_tensors",
         "allowance",
         "checks",
+        "doubtful",
+        "inputs",
         "refusal",
         "scalars",
         "writes",
@@ -81,9 +81,11 @@ class Recording:
     def __init__(self, function: Callable[..., Any]) -> None:
         self._function = function
         self._tensors: list[Any] = []
-        self._inputs: list[Node] = []
+        self.inputs: list[Node] = []
         self._lifted: dict[Constant, Node] = {}
-        self._closed = self._doubtful = False
+        self._closed = False
+        #: Whether any node is `Unknowable`.
+        self.doubtful = False
         self.scalars: list[Any] = []
         self.checks: list[Check] = []
         #: Kept, because the body may swallow the exception.
@@ -98,11 +100,11 @@ class Recording:
         return self._function(*args, **kwargs)
 
     def add_input(self, tensor: object, shape: Shape, dtype: DType) -> Node:
-        node = input_node(len(self._inputs), shape, dtype)
+        node = input_node(len(self.inputs), shape, dtype)
         if node is None:
             self.refuse(f"an array has dtype {dtype}, which only plain NumPy computes with")
         self._tensors.append(tensor)
-        self._inputs.append(node)
+        self.inputs.append(node)
         return node
 
     def add_constant(self, constant: Constant) -> Node:
@@ -118,15 +120,17 @@ class Recording:
 
     def capture(self, array: Array) -> Node:
         """What an ordinary array holds at this moment."""
-        self.require_plain(array)
-        dtype = native(array.dtype)
-        self.require_dtype(dtype)
+        dtype = array.dtype
+        if dtype not in COMPUTE_DTYPES.built_in:
+            self.require_dtype(dtype := native(dtype))
         if array.ndim == 0:
             return self.add_scalar(array.flat[0])
-        return self.add_constant(Constant(np.array(array, dtype, order="C"), lasting=False))
+        return self.add_input(
+            Constant(np.array(array, dtype, order="C"), False), array.shape, dtype
+        )
 
     def unknowable(self, like: Node, reason: str) -> Node:
-        self._doubtful = True
+        self.doubtful = True
         return Node(Unknowable(self.locate(reason)), (like,), like.info)
 
     def require_plain(self, array: Array) -> None:
@@ -155,12 +159,12 @@ class Recording:
             raise self.refusal
         if self.allowance < 0:
             self.overdrawn()
-        if self._doubtful:
+        if self.doubtful:
             for node in in_order([*outputs, *(check.failed for check in self.checks)]):
                 if isinstance(node.workload, Unknowable):
                     # A copy, or the cached node would keep the traceback and its arrays alive.
                     raise NotRecordable(*node.workload.refusal.args)
-        dataflow = shared_dataflow(tuple(self._inputs), outputs, tuple(self.checks))
+        dataflow = shared_dataflow(tuple(self.inputs), outputs, tuple(self.checks))
         return Call(dataflow, self._tensors, self.scalars, assemble)
 
     def close(self) -> None:

@@ -13,7 +13,7 @@ from ..dtypes import widened
 from ..elementwise import UFUNCS
 from ..primitives import CumSum, Reduce
 from . import nodes
-from .dispatch import HANDLERS, Handler, dispatch, implements, remembered
+from .dispatch import HANDLERS, Handler, dispatch, implements
 from .pointwise import computable
 from .recording import current
 from .structure import kind_of
@@ -61,14 +61,14 @@ def _total(ufunc: np.ufunc) -> Handler:
         dtype = total_dtype(x, dtype)
         return _fold(ufunc, x.astype(dtype), axis, widened(dtype), keepdims).astype(dtype)
 
-    return remembered(total)
+    return total
 
 
 def _extreme(ufunc: np.ufunc, dtype: DType | None = None) -> Handler:
     def extreme(x: Tracer, axis: Any = None, *, keepdims: bool = False) -> Tracer:
         return _fold(ufunc, x, axis, x.dtype if dtype is None else dtype, keepdims)
 
-    return remembered(extreme)
+    return extreme
 
 
 sum_ = implements(np.sum)(_total(np.add))
@@ -88,7 +88,6 @@ def mean_dtype(x: Tracer, dtype: Any) -> DType:
 
 
 @implements(np.mean)
-@remembered
 def mean(x: Tracer, axis: Any = None, dtype: Any = None, *, keepdims: bool = False) -> Tracer:
     dtype = mean_dtype(x, dtype)
     return (_fold(np.add, x, axis, widened(dtype), keepdims) / _count(x, axis)).astype(dtype)
@@ -103,7 +102,6 @@ def _wide_variance(x: Any, axis: Any, dtype: DType, ddof: float, keepdims: bool)
 
 
 @implements(np.var)
-@remembered
 def var(
     x: Tracer, axis: Any = None, dtype: Any = None, *, ddof: float = 0, keepdims: bool = False
 ) -> Tracer:
@@ -112,7 +110,6 @@ def var(
 
 
 @implements(np.std)
-@remembered
 def std(
     x: Tracer, axis: Any = None, dtype: Any = None, *, ddof: float = 0, keepdims: bool = False
 ) -> Tracer:
@@ -157,15 +154,14 @@ def _position_of(extreme: Handler) -> Handler:
         positions: Any = fresh(nodes.reshape(nodes.iota(count), shape))
         return min_(np.where(found, positions, count), axis, keepdims=keepdims)
 
-    return remembered(position)
+    return position
 
 
 HANDLERS.update({np.argmax: _position_of(max_), np.argmin: _position_of(min_)})
 
 
 @implements(np.linalg.norm)
-@remembered
-def norm(x: Any, ord: Any = None, axis: Any = None, keepdims: bool = False) -> Tracer:
+def norm(x: Any, ord: Any = None, axis: Any = None, keepdims: bool = False) -> Any:
     dtype = _FLOAT64 if is_bfloat16(x.dtype) else mean_dtype(x, None)
     rank = len(_axes(x, axis))
     if rank not in (1, 2) and not (axis is None and ord is None):
@@ -207,7 +203,7 @@ def _running(ufunc: np.ufunc) -> Handler:
         scan = CumSum(normalize_axis_index(axis, x.ndim), UFUNCS[ufunc])
         return fresh(nodes.cast(apply(scan, wide.node), dtype))
 
-    return remembered(running)
+    return running
 
 
 HANDLERS.update({np.cumsum: _running(np.add), np.cumprod: _running(np.multiply)})

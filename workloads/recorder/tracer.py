@@ -1,6 +1,6 @@
 """Tracers: what a body gets in place of arrays, and how they alias one another."""
 
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
@@ -14,6 +14,15 @@ from .recording import Recording, active, current
 from .structure import kind_of
 
 _VIEW_OR_COPY = "it writes to memory that a reshape may or may not share, depending on the layout"
+
+
+class Sight(NamedTuple):
+    """How a view sees the array that it is of."""
+
+    window: View | Reshape
+    #: False where NumPy may have made a copy instead.
+    certain: bool = True
+    read_only: bool = False
 
 
 class Tracer:
@@ -60,10 +69,12 @@ class Tracer:
     def __repr__(self) -> str:
         return f"<Tracer {self.node.info}>"
 
-    def through(self, window: View | Reshape, *, certain: bool = True) -> "Tracer":
-        """A view. It isn't `certain` where NumPy may have made a copy instead."""
+    def through(
+        self, window: View | Reshape, *, certain: bool = True, read_only: bool = False
+    ) -> "Tracer":
+        """A view. See `Sight` for the options."""
         parent = Tracer(self.recording, self.node) if self.is_scalar else self
-        return ViewTracer(parent, window, certain)
+        return ViewTracer(parent, Sight(window, certain, read_only), nodes.look(self.node, window))
 
     def write(self, node: Node) -> None:
         """Changes all elements, and so those of each array that shares their memory."""
@@ -71,16 +82,17 @@ class Tracer:
         if self.is_scalar:
             recording.refuse("it writes into a scalar")
         maybe_copies: list[tuple[ViewTracer, Node]] = []
-        while isinstance(tracer, ViewTracer):
-            if tracer.read_only:
+        while type(tracer) is ViewTracer:
+            window, certain, read_only = tracer.sight
+            if read_only:
                 recording.refuse("it writes into a broadcast or sliding view")
-            if tracer.certain:
-                node = overwrite(recording, tracer.parent.node, tracer.window, node)
+            if certain:
+                node = overwrite(recording, tracer.parent.node, window, node)
             else:
                 maybe_copies.append((tracer, node))
                 node = recording.unknowable(tracer.parent.node, _VIEW_OR_COPY)
             tracer = tracer.parent
-        if isinstance(tracer, ReadOnlyTracer):
+        if type(tracer) is ReadOnlyTracer:
             recording.refuse("it writes into an argument or a constant")
         tracer.node = node
         recording.writes += 1
@@ -97,13 +109,16 @@ class ReadOnlyTracer(Tracer):
 class ViewTracer(Tracer):
     """A view of another tracer. It follows writes to that one when it is next read."""
 
-    __slots__ = ("_node", "_source", "_writes", "certain", "parent", "read_only", "window")
+    __slots__ = ("_node", "_source", "_writes", "parent", "sight")
 
-    def __init__(self, parent: Tracer, window: View | Reshape, certain: bool) -> None:
-        self.parent, self.window, self.certain = parent, window, certain
-        self.read_only = False
-        self._source = source = parent.node
-        Tracer.__init__(self, parent.recording, nodes.look(source, window))
+    def __init__(self, parent: Tracer, sight: Sight, node: Node) -> None:
+        """`node` is what it sees of the parent now."""
+        self.recording = recording = parent.recording
+        self.parent, self.sight = parent, sight
+        self._source, self._node, self._writes = parent.node, node, recording.writes
+        recording.allowance -= 1
+        if recording.allowance < 0:
+            recording.overdrawn()
 
     @property
     def node(self) -> Node:
@@ -122,16 +137,20 @@ class ViewTracer(Tracer):
     def _catch_up(self) -> None:
         stale: list[ViewTracer] = []
         view: Tracer = self
-        while isinstance(view, ViewTracer) and view._writes != self.recording.writes:
+        while type(view) is ViewTracer and view._writes != self.recording.writes:
             stale.append(view)
             view = view.parent
         for view in reversed(stale):
             source, node = view.parent.node, view._node
-            if source is not view._source and view.certain:
-                node = nodes.look(source, view.window)
+            if source is not view._source and view.sight.certain:
+                node = nodes.look(source, view.sight.window)
             elif source is not view._source:
                 node = self.recording.unknowable(node, _VIEW_OR_COPY)
             view.settle(source, node)
+
+
+#: The kinds of tracer that have a node.
+ORDINARY_TRACERS: frozenset[type] = frozenset([Tracer, ReadOnlyTracer, ViewTracer])
 
 
 def fresh(node: Node) -> Tracer:
@@ -152,6 +171,8 @@ def as_tracer(value: Any) -> Tracer:
             refuse_stranger(value)
         return value
     recording = recording or current()
+    if kind_of(value) is np.ndarray:
+        return ReadOnlyTracer(recording, recording.capture(value))
     if isinstance(value, Constant):
         return ReadOnlyTracer(recording, recording.add_constant(value))
     if isinstance(value, Tensor):
@@ -165,7 +186,9 @@ def as_tracer(value: Any) -> Tracer:
         recording.refuse(
             f"it computes with a {kind_of(value).__name__}, which has rules of its own"
         )
-    return ReadOnlyTracer(recording, recording.capture(np.asanyarray(value)))
+    array = np.asanyarray(value)
+    recording.require_plain(array)
+    return ReadOnlyTracer(recording, recording.capture(array))
 
 
 def node_of(value: Any) -> Node:

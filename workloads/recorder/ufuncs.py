@@ -1,6 +1,6 @@
 """Calls of ufuncs, with `out=` and the cases that depend on a scalar's value."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,7 +14,7 @@ from .promotion import COMPARISONS, SCALAR_TYPES, Operand, promotes_as, resolve
 from .recording import Recording, current
 from .refusals import MISTAKES, BadType, as_validation_error
 from .structure import kind_of
-from .tracer import Tracer, as_tracer, fresh, node_of
+from .tracer import ORDINARY_TRACERS, Tracer, as_tracer, fresh, node_of
 
 _NEGATIVE_POWER = "Integers to negative integer powers are not allowed."
 
@@ -22,16 +22,16 @@ _NEGATIVE_POWER = "Integers to negative integer powers are not allowed."
 def call(
     recording: Recording, ufunc: np.ufunc, values: Sequence[Any], dtype: DType | None = None
 ) -> Tracer:
-    """Records a row of the elementwise table. This is the hot path of recording."""
+    """Records a row of the elementwise table."""
     operands: list[Operand] = []
     numbers: list[Any] = []
     for value in values:
         kind = kind_of(value)
-        if kind in SCALAR_TYPES:
+        if kind in ORDINARY_TRACERS and value.recording is recording:
+            operands.append(value.node)
+        elif kind in SCALAR_TYPES:
             operands.append(kind)
             numbers.append(value)
-        elif isinstance(value, Tracer) and value.recording is recording:
-            operands.append(value.node)
         else:
             operands.append(node_of(value))
     scalars = recording.scalars
@@ -39,15 +39,38 @@ def call(
         resolved = resolve(ufunc, dtype, len(scalars), *operands)
         if resolved is None:
             recording.refuse(f"{ufunc.__name__} computes in a dtype that only plain NumPy has")
+        node, conversions = resolved
         if numbers:
-            scalars += [
-                convert(number) for convert, number in zip(resolved[1], numbers, strict=True)
-            ]
+            scalars += [convert(numbers[at]) for at, convert in enumerate(conversions)]
     except MISTAKES as error:
         if isinstance(error, OverflowError) and ufunc in COMPARISONS and _all_integers(operands):
             return _compare_out_of_range(ufunc, values)
         raise as_validation_error(ufunc.__name__, error) from None
-    return Tracer(recording, resolved[0])
+    return Tracer(recording, node)
+
+
+def binary_operator(ufunc: np.ufunc, *, reflected: bool = False) -> Callable[[Tracer, Any], Tracer]:
+    """`call` as a method, with a short cut for what most bodies are made of."""
+
+    def operate(x: Tracer, other: Any) -> Tracer:
+        recording, kind = x.recording, kind_of(other)
+        try:
+            if kind in SCALAR_TYPES:
+                scalars = recording.scalars
+                left, right = (kind, x.node) if reflected else (x.node, kind)
+                if resolved := resolve(ufunc, None, len(scalars), left, right):
+                    node, (convert,) = resolved
+                    scalars.append(convert(other))
+                    return Tracer(recording, node)
+            elif kind in ORDINARY_TRACERS and other.recording is recording and not reflected:
+                resolved = resolve(ufunc, None, 0, x.node, other.node)
+                if resolved:
+                    return Tracer(recording, resolved[0])
+        except MISTAKES:
+            pass  # `call` knows what to make of it.
+        return call(recording, ufunc, (other, x) if reflected else (x, other))
+
+    return operate
 
 
 def call_with_options(

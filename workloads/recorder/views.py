@@ -3,7 +3,6 @@
 import functools
 import itertools
 import operator
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -15,23 +14,9 @@ from ..primitives import Reshape, View, broadcast_shapes
 from . import nodes
 from .dispatch import HANDLERS, Handler, ghost, implements
 from .recording import current
-from .tracer import Tracer, ViewTracer, as_tracer, fresh, fresh_array
+from .tracer import Tracer, as_tracer, fresh, fresh_array
 
 
-def _planned(plan: Callable[..., Any]) -> Callable[..., Any]:
-    """Caches a function of a shape and options, unless an option can't be hashed."""
-    cached = functools.lru_cache(maxsize=4096, typed=True)(plan)
-
-    def lookup(*args: Any, **kwargs: Any) -> Any:
-        try:
-            return cached(*args, **kwargs)
-        except TypeError:
-            return plan(*args, **kwargs)
-
-    return lookup
-
-
-@_planned
 def _reshaping(
     function: Handler, shape: Shape, /, *args: Any, **kwargs: Any
 ) -> tuple[Reshape, bool]:
@@ -41,7 +26,6 @@ def _reshaping(
     return Reshape(target), old <= new or 0 in target
 
 
-@_planned
 def _transposing(function: Handler, shape: Shape, /, *args: Any, **kwargs: Any) -> View:
     # Where each axis is as long as its number, the result's shape is the order of axes.
     order = function(ghost(tuple(range(len(shape)))), *args, **kwargs).shape
@@ -145,12 +129,6 @@ def rot90(x: Any, k: int = 1, axes: Any = (0, 1)) -> Any:
     return turned.swapaxes(first, second) if k % 2 else turned
 
 
-def _read_only_view(x: Tracer, window: View) -> Tracer:
-    view = ViewTracer(x, window, certain=True)
-    view.read_only = True
-    return view
-
-
 @implements(np.diagonal)
 def diagonal(x: Any, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Tracer:
     matrices: Any = np.moveaxis(x, (axis1, axis2), (-2, -1))
@@ -162,7 +140,7 @@ def diagonal(x: Any, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Tracer:
 
 @implements(np.broadcast_to)
 def broadcast_to(x: Tracer, shape: Any) -> Tracer:
-    return _read_only_view(x, nodes.broadcasting(x.shape, as_shape(shape)))
+    return x.through(nodes.broadcasting(x.shape, as_shape(shape)), read_only=True)
 
 
 @implements(np.broadcast_arrays)
@@ -185,9 +163,8 @@ def sliding_windows(x: Tracer, window_shape: Any, axis: Any = None) -> Tracer:
             raise ValueError(f"window_shape {lengths} is larger than the array's {x.shape}")
         shape[each] -= length - 1
     steps = (1,) * (x.ndim + len(axes))
-    return _read_only_view(
-        x, View((*shape, *lengths), (0,) * x.ndim, (*range(x.ndim), *axes), steps)
-    )
+    window = View((*shape, *lengths), (0,) * x.ndim, (*range(x.ndim), *axes), steps)
+    return x.through(window, read_only=True)
 
 
 def along(axis: int, index: Any) -> tuple[Any, ...]:
