@@ -12,7 +12,7 @@ from . import nodes
 from .dispatch import HANDLERS, Handler, implements
 from .recording import current
 from .refusals import BadType
-from .tracer import Tracer, as_tracer, fresh_array
+from .tracer import Tracer, as_tracer, fresh, fresh_array
 from .views import along
 
 #: `isin` compares with each, where NumPy would sort.
@@ -90,14 +90,27 @@ def correlate(signal: Any, taps: Any, mode: str = "valid") -> Any:
     if taps.size > signal.size:
         return correlate(taps, signal, mode)[::-1].copy()
     count = taps.size
-    margins = {"valid": 0, "same": (count // 2, (count - 1) // 2), "full": count - 1}
+    margins = {"valid": (0, 0), "same": (count // 2, (count - 1) // 2), "full": (count - 1,) * 2}
     if mode not in margins:
         raise ValueError(f"mode must be 'valid', 'same' or 'full', not {mode!r}")
-    inside: Any = np.pad(np.ones_like(signal, bool), margins[mode])
-    windows: Any = sliding_window_view(np.pad(signal, margins[mode]), count)
+    before, after = margins[mode]
+    terms = cast(Any, sliding_window_view(signal, count)) * taps
+    parts = [terms.sum(1, terms.dtype)]
+    if before:
+        parts.insert(0, _overhanging(signal[: count - 1], taps, before, 0))
+    if after:
+        parts.append(_overhanging(signal[1 - count :], taps, 0, after))
+    return np.concatenate(parts)
+
+
+def _overhanging(end: Any, taps: Any, before: int, after: int) -> Any:
+    """The sums at one end of a signal. Beyond it are no terms, not even for an infinite tap."""
+    windows: Any = sliding_window_view(np.pad(end, (before, after)), taps.size)
+    positions: Any = sliding_window_view(
+        cast(Any, fresh(nodes.iota(before + end.size + after))), taps.size
+    )
     terms = windows * taps
-    # The margins hold no terms, not even for an infinite tap.
-    return terms.sum(1, terms.dtype, where=sliding_window_view(inside, count))
+    return terms.sum(1, terms.dtype, where=positions >= before if before else positions < end.size)
 
 
 @implements(np.convolve)
