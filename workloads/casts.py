@@ -3,6 +3,7 @@
 import numpy as np
 
 from ..memory.info import FLOAT_DTYPES, Array
+from .dtypes import extremes
 
 
 def cast(source: Array, *, out: Array) -> Array:
@@ -23,13 +24,13 @@ def saturate(source: Array, *, out: Array) -> Array:
 
 
 def _truncate(source: Array, out: Array) -> None:
-    limits = np.iinfo(out.dtype)
-    # Both are exact in any float, being powers of two. `limits.max` is not.
-    low, beyond = float(limits.min), float(limits.max + 1)
+    lowest, highest = extremes(out.dtype)
+    # Both are exact in any float, being powers of two. `highest` is not.
+    low, beyond = float(lowest), float(highest + 1)
     if source.min() >= low and source.max() < beyond:
         np.copyto(out, source, casting="unsafe")
         return
     too_high = source >= beyond
     in_range = np.where(too_high | np.isnan(source), 0, np.maximum(source, low))
     np.copyto(out, in_range, casting="unsafe")
-    np.copyto(out, limits.max, where=too_high)
+    np.copyto(out, highest, where=too_high)

@@ -10,15 +10,12 @@ import numpy as np
 
 from ..errors import ValidationError
 from ..memory.info import Array, TensorInfo
+from .timings import BYTE_COST, CALL_COST
 
 #: The parts of a call that a workload may ask for, in `Workload.reads`.
 ARRAYS, SCALARS = 0, 1
 #: The most axes that NumPy broadcasts.
 MAX_RANK = 32
-
-#: Nanoseconds that NumPy takes for a call, and for a byte of plain elementwise work.
-CALL_COST = 700.0
-BYTE_COST = 0.12
 
 
 class Workload(abc.ABC):
@@ -157,7 +154,8 @@ class Dataflow:
     def cost(self) -> float:
         """Roughly how many nanoseconds `evaluate` takes: infinite with a user's workload."""
         roots = self.roots
-        delivery = sum(CALL_COST / 2 + BYTE_COST * root.info.nbytes for root in roots)
+        copied = sum(root.info.nbytes for root in roots if not root.workload.allocates)
+        delivery = len(roots) * CALL_COST / 2 + BYTE_COST * copied
         return delivery + sum(
             node.workload.cost(node.info, *(operand.info for operand in node.operands))
             for node in in_order(roots)

@@ -1,5 +1,7 @@
 """Facts about dtypes on which the recorder, the functions and the devices must agree."""
 
+import functools
+
 import numpy as np
 
 from ..memory.info import FLOAT_DTYPES, HALF_DTYPES, DType
@@ -16,6 +18,7 @@ def widened(dtype: DType) -> DType:
     return _FLOAT32 if dtype in HALF_DTYPES else dtype
 
 
+@functools.cache
 def extremes(dtype: DType) -> tuple[float, float]:
     """The lowest and the highest value."""
     if dtype in FLOAT_DTYPES:

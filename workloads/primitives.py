@@ -11,16 +11,16 @@ from numpy.lib.stride_tricks import as_strided
 
 from ..errors import ValidationError
 from ..memory.info import FLOAT_DTYPES, HALF_DTYPES, Array, DType, Shape, TensorInfo
-from .dataflow import ARRAYS, BYTE_COST, CALL_COST, SCALARS, Workload
-from .elementwise import CAST, SATURATE, UFUNCS, Operation
+from .bounds import BOUNDS, clips_quickly
+from .dataflow import ARRAYS, SCALARS, Workload
+from .elementwise import CAST, UFUNCS, Operation
 from .folding import FOLDS, fold
+from .timings import BYTE_COST, CALL_COST, HALF_COST, ROW_COST, SINGLY_COST, element_cost
 
 #: The dtypes that `MatMul` computes in.
 PRODUCT_DTYPES: frozenset[DType] = frozenset(map(np.dtype, ["f4", "f8", "i4", "i8", "u4", "u8"]))
-
-
-#: Nanoseconds for each element of a 16-bit float, which NumPy computes with in software.
-_HALF_COST = 4.0
+#: For fewer elements, the Python around `clip` takes longer than its loop saves.
+_LEAST_CLIPPED = 4096
 
 
 def broadcast_shapes(name: str, *shapes: Shape) -> Shape:
@@ -29,6 +29,11 @@ def broadcast_shapes(name: str, *shapes: Shape) -> Shape:
     except ValueError:
         listed = " and ".join(map(str, shapes))
         raise ValidationError(f"{name}: shapes {listed} don't broadcast together") from None
+
+
+def _rows(shape: Sequence[int]) -> int:
+    """How many inner loops NumPy enters, if it can merge no axes."""
+    return math.prod([length for length in shape if length != 1][:-1])
 
 
 def _require_axis(name: str, axis: int, info: TensorInfo) -> None:
@@ -106,20 +111,23 @@ class Elementwise(Workload):
         return result
 
     def prepare(self, *operands: TensorInfo) -> Callable[..., Any]:
-        if isinstance(self.operation.function, np.ufunc):
-            return self.operation.function
+        function = self.operation.function
+        is_bound = function in BOUNDS and not operands[1].shape and clips_quickly(self.dtype)
+        if is_bound and operands[0].size >= _LEAST_CLIPPED:
+            return BOUNDS[function]
+        if isinstance(function, np.ufunc):
+            return function
         saturates = operands[0].dtype in FLOAT_DTYPES and self.dtype.kind in "iu"
         if self.operation is CAST and not saturates:
             return operator.methodcaller("astype", self.dtype)
         return self.evaluate
 
     def cost(self, result: TensorInfo, *operands: TensorInfo) -> float:
-        infos = (result, *operands)
-        each = BYTE_COST * max(info.dtype.itemsize for info in infos) * self.operation.cost
-        if any(info.dtype in HALF_DTYPES for info in infos):
-            each += _HALF_COST
-        calls = 10 if self.operation is SATURATE else 1
-        return calls * (CALL_COST + each * result.size)
+        each = element_cost(self.operation, operands[-1].dtype, result.dtype)
+        is_one_call = self.prepare(*operands) != self.evaluate
+        broadcasts = any(1 < operand.size < result.size for operand in operands)
+        rows = _rows(result.shape) if broadcasts else 0
+        return CALL_COST * (1 if is_one_call else 8) + ROW_COST * rows + each * result.size
 
 
 @attrs.frozen(cache_hash=True)
@@ -136,10 +144,6 @@ class Reshape(Workload):
 
     def evaluate(self, *operands: Array) -> Array:
         return operands[0].reshape(self.shape)
-
-    def cost(self, result: TensorInfo, *operands: TensorInfo) -> float:
-        # It copies unless the operand happens to be dense.
-        return CALL_COST / 2 + BYTE_COST * result.nbytes
 
 
 @attrs.frozen(cache_hash=True)
@@ -208,7 +212,13 @@ class View(Workload):
         return slice_and_transpose
 
     def cost(self, result: TensorInfo, *operands: TensorInfo) -> float:
-        return CALL_COST * (8 if self.repeats else 1)
+        """With what its reader pays for a layout that isn't dense."""
+        inner = [
+            each for each in zip(self.shape, self.axes, self.steps, strict=True) if each[0] > 1
+        ]
+        is_contiguous = not inner or inner[-1][1:] == (operands[0].ndim - 1, 1)
+        reading = ROW_COST * _rows(self.shape) + (0 if is_contiguous else SINGLY_COST * result.size)
+        return CALL_COST * (8 if self.repeats else 1) + reading
 
 
 @attrs.frozen
@@ -239,8 +249,14 @@ class Reduce(Workload):
         return fold(self.operation, operands[0], self.axes)
 
     def cost(self, result: TensorInfo, *operands: TensorInfo) -> float:
-        each = _HALF_COST if result.dtype in HALF_DTYPES else 0.6
-        return 6 * CALL_COST + each * operands[0].size + 5 * result.size
+        (operand,) = operands
+        each = HALF_COST if result.dtype in HALF_DTYPES else BYTE_COST * result.dtype.itemsize / 2
+        if self.operation.function is np.multiply:  # Each product waits for the last.
+            each = max(each, 1.0)
+        is_by_rows = math.prod(operand.shape[self.axes[-1] + 1 :]) == 1
+        # A short row is folded by a strided call for each column.
+        row_cost = min(SINGLY_COST * operand.size / max(result.size, 1), 3 * ROW_COST)
+        return 8 * CALL_COST + each * operand.size + is_by_rows * row_cost * result.size
 
 
 @attrs.frozen
@@ -263,6 +279,11 @@ class Concatenate(Workload):
     def evaluate(self, *operands: Array) -> Array:
         return np.concatenate(operands, self.axis)
 
+    def cost(self, result: TensorInfo, *operands: TensorInfo) -> float:
+        rows = math.prod(result.shape[: self.axis])
+        starts = min(ROW_COST * rows * len(operands), 2 * SINGLY_COST * result.size)
+        return CALL_COST * len(operands) + starts + BYTE_COST * result.nbytes
+
 
 @attrs.frozen
 class Take(Workload):
@@ -283,7 +304,8 @@ class Take(Workload):
         return np.asarray(data.take(indices, self.axis))
 
     def cost(self, result: TensorInfo, *operands: TensorInfo) -> float:
-        return 2 * CALL_COST + 2 * result.size
+        runs = math.prod(result.shape[: self.axis + operands[1].ndim])
+        return 2 * CALL_COST + 2 * SINGLY_COST * runs + BYTE_COST * result.nbytes
 
 
 @attrs.frozen
@@ -306,9 +328,11 @@ class MatMul(Workload):
         return np.matmul(operands[0], operands[1])
 
     def cost(self, result: TensorInfo, *operands: TensorInfo) -> float:
-        each = 0.05 if result.dtype.kind == "f" else 1.0  # BLAS has no integers.
+        each = (
+            0.006 * result.dtype.itemsize if result.dtype.kind == "f" else 1.0
+        )  # BLAS has no integers.
         moved = sum(info.nbytes for info in (result, *operands))
-        return 3 * CALL_COST + BYTE_COST * moved + each * result.size * operands[0].shape[-1]
+        return 3 * CALL_COST + BYTE_COST * moved / 2 + each * result.size * operands[0].shape[-1]
 
 
 @attrs.frozen

@@ -1,22 +1,26 @@
 """Running a listing on one window of its kernel's space at a time."""
 
+import contextvars
+import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from ...memory.info import Array, Shape
-from ...workloads.geometry import pick
+from ...memory.info import Array, Shape, Strides
+from ...workloads.grid import Grid
 from .arena import Arena, aligned
 from .listing import PROVIDER, SHAPE, WINDOW, Call, Listing, Mask
 from .views import Flat
 
-_ALL = slice(None)
 #: Between temporaries, so that they don't all fall on the same cache sets.
 _STAGGER = 320
 #: NumPy copies rows together until they fill its buffer, which from this length on is a loss.
 _LONG_ROW = 384
+#: The elements in that buffer, by default.
+_BUFFER = 8192
+_KEPT_FRAMES = 256
 
 _arena = Arena()
 
@@ -25,70 +29,78 @@ def bytes_per_point(listing: Listing) -> int:
     """How much memory is live for each point of a window."""
     temporaries = sum(kind.dtype.itemsize for kind, _ in listing.slots if all(kind.mask))
     streamed = listing.kernel.traffic // math.prod(listing.kernel.shape)
-    return max(1, temporaries + min(streamed, 8))
+    return max(1, temporaries + listing.spare_bytes + min(streamed, 8))
+
+
+class _Frame(NamedTuple):
+    """What a window's calls need that is the same for every run."""
+
+    window: tuple[slice, ...]
+    shape: Shape
+    #: The operand, register, shape, offset and strides of each view.
+    views: list[tuple[int, int, Shape, int, Strides]]
+    #: Holds NumPy's settings.
+    context: contextvars.Context
 
 
 class Evaluator:
-    """A listing with the arrays of one run. Any number of threads may run windows at once.
+    """A listing with the windows to run it in. Any number of threads may run windows at once.
 
-    `partials` are the kernel's last outputs, with one row for each part of its folds.
+    The kernel's last `partials` outputs have a row for each of the `parts` of its folds.
     """
 
-    def __init__(
-        self,
-        listing: Listing,
-        operands: Sequence[Array],
-        scalars: Sequence[Any],
-        partials: Sequence[Array] = (),
-    ) -> None:
-        self._listing = listing
-        flats = [Flat(array) for array in (*operands, *partials)]
-        self._fixed: list[tuple[int, Any]] = [
+    def __init__(self, listing: Listing, grid: Grid, parts: int = 1, partials: int = 0) -> None:
+        self._listing, self._grid = listing, grid
+        self._parts, self._partials = parts, partials
+        self._frame = functools.lru_cache(_KEPT_FRAMES)(self._make_frame)
+
+    def bind(self, operands: Sequence[Array], scalars: Sequence[Any]) -> Callable[..., None]:
+        """What runs a window of these arrays, given its number and any provider."""
+        listing = self._listing
+        flats = list(map(Flat, operands))
+        fixed: list[tuple[int, Any]] = [
             (register, np.asarray(scalars[parameter.index], parameter.dtype))
             for register, parameter in listing.parameters
         ]
-        self._fixed += [(register, flats[operand]) for register, operand in listing.tables]
-        self._sliced: dict[Mask, list[tuple[int, Array]]] = {}
-        self._partials: list[tuple[int, Array, Mask]] = []
+        fixed += [(register, flats[operand]) for register, operand in listing.tables]
 
-        whole = pick(listing.kernel.shape, listing.order)
-        for register, operand, offset, strides, mask in listing.views:
-            shape = _masked(whole, mask)
-            strides = strides if shape else ()
-            if operand >= len(operands):
-                parts, rows = partials[operand - len(operands)].shape
-                view = flats[operand].view((parts, *shape), offset, (rows, *strides))
-                self._partials.append((register, view, mask if shape else ()))
-            else:
-                views = self._sliced.setdefault(mask, []) if shape else self._fixed
-                views.append((register, flats[operand].view(shape, offset, strides)))
+        def run(number: int, provider: Callable[[Array], object] | None = None) -> None:
+            window, shape, views, context = self._frame(number)
+            registers = (_arena.carvings.get((listing, shape)) or _carve(listing, shape)).copy()
+            registers[WINDOW], registers[SHAPE], registers[PROVIDER] = window, shape, provider
+            for register, array in fixed:
+                registers[register] = array
+            for operand, register, lengths, offset, strides in views:
+                registers[register] = flats[operand].view(lengths, offset, strides)
+            context.copy().run(_call, listing.calls, registers)
 
-    def run(
-        self,
-        window: Sequence[slice],
-        part: int = 0,
-        provider: Callable[[Array], object] | None = None,
-    ) -> None:
-        listing = self._listing
-        window = tuple([window[dimension] for dimension in listing.order])
+        return run
+
+    def _make_frame(self, number: int) -> _Frame:
+        listing, kernel = self._listing, self._listing.kernel
+        spans = self._grid.window(number)
+        window = tuple([spans[dimension] for dimension in listing.order])
         shape = tuple([span.stop - span.start for span in window])
-        registers = (_arena.carvings.get((listing, shape)) or _carve(listing, shape)).copy()
-        registers[WINDOW], registers[SHAPE], registers[PROVIDER] = window, shape, provider
-        for register, array in self._fixed:
-            registers[register] = array
-        for mask, views in self._sliced.items():
-            key = window if all(mask) else _key(window, mask)
-            for register, view in views:
-                registers[register] = view[key]
-        for register, view, mask in self._partials:
-            registers[register] = view[part, *_key(window, mask), ...]
+        views: list[tuple[int, int, Shape, int, Strides]] = []
+        for register, operand, offset, strides, mask in listing.views:
+            offset += sum([span.start * step for span, step in zip(window, strides, strict=True)])
+            if operand >= len(kernel.inputs) + len(kernel.outputs) - self._partials:
+                # The reduced dimensions are the last, so their blocks count fastest.
+                offset += number % self._parts * math.prod(kernel.rows)
+            lengths = _masked(shape, mask)
+            views.append((operand, register, lengths, offset, strides if lengths else ()))
+        row = shape[-1] if len(shape) > 1 else _BUFFER
+        return _Frame(
+            window, shape, views, _settings(row if _LONG_ROW <= row < _BUFFER else _BUFFER)
+        )
 
-        if len(shape) > 1 and shape[-1] >= _LONG_ROW:
-            with np.errstate():  # Leaving it restores the buffer size.
-                np.setbufsize(_LONG_ROW)
-                _call(listing.calls, registers)
-        else:
-            _call(listing.calls, registers)
+
+@functools.cache
+def _settings(buffer_size: int) -> contextvars.Context:
+    context = contextvars.Context()
+    context.run(np.seterr, all="ignore")
+    context.run(np.setbufsize, buffer_size - buffer_size % 16)
+    return context
 
 
 def _call(calls: Sequence[Call], registers: Sequence[Any]) -> None:
@@ -105,10 +117,6 @@ def _masked(shape: Shape, mask: Mask) -> Shape:
     if not any(mask):
         return ()
     return tuple([length if changes else 1 for length, changes in zip(shape, mask, strict=True)])
-
-
-def _key(window: Sequence[slice], mask: Mask) -> tuple[slice, ...]:
-    return tuple([span if changes else _ALL for span, changes in zip(window, mask, strict=False)])
 
 
 def _carve(listing: Listing, shape: Shape) -> list[Any]:

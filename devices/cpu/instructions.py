@@ -20,6 +20,16 @@ STRIP = 256
 _TINY = 5
 
 
+def may_overwrite(function: Function) -> Function:
+    """Marks a function whose `out` may be one of its operands, as a ufunc's may."""
+    vars(function)["may_overwrite"] = True
+    return function
+
+
+def works_in_place(function: Function) -> bool:
+    return isinstance(function, np.ufunc) or hasattr(function, "may_overwrite")
+
+
 def copy(source: Array, *, out: Array) -> None:
     """`np.copyto`, which loops in the order of `out`, kept from short loops and cache conflicts."""
     if out.ndim < 2 or out.size < STRIP * SHORT or source.size == 1:

@@ -32,7 +32,7 @@ class _WholeRows:
     scratch_bytes = 0
 
     def __init__(self, listing: Listing, grid: Grid) -> None:
-        self._listing, self._grid = listing, grid
+        self._evaluator, self._windows = Evaluator(listing, grid), grid.size
 
     def stages(
         self,
@@ -41,22 +41,17 @@ class _WholeRows:
         scalars: Sequence[Any],
         scratch: Array | None,
     ) -> Sequence[Stage]:
-        evaluator, grid = Evaluator(self._listing, [*inputs, *outputs], scalars), self._grid
-
-        def run(number: int) -> None:
-            evaluator.run(grid.window(number))
-
-        return [Stage(grid.size, run)]
+        return [Stage(self._windows, self._evaluator.bind([*inputs, *outputs], scalars))]
 
 
 class _SplitRows:
     """Each window leaves its part of the folds in scratch memory, for a second kernel to join."""
 
     def __init__(self, first: Listing, grid: Grid, parts: int, second: Fused, threads: int) -> None:
-        self._first, self._grid, self._parts = first, grid, parts
         self._second = prepare_kernel(second, threads)
         self._shape = parts, math.prod(second.rows)
         self._dtypes = second.inputs[len(first.kernel.inputs) :]
+        self._first, self._windows = Evaluator(first, grid, parts, len(self._dtypes)), grid.size
         self._sizes = [aligned(math.prod(self._shape) * each.itemsize) for each in self._dtypes]
         self.scratch_bytes = sum(self._sizes) + self._second.scratch_bytes
 
@@ -72,11 +67,6 @@ class _SplitRows:
         for dtype, size in zip(self._dtypes, self._sizes, strict=True):
             partials.append(np.ndarray(self._shape, dtype, scratch))
             scratch = scratch[size:]
-        evaluator = Evaluator(self._first, [*inputs, *outputs], scalars, partials)
-
-        def run(number: int) -> None:
-            # The reduced dimensions are the last, so their blocks count fastest.
-            evaluator.run(self._grid.window(number), number % self._parts)
-
+        run = self._first.bind([*inputs, *outputs, *partials], scalars)
         joining = self._second.stages([*inputs, *partials], outputs, scalars, scratch)
-        return [Stage(self._grid.size, run), *joining]
+        return [Stage(self._windows, run), *joining]

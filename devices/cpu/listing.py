@@ -13,7 +13,8 @@ from ...workloads.elementwise import CAST
 from ...workloads.fused import Access, Compute, Fold, Fused, Load, Parameter, Position, operands_of
 from ...workloads.geometry import pick
 from . import instructions, shortcuts
-from .instructions import Function
+from .idioms import Idiom, Idioms
+from .instructions import Function, works_in_place
 from .tiling import SHORT
 
 #: The registers with a window's slices, its shape, and the function that fills a provided input.
@@ -62,27 +63,46 @@ class Listing:
         self.parameters: list[tuple[int, Parameter]] = []
         #: Registers that hold the whole of an input, for gathers.
         self.tables: list[tuple[int, int]] = []
+        #: For each point, the memory that the calls use beside their registers.
+        self.spare_bytes = 0
         self._temporaries: dict[int, Temporary] = {}
         self._input_count = len(kernel.inputs) - provided
+        self._idioms: dict[int, Idiom] = {}
+        #: The operands of each value that is needed, which an idiom's inner ones may not be.
+        self._operands: dict[int, tuple[int, ...]] = {}
+        self._choose_idioms()
         self._translate()
         #: Pieces of memory, each with the registers that take turns in it.
         self.slots = self._share_temporaries()
 
+    def _choose_idioms(self) -> None:
+        kernel = self.kernel
+        idioms = Idioms(kernel, list(self.order))
+        is_large = math.prod(kernel.shape) >= shortcuts.LEAST_POINTS
+        needed = {store.value for store in kernel.stores}
+        for number, value in reversed(list(enumerate(kernel.values))):
+            if number in needed:
+                if idiom := is_large and idioms.find(number):
+                    self._idioms[number] = idiom
+                self._operands[number] = idiom.operands if idiom else operands_of(value)
+                needed.update(self._operands[number])
+
     def _translate(self) -> None:
         kernel = self.kernel
-        uses = Counter(operand for value in kernel.values for operand in operands_of(value))
+        uses = Counter(itertools.chain(*self._operands.values()))
         casts = {
-            value.operands[0]
-            for value in kernel.values
-            if isinstance(value, Compute) and value.operation is CAST
+            operands[0]
+            for number, operands in self._operands.items()
+            if isinstance(value := kernel.values[number], Compute) and value.operation is CAST
         }
         targets: dict[int, list[View]] = {}
         for store in kernel.stores:
             view = self._view(store.access, self._input_count)
             targets.setdefault(store.value, []).append(view)
 
-        registers: list[int] = []
-        for number, value in enumerate(kernel.values):
+        registers: dict[int, int] = {}
+        for number in sorted(self._operands):
+            value = kernel.values[number]
             mask = self._mask([each in kernel.varying[number] for each in self.order])
             views = targets.get(number, [])
             if isinstance(value, Parameter):
@@ -98,14 +118,18 @@ class Listing:
                 ):
                     register = self._emit(instructions.copy, [register], value.dtype, mask)
             else:
-                function, sources = self._function(value, mask, registers)
+                sources = [registers[operand] for operand in self._operands[number]]
+                if idiom := self._idioms.get(number):
+                    function, sources = idiom.function, sources + [WINDOW] * idiom.reads_window
+                else:
+                    function, sources = self._function(value, mask, sources)
                 if views and self._may_write_directly(number, function, views[0], mask):
                     register = views.pop(0).register
                     self.calls.append(Call(function, tuple(sources), register))
                 else:
                     register = self._emit(function, sources, value.dtype, mask)
             self.calls += [Call(instructions.copy, (register,), view.register) for view in views]
-            registers.append(register)
+            registers[number] = register
 
     def _is_plain(self, load: Load) -> bool:
         return load.displacement is None and load.access.buffer < self._input_count
@@ -113,28 +137,30 @@ class Listing:
     def _may_write_directly(self, number: int, function: Function, view: View, mask: Mask) -> bool:
         if view.mask != mask or not _is_contiguous(view):
             return False
-        if isinstance(function, np.ufunc):
+        if works_in_place(function):
             return True
         value, values = self.kernel.values[number], self.kernel.values
-        # The output may be the memory of an input, which only ufuncs are sure to allow for.
-        operands = [values[operand] for operand in operands_of(value)]
-        return not any(isinstance(each, Load) and each.dtype == value.dtype for each in operands)
+        # The output may be the memory of an input, which other functions may not allow for.
+        operands = [values[operand] for operand in self._operands[number]]
+        return isinstance(value, Fold) or not any(
+            isinstance(each, Load) and each.dtype == value.dtype for each in operands
+        )
 
     def _function(
-        self, value: Compute | Fold | Position | Load, mask: Mask, registers: Sequence[int]
+        self, value: Compute | Fold | Position | Load, mask: Mask, sources: list[int]
     ) -> tuple[Function, Sequence[int]]:
         """What computes a value, and from which registers."""
         if isinstance(value, Compute):
-            return self._compute(value, mask, list(pick(registers, value.operands)))
+            return self._compute(value, mask, sources)
         if isinstance(value, Fold):
             leading = len(self.kernel.rows)
             axes = tuple(axis for axis, each in enumerate(self.order) if each >= leading)
-            return instructions.folder(value.operation, axes), [registers[value.operand], SHAPE]
+            return instructions.folder(value.operation, axes), [*sources, SHAPE]
         if isinstance(value, Position):
             return instructions.counter(value.offset, pick(value.strides, self.order)), [WINDOW]
         if value.displacement is None:
             return instructions.provide, [PROVIDER]
-        return self._gather(value.access, value.displacement, registers[value.displacement])
+        return self._gather(value.access, value.displacement, sources[0])
 
     def _compute(
         self, value: Compute, mask: Mask, sources: list[int]
@@ -150,7 +176,10 @@ class Listing:
                     spread = self._emit(instructions.copy, [sources[position]], value.dtype, mask)
                     sources[position] = spread
         dtypes = [kernel.values[operand].dtype for operand in value.operands]
-        quicker = shortcuts.shortcut(value.operation, dtypes, value.dtype, self._threads)
+        by_number = not kernel.varying[value.operands[-1]]
+        quicker = shortcuts.shortcut(value.operation, dtypes, value.dtype, by_number, self._threads)
+        if quicker:
+            self.spare_bytes = max(self.spare_bytes, shortcuts.spare_bytes(value.dtype))
         return quicker or function, sources
 
     def _gather(
@@ -206,7 +235,7 @@ class Listing:
                     free[self._temporaries[source]].append(held.pop(source))
 
         for call in self.calls:
-            if isinstance(call.function, np.ufunc):  # It may write over an operand.
+            if works_in_place(call.function):
                 release(call)
             if kind := self._temporaries.get(call.target):
                 if not free[kind]:

@@ -1,5 +1,6 @@
 """Matrix products on the pool: BLAS for each block, then the epilogue while it is in cache."""
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -13,8 +14,10 @@ from ...workloads.product import Product
 from ..stage import Stage
 from .evaluator import Evaluator, bytes_per_point
 from .listing import Listing
-from .tiling import WINDOW_BYTES
 from .views import Flat
+
+#: What the epilogue of a block may keep live, beside the panels that BLAS packs.
+WINDOW_BYTES = 4 << 20
 
 # In multiply-adds of float32 in BLAS.
 #: About two milliseconds.
@@ -36,8 +39,9 @@ class ProductRoutine:
     def __init__(self, product: Product, threads: int) -> None:
         self._product = product
         order = range(len(product.shape))
-        self._listing = Listing(product.epilogue, order, threads, provided=True)
-        self._grid = _tile(product, bytes_per_point(self._listing), threads)
+        listing = Listing(product.epilogue, order, threads, provided=True)
+        self._grid = _tile(product, bytes_per_point(listing), threads)
+        self._epilogue = Evaluator(listing, self._grid)
 
     def stages(
         self,
@@ -54,12 +58,12 @@ class ProductRoutine:
                 (product.right, product.right_shape),
             ]
         )
-        evaluator = Evaluator(self._listing, [*inputs, *outputs], scalars)
+        finish = self._epilogue.bind([*inputs, *outputs], scalars)
 
         def run(number: int) -> None:
-            *batch, rows, columns = window = grid.window(number)
+            *batch, rows, columns = grid.window(number)
             a, b = _for_blas(left[*batch, rows]), _for_blas(right[*batch, :, columns])
-            evaluator.run(window, provider=lambda out: np.matmul(a, b, out=out))
+            finish(number, functools.partial(np.matmul, a, b))
 
         return [Stage(grid.size, run)]
 

@@ -1,6 +1,8 @@
 """Quicker ways to NumPy's own answer, where its loop goes one element at a time."""
 
 import functools
+import itertools
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -8,21 +10,18 @@ import numpy as np
 from ...memory.info import Array, DType, Shape
 from ...workloads.elementwise import CAST, SATURATE, WHERE, Operation
 from .arena import Arena, aligned
-from .instructions import Function
-from .tiling import FEW_THREADS
+from .instructions import Function, may_overwrite
 
 _HALF, _SINGLE = np.dtype(np.float16), np.dtype(np.float32)
 _BITS16, _BITS32 = np.dtype(np.uint16), np.dtype(np.uint32)
-
-_EXPONENT = np.uint32(0x7F800000)
-_SMALLEST_NORMAL_HALF = np.float32(2.0**-14)
-_HALF_OVERFLOW = np.float32(65520)
-# Scales by 2¹³, and carries the difference of the two exponent biases, modulo 2¹⁶.
-_TO_MAGIC = np.uint32((13 << 23) + (-126 << 10) % (1 << 16))
+_INDEX = np.dtype(np.intp)
+_UNSIGNED = {size: np.dtype(f"u{size}") for size in (1, 2, 4, 8)}
 
 #: The ufuncs of cost 1 for which NumPy goes through float32. Others work on the bits.
 _ARITHMETIC = (np.add, np.subtract, np.multiply, np.square)
 
+#: With more threads than this, the GIL is scarcer than arithmetic.
+_FEW_THREADS = 4
 #: Below this, the extra calls cost more than they save.
 LEAST_POINTS = 8192
 
@@ -31,16 +30,18 @@ _bits, _singles = Arena(), Arena()
 
 
 def shortcut(
-    operation: Operation, operands: Sequence[DType], dtype: DType, threads: int
+    operation: Operation, operands: Sequence[DType], dtype: DType, by_number: bool, threads: int
 ) -> Function | None:
-    """A stand-in for the operation's function, whose `out` must not overlap an operand."""
+    """A stand-in for the operation's function. `by_number`: the last operand has shape `()`."""
     function = operation.function
     if operation is WHERE:
         return _select
+    if function is np.remainder and dtype.kind in "iu" and by_number:
+        return _remainder
     if operation in (CAST, SATURATE) and (operands[0], dtype) == (_HALF, _SINGLE):
         return _widen
-    # Among many threads, a dozen short calls wait longer for the GIL than one slow call takes.
-    if threads > FEW_THREADS or dtype != _HALF:
+    # Among many threads, several short calls wait longer for the GIL than one slow call takes.
+    if threads > _FEW_THREADS or dtype != _HALF:
         return None
     if operation in (CAST, SATURATE):
         # Small integers are exact in float32, so there is still only one rounding.
@@ -53,22 +54,44 @@ def shortcut(
     return None
 
 
-def _spare(arena: Arena, shape: Shape, dtype: DType, count: int) -> list[Array]:
-    key = shape, dtype, count
+def spare_bytes(dtype: DType) -> int:
+    """What a shortcut to this dtype keeps live for each point, beside its operands."""
+    return _INDEX.itemsize + _SINGLE.itemsize if dtype == _HALF else dtype.itemsize
+
+
+def _spare(arena: Arena, shape: Shape, *dtypes: DType) -> list[Array]:
+    key = shape, dtypes
     if key not in arena.carvings:
-        size = aligned(int(np.prod(shape)) * dtype.itemsize)
-        memory = arena.reserve(count * size)
-        arena.carvings[key] = [np.ndarray(shape, dtype, memory, at * size) for at in range(count)]
+        sizes = [aligned(math.prod(shape) * dtype.itemsize) for dtype in dtypes]
+        memory, starts = arena.reserve(sum(sizes)), itertools.accumulate(sizes, initial=0)
+        arena.carvings[key] = [np.ndarray(shape, dtype, memory, next(starts)) for dtype in dtypes]
     return arena.carvings[key]
 
 
+@may_overwrite
 def _select(condition: Array, chosen: Array, other: Array, *, out: Array) -> None:
     """`np.where` on the bits, without the branch that a noisy condition mispredicts."""
-    bits = np.dtype(f"u{out.itemsize}")
-    out, other = out.view(bits), other.view(bits)
-    np.bitwise_xor(chosen.view(bits), other, out=out)
-    np.multiply(out, condition, out=out)
-    np.bitwise_xor(out, other, out=out)
+    bits = _UNSIGNED[out.itemsize]
+    chosen, other, out = chosen.view(bits), other.view(bits), out.view(bits)
+    if not other.ndim and not other:
+        np.multiply(chosen, condition, out=out)
+        return
+    (change,) = _spare(_bits, out.shape, bits)
+    np.bitwise_xor(chosen, other, out=change)
+    np.multiply(change, condition, out=change)
+    np.bitwise_xor(change, other, out=out)
+
+
+@may_overwrite
+def _remainder(dividend: Array, divisor: Array, *, out: Array) -> None:
+    """By way of the quotient, for which NumPy has a vector loop. Any wrapping cancels out."""
+    if not divisor:
+        out[...] = 0
+        return
+    (whole,) = _spare(_bits, out.shape, out.dtype)
+    np.floor_divide(dividend, divisor, out=whole)
+    np.multiply(whole, divisor, out=whole)
+    np.subtract(dividend, whole, out=out)
 
 
 @functools.cache
@@ -84,29 +107,34 @@ def _widen(source: Array, *, out: Array) -> None:
         out[...] = source
 
 
+@functools.cache
+def _rounders() -> Array:
+    """For each sign and exponent of a float32, what to add so that its low bits are the float16.
+
+    Adding 2¹³ times its power of two rounds a number to 11 bits, which land at the bottom. The
+    rounder's own low bits bring the sign and exponent. It is NaN for what float16 can't hold.
+    """
+    sign, exponent = np.divmod(np.arange(512, dtype=_BITS32), 256)
+    least, most = 127 - 14, 127 + 15
+    normal = np.maximum(exponent, least)
+    bits = sign * 0x8000_8000 + ((normal + 13) << 23) + ((normal - least) << 10)
+    return np.where(exponent > most, np.float32(np.nan), bits.view(_SINGLE))
+
+
 def _narrow(source: Array, *, out: Array) -> None:
-    """Float32 to float16: adding 2¹³ times its power of two rounds a number to 11 bits."""
-    total, magic = _spare(_bits, out.shape, _SINGLE, 2)
-    bits, extra = total.view(_BITS32), magic.view(_BITS32)
-    np.absolute(source, out=total)
-    if not total.max() < _HALF_OVERFLOW:  # Or there is a NaN.
+    """Float32 to float16."""
+    kinds, total = _spare(_bits, out.shape, _INDEX, _SINGLE)
+    np.right_shift(source.view(_BITS32), 23, out=kinds)
+    _rounders().take(kinds, out=total, mode="wrap")
+    np.add(total, source, out=total)
+    if np.isnan(total.max()):
         out[...] = source
-        return
-    np.bitwise_and(bits, _EXPONENT, out=extra)
-    magic.clip(_SMALLEST_NORMAL_HALF, _HALF_OVERFLOW, out=magic)
-    np.add(extra, _TO_MAGIC, out=extra)
-    np.add(total, magic, out=total)
-    # The sum has the mantissa in its low bits. The exponent comes down to join it, then the sign.
-    np.right_shift(bits, 13, out=extra)
-    np.add(bits, extra, out=bits)
-    np.right_shift(source.view(_BITS32), 16, out=extra)
-    np.bitwise_and(extra, 0x8000, out=extra)
-    np.add(bits, extra, out=bits)
-    out.view(_BITS16)[...] = bits
+    else:
+        out.view(_BITS16)[...] = total.view(_BITS32)
 
 
 def _through_single(ufunc: np.ufunc, *operands: Array, out: Array) -> None:
-    spares = _spare(_singles, out.shape, _SINGLE, 2)
+    spares = _spare(_singles, out.shape, _SINGLE, _SINGLE)
     widened: list[Array] = []
     for operand, spare in zip(operands, spares, strict=False):
         if operand.shape == out.shape:

@@ -3,21 +3,18 @@
 import math
 
 from ...memory.info import HALF_DTYPES, Strides
-from ...workloads.fused import Fused, Load, Value, operands_of
-from ...workloads.geometry import by_stride, ceil_divide, touched
+from ...workloads.fused import Compute, Fold, Fused, Load, Position
+from ...workloads.geometry import by_stride, ceil_divide, counting, touched
 from ...workloads.grid import Grid
+from ...workloads.timings import BYTE_COST, HALF_COST, SINGLY_COST, element_cost
 
 #: Around this much is live in a window: small enough to stay in cache, and large enough that
 #: each NumPy call outlasts the hand-over of the GIL.
-WINDOW_BYTES = 4 << 20
-#: In additions: about two milliseconds of NumPy.
-WINDOW_WORK = 12_000_000
-#: Less than this is not worth waking another thread for.
-LEAST_WORK = 800_000
-#: What a gather or a 16-bit float costs on top, as NumPy takes them one element at a time.
-_SLOW_WORK = 12
-#: With more threads than this, the GIL is scarcer than cache or arithmetic.
-FEW_THREADS = 4
+WINDOW_BYTES = 8 << 20
+#: In nanoseconds, as are the next two. Priorities and cancellation wait for a window.
+WINDOW_TIME = 2_000_000
+#: What waking a thread costs the others, and then each of its calls, as they share the GIL.
+_WAKING, _HANDOVER = 30_000, 4_000
 
 #: An inner loop shorter than this costs NumPy more to enter than to run.
 SHORT = 24
@@ -32,26 +29,28 @@ def loop_order(kernel: Fused) -> list[int]:
     order = _memory_order(kernel)
     # Short dimensions, like a photo's channels, go outside the innermost long one.
     long = [dimension for dimension in order if kernel.shape[dimension] >= SHORT]
-    if not order:
+    if not order or _folds_dense_data(kernel, order):
         return order
     inner = long[-1] if long else max(reversed(order), key=kernel.shape.__getitem__)
     return [*[dimension for dimension in order if dimension != inner], inner]
 
 
+def _folds_dense_data(kernel: Fused, order: list[int]) -> bool:
+    """Then NumPy merges the loops of the elementwise work, and a fold copes with short ones."""
+    if not kernel.reduced or kernel.is_multipass:
+        return False
+    dense = counting(kernel.shape, order)
+    stores = [store for store in kernel.stores if not kernel.is_row_store(store)]
+    strides = [each.access.strides for each in (*kernel.loads, *stores)]
+    has_positions = any(isinstance(value, Position) for value in kernel.values)
+    return not has_positions and all(each == dense or not any(each) for each in strides)
+
+
 def tile(kernel: Fused, bytes_per_point: int, threads: int) -> Grid:
     shape, size = kernel.shape, math.prod(kernel.shape)
-    slow = sum(map(_is_slow, kernel.values))
-    work = kernel.arithmetic + kernel.traffic // 2 + slow * size * _SLOW_WORK
-    room = WINDOW_BYTES * (1 if threads <= FEW_THREADS else 2)
-    windows = max(
-        ceil_divide(size * bytes_per_point, room),
-        ceil_divide(work, WINDOW_WORK),
-        min(threads, work // LEAST_WORK),
-    )
-    if windows <= 1:
+    windows = _window_count(kernel, bytes_per_point, threads)
+    if windows == 1:
         return Grid(shape, shape)
-    if windows < 4 * threads and work >= threads * LEAST_WORK:
-        windows += -windows % threads
     # With fewer than two, joining the parts of a fold would be no less work than the fold.
     points = max(2, ceil_divide(size, windows))
 
@@ -75,8 +74,31 @@ def tile(kernel: Fused, bytes_per_point: int, threads: int) -> Grid:
     return Grid(shape, block)
 
 
-def _is_slow(value: Value) -> bool:
-    return bool(operands_of(value)) and (isinstance(value, Load) or value.dtype in HALF_DTYPES)
+def _window_count(kernel: Fused, bytes_per_point: int, threads: int) -> int:
+    inner = loop_order(kernel)[-1:]
+    times = [_time_of(kernel, number, inner) for number in range(len(kernel.values))]
+    time = sum(times) + BYTE_COST * kernel.traffic / 4
+    # Shared by n threads it takes time / n + n * overhead, which is least at this n.
+    overhead = _WAKING + _HANDOVER * sum(map(bool, times))
+    useful = max(1, min(threads, round(math.sqrt(time / overhead))))
+    needed = ceil_divide(math.prod(kernel.shape) * bytes_per_point, WINDOW_BYTES)
+    windows = max(needed, math.ceil(time / WINDOW_TIME), useful)
+    return windows + -windows % useful if windows < 4 * useful else windows
+
+
+def _time_of(kernel: Fused, number: int, inner: list[int]) -> float:
+    value = kernel.values[number]
+    points = math.prod(kernel.shape[dimension] for dimension in kernel.varying[number])
+    if isinstance(value, Compute):
+        operand = kernel.values[value.operands[-1]].dtype
+        return points * element_cost(value.operation, operand, value.dtype)
+    if isinstance(value, Fold):
+        each = HALF_COST if value.dtype in HALF_DTYPES else BYTE_COST * value.dtype.itemsize / 2
+        return math.prod(kernel.shape) * each
+    if isinstance(value, Load):
+        is_strided = any(value.access.strides[each] not in (0, 1) for each in inner)
+        return points * SINGLY_COST * (is_strided or value.displacement is not None)
+    return 0
 
 
 def _large_layouts(kernel: Fused) -> list[Strides]:
@@ -91,5 +113,7 @@ def _memory_order(kernel: Fused) -> list[int]:
     """The dimensions from the slowest to the fastest, as the main access has them."""
     layouts = _large_layouts(kernel)
     stored = [store.access.strides for store in kernel.stores if store.access.strides in layouts]
-    moving = by_stride((stored or layouts)[0])
+    strides = (stored or layouts)[0]
+    # Of a sliding window's two dimensions, the longer makes the better inner loop.
+    moving = sorted(by_stride(strides), key=lambda each: (-abs(strides[each]), kernel.shape[each]))
     return [*[each for each in range(len(kernel.shape)) if each not in moving], *moving]

@@ -142,6 +142,31 @@ def test_running_sums_carry_over_windows_exactly(shape):
     check_case(case_of(lambda x: apply(p.CumSum(0), x), x))
 
 
+def test_work_is_shared_between_only_as_many_threads_as_pay():
+    def windows(size):
+        x = np.empty(size, SINGLE)
+        (step,) = run_case(case_of(lambda x: elementwise(np.exp, x), x), run=lambda *_: 0)[0].steps
+        return prepare(step.workload, 16).stages([x], [x], [], None)[0].windows
+
+    assert windows(1 << 16) == 1 < windows(1 << 20) <= 4 < 16 <= windows(1 << 26)
+
+
+@pytest.mark.parametrize("beyond", [0, 7, 10**6])
+@pytest.mark.parametrize("axis", [0, 1])
+@pytest.mark.parametrize("of_extremes", [False, True])
+def test_the_least_chosen_position_need_not_be_the_first(of_extremes, axis, beyond):
+    def least(x, beyond):
+        peak = apply(p.Reduce(UFUNCS[np.maximum], (axis,)), x) if of_extremes else beyond
+        found = apply(p.Elementwise(UFUNCS[np.equal], np.dtype(bool)), x, peak)
+        shape = (x.info.shape[0], 1) if axis == 0 else (1, x.info.shape[1])
+        positions = apply(p.Reshape(shape), apply(p.Iota(x.info.shape[axis])))
+        chosen = apply(p.Elementwise(WHERE, np.dtype("i8")), found, positions, beyond)
+        return apply(p.Reduce(UFUNCS[np.minimum], (axis,)), chosen)
+
+    x = np.random.default_rng(0).integers(0, 50, (200, 100))
+    check_case(case_of(least, x, np.array(beyond)))
+
+
 def test_a_small_product_is_shared_between_threads():
     a, b = np.ones((16, 384), SINGLE), np.ones((384, 1536), SINGLE)
     (step,) = check_case(case_of(lambda a, b: apply(p.MatMul(), a, b), a, b)).steps

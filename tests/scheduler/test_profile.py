@@ -43,7 +43,7 @@ def test_a_real_run_is_on_the_hosts_clock_with_its_parameters(configuration, tmp
         start = now()
         with s.profile() as profile:
             s.run(abs, -1)
-            s.run(double, np.ones(1 << 20, np.float32), device=configuration.device)
+            s.run(double, np.ones(1 << 23, np.float32), device=configuration.device)
         end = now()
         s.run(len, "after")
     names = {event.name for event in profile.events}

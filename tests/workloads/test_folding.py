@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from support.oracle import assert_same, sample
+from treadle.workloads.elementwise import UFUNCS
 from treadle.workloads.folding import FOLDS, fold
 
 
@@ -16,3 +17,14 @@ def test_folds_match_numpy_along_any_axes_in_any_layout(shape):
         result = fold(operation, array, axes)
         assert_same(result, ufunc.reduce(array, axes, "i4", keepdims=True))
         assert not np.may_share_memory(result, array)
+
+
+@pytest.mark.parametrize("dtype", ["f4", "f8"])
+@pytest.mark.parametrize("shape", [(700, 9), (50, 257), (41, 1000), (3, 70_001), (18, 33, 600)])
+def test_float_sums_are_tight_along_any_axis_in_any_layout(shape, dtype):
+    x = np.full(shape, 0.1, dtype)
+    layouts = x, x.T, x[::-1, 1:], x[..., ::2], np.broadcast_to(x[:1], shape)
+    for array, axis in itertools.product(layouts, range(len(shape))):
+        exact = x.flat[0] * array.shape[axis]
+        error = abs(fold(UFUNCS[np.add], array, (axis,)) / exact - 1).max()
+        assert error <= 3 * np.finfo(dtype).eps

@@ -166,6 +166,14 @@ def test_cost_grows_with_the_work():
     assert small < 20_000 < 500_000 < large
 
 
+@pytest.mark.parametrize("reduce", [np.sum, np.max])
+def test_the_cost_of_a_reduction_depends_on_its_rows(reduce):
+    work = pipeline(lambda x: reduce(x, 1))
+    long, short = (np.empty((2**20 // n, n), "f4") for n in (1024, 4))
+    assert work.record((long,), {}).dataflow.cost < 150_000
+    assert work.record((short,), {}).dataflow.cost > 300_000
+
+
 def test_a_graph_fixes_what_it_captured():
     weights = np.ones(4, "f4")
     graph = trace(lambda x: x * weights, TensorInfo((3, 4), "f4"))
