@@ -176,3 +176,83 @@ def test_a_pipeline_of_a_script_pickles_by_name_and_by_value():
     send = "assert pickle.loads(pickle.dumps(f))(1) == 2; print(cloudpickle.dumps(f).hex())"
     sent = subprocess.check_output([sys.executable, "-c", define + send], text=True)
     assert pickle.loads(bytes.fromhex(sent))(4) == 8
+
+
+@pytest.mark.parametrize("length", [0, 1, 2, 3, 6, 7, 8, 33])
+def test_searching_a_sorted_table(length):
+    table = np.sort(np.resize(GAPS.round(), length))
+    edges = np.arange(length) - 2.5
+
+    def body(x, table):
+        return (
+            (np.searchsorted(table, x), np.searchsorted(table, x, "right")),
+            (np.searchsorted(table, 1), np.searchsorted(edges, x[0, 0, 0]), np.digitize(x, edges)),
+            (np.digitize(x, edges[::-1]), np.digitize(x, edges.round(), right=True)),
+        )
+
+    agrees(body, GAPS.round(), table, tolerance=None)
+
+
+def test_interpolation(check):
+    def body(x, xp):
+        odd = [np.inf, np.inf, 1, np.nan, 2]
+        return np.interp(x, xp, xp**2), np.interp(x, [-1, 1], [0, 9], -5, 5), np.interp(x, xp, odd)
+
+    check(body, np.append(GAPS, [-3, 0, 1, 2, np.inf]), np.array([-3, -1, 0, 1, 2]), tolerance=1e-6)
+
+
+def test_covariances():
+    def body(x):
+        return (
+            (np.cov(x), np.cov(x, rowvar=False, ddof=0), np.cov(x[0]), np.cov(x, x[0], bias=True)),
+            (
+                np.corrcoef(x),
+                np.corrcoef(x[0], x[1]),
+                np.corrcoef(x[0]),
+                np.corrcoef(x.T, x.T, False),
+            ),
+        )
+
+    agrees(body, X[0], tolerance=1e-3)
+
+
+def test_more_formulas():
+    def body(x):
+        peak = np.unravel_index(x.argmax(), x.shape), np.unravel_index(x.argmin(0), (2, 2))
+        return (
+            (peak, np.kron(x[0], np.ones((2, 3), "f4")), np.kron(x[0, 0], x), np.kron(2, x)),
+            (np.delete(x, 0, 1), np.delete(x, 2, -1), np.delete(x, [1, 3], 2), np.delete(x, 7)),
+            (np.delete(x, slice(None), 0), np.maximum.outer(x[0], x[1]), np.linalg.vecdot(x, x)),
+            (np.trapezoid(x, x[:, 0, 0], axis=0), np.trapezoid(x, x), np.trapezoid(x, dx=2)),
+        )
+
+    agrees(body, X, tolerance=1e-4)
+    with pytest.raises(ValueError, match="outside"):
+        evaluate(lambda x: np.unravel_index(x, (2, 2)), np.array([4]))
+
+
+def test_arrays_made_like_a_stand_in(check):
+    table = np.arange(256, dtype="u1")[::-1]
+
+    def body(x):
+        blank, copy = np.zeros((2, *x.shape), like=x), np.array(x, "f4", like=x)
+        blank[1] = x
+        copy += 1
+        filled = np.ones(3, "i2", like=x), np.full((2, 3), 7, like=x), np.full(2, 0.1, "f4", like=x)
+        return np.array(table, like=x)[x], blank, copy, filled
+
+    check(body, BYTES)
+
+
+def test_assigning_one_element_of_each_row(check):
+    def body(x, labels):
+        hot, slope, square = np.zeros_like(x), x + 1, x[0] * 2
+        hot[np.arange(len(x)), labels] = 1
+        slope[np.arange(len(x)), labels] -= 1
+        slope[range(4), [0, 0, -1, 2]] = x[0, 0]
+        np.fill_diagonal(square, np.inf)
+        return hot, slope, square
+
+    check(body, X, np.array([4, 0, -2, 1]))
+    with pytest.raises(IndexError):
+        evaluate(body, X, np.array([5, 0, 0, 0]))

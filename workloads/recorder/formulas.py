@@ -1,6 +1,7 @@
 """NumPy's functions that are a formula in other recorded ones, computed in NumPy's own steps."""
 
 import functools
+import math
 from collections.abc import Sequence
 from typing import Any, cast
 
@@ -8,11 +9,13 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 from numpy.lib.stride_tricks import sliding_window_view
 
+from ...memory.info import as_shape, dense_strides
 from . import nodes
 from .dispatch import HANDLERS, Handler, implements
 from .recording import current
 from .refusals import BadType
 from .tracer import Tracer, as_tracer, fresh, fresh_array
+from .ufuncs import require
 from .views import along
 
 #: `isin` compares with each, where NumPy would sort.
@@ -121,7 +124,14 @@ def convolve(signal: Any, taps: Any, mode: str = "full") -> Any:
 
 
 @implements(np.trapezoid)
-def trapezoid(y: Any, *, dx: Any = 1.0, axis: int = -1) -> Any:
+def trapezoid(y: Any, x: Any = None, dx: Any = 1.0, axis: int = -1) -> Any:
+    y = as_tracer(y)
+    if x is not None:
+        x = as_tracer(x)
+        if x.ndim == 1:
+            dx = np.diff(x).reshape(x.size - 1, *[1] * (y.ndim - 1 - axis % max(y.ndim, 1)))
+        else:
+            dx = np.diff(x, axis=axis)
     axis = normalize_axis_index(axis, y.ndim)
     return (dx * (y[along(axis, slice(1, None))] + y[along(axis, slice(-1))]) / 2.0).sum(axis)
 
@@ -141,6 +151,55 @@ def cross(a: Any, b: Any) -> Any:
         current().refuse("cross is recorded only for vectors of three elements")
     pairs = ((1, 2), (2, 0), (0, 1))
     return np.stack([a[..., i] * b[..., j] - a[..., j] * b[..., i] for i, j in pairs], -1)
+
+
+@implements(np.cov)
+def cov(
+    x: Any, y: Any = None, rowvar: bool = True, bias: bool = False, ddof: int | None = None
+) -> Any:
+    tables: list[Any] = [as_tracer(each) for each in (x, y) if each is not None]
+    if any(table.ndim not in (1, 2) or not table.size for table in tables):
+        current().refuse("cov is recorded only for vectors and matrices that aren't empty")
+    if ddof is not None and ddof != int(ddof):
+        raise ValueError(f"ddof must be an integer, not {ddof}")
+    if not rowvar and any(table.ndim == 2 and len(table) == 1 for table in tables):
+        current().refuse("cov is not recorded for a single observation")
+    rows: Any = np.vstack([table if rowvar else table.T for table in tables]).astype(np.float64)
+    centred = rows - rows.mean(1, keepdims=True)
+    freedom = rows.shape[1] - (int(not bias) if ddof is None else ddof)
+    return (centred @ centred.T * (1 / freedom if freedom > 0 else np.inf)).squeeze()
+
+
+@implements(np.corrcoef)
+def corrcoef(x: Any, y: Any = None, rowvar: bool = True) -> Any:
+    covariance = cov(x, y, rowvar)
+    if not covariance.ndim:
+        return covariance / covariance
+    deviations = np.sqrt(covariance.diagonal())
+    return (covariance / deviations[:, None] / deviations).clip(-1, 1)
+
+
+@implements(np.kron)
+def kron(a: Any, b: Any) -> Any:
+    a, b = as_tracer(a), as_tracer(b)
+    rank = max(a.ndim, b.ndim)
+    left, right = ((1,) * (rank - each.ndim) + each.shape for each in (a, b))
+    blocks = a.reshape([n for length in left for n in (length, 1)])
+    within = b.reshape([n for length in right for n in (1, length)])
+    shape = [m * n for m, n in zip(left, right, strict=True)]
+    return fresh(nodes.reshape((blocks * within).node, shape))
+
+
+@implements(np.unravel_index)
+def unravel_index(indices: Any, shape: Any) -> tuple[Any, ...]:
+    lengths = as_shape(shape)
+    if indices.dtype.kind not in "iu" or not lengths or 0 in lengths:
+        current().refuse("this form of unravel_index is not recorded")
+    indices, size = indices.astype(np.int64), math.prod(lengths)
+    require((indices < 0) | (indices >= size), ValueError, f"an index is outside shape {lengths}")
+    return tuple(
+        indices // step % n for step, n in zip(dense_strides(lengths), lengths, strict=True)
+    )
 
 
 @implements(np.trace)
@@ -201,4 +260,5 @@ HANDLERS.update({np.fft.fftshift: _centring(1), np.fft.ifftshift: _centring(-1)}
 HANDLERS.update(
     {np.vsplit: _splitting(0, 2), np.hsplit: _splitting(1, 1), np.dsplit: _splitting(2, 3)}
 )
-HANDLERS.update({(ufunc, "outer"): _outer(ufunc) for ufunc in (np.add, np.subtract, np.multiply)})
+_TABULATED = (np.add, np.subtract, np.multiply, np.maximum, np.minimum, np.equal)
+HANDLERS.update({(ufunc, "outer"): _outer(ufunc) for ufunc in _TABULATED})

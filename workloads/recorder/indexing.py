@@ -220,6 +220,20 @@ def _scatter(old: Node, positions: Any, axis: int, value: Node) -> Node:
     return nodes.select(written, nodes.take(value, node_of(np.maximum(sources, 0)), axis), old)
 
 
+def _is_one_in_each_row(x: Tracer, rows: Any, columns: Any) -> bool:
+    """Whether the key is like that of `x[np.arange(len(x)), labels]`."""
+    if isinstance(rows, Tracer) or nodes.BOOL in (rows.dtype, columns.dtype):
+        return False
+    return columns.shape == x.shape[:1] and np.array_equal(rows, np.arange(x.shape[0]))
+
+
+def _set_in_each_row(old: Node, columns: Any, value: Node) -> Node:
+    height, width, *rest = old.info.shape
+    chosen = fresh(nodes.iota(width)) == _in_range(columns, width, 1)[:, None]
+    mask = nodes.reshape(node_of(chosen), (height, width, *[1] * len(rest)))
+    return nodes.select(mask, nodes.reshape(_fit(value, (height, *rest)), (height, 1, *rest)), old)
+
+
 @implements(np.ndarray.__setitem__)
 def set_item(x: Tracer, key: Any, value: Any) -> None:
     if x.is_scalar:
@@ -246,6 +260,11 @@ def set_item(x: Tracer, key: Any, value: Any) -> None:
     if is_known_list and not others and int not in map(type, entries):
         target.write(_scatter(target.node, mask, landings[position], node))
         return
+    if list(arrays) == [0, 1] == list(range(len(entries))) and _is_one_in_each_row(
+        x, *arrays.values()
+    ):
+        target.write(_set_in_each_row(target.node, arrays[1], node))
+        return
     if others or mask.dtype != nodes.BOOL:
         x.recording.refuse("it assigns through an array of indices")
     axis = landings[position]
@@ -264,6 +283,15 @@ def copy_to(dst: Any, src: Any, *, where: Any = True) -> None:
     if type(src) in (int, float):
         src = np.result_type(dst.dtype, src).type(src)
     store(dst, fresh(_fit(node_of(src), dst.shape)), mask=where)
+
+
+@implements(np.fill_diagonal)
+def fill_diagonal(x: Any, value: Any) -> None:
+    if not isinstance(x, Tracer) or x.ndim != 2 or np.ndim(value):
+        current().refuse("fill_diagonal is recorded only for a matrix and a number")
+    rows, columns = map(nodes.iota, x.shape)
+    on_it = nodes.compute(np.equal, nodes.BOOL, nodes.reshape(rows, (x.shape[0], 1)), columns)
+    x.write(nodes.select(on_it, assigned(value, x.dtype), x.node))
 
 
 @implements(np.ndarray.fill)

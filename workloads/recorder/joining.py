@@ -15,6 +15,7 @@ from . import nodes
 from .dispatch import implements
 from .indexing import assigned, take
 from .pointwise import computable
+from .recording import current
 from .refusals import BadType
 from .structure import kind_of
 from .tracer import Tracer, as_tracer, fresh, fresh_array
@@ -74,6 +75,22 @@ def column_stack(arrays: Iterable[Any]) -> Tracer:
 @implements(np.append)
 def append(x: Any, values: Any, axis: int | None = None) -> Tracer:
     return concatenate([x, values], axis)
+
+
+@implements(np.delete)
+def delete(x: Any, positions: Any, axis: int | None = None) -> Tracer:
+    if isinstance(positions, Tracer):
+        current().refuse("what it deletes depends on the data")
+    if axis is None:
+        x, axis = x.ravel(), 0
+    axis = normalize_axis_index(axis, x.ndim)
+    kept: Array = np.delete(np.arange(x.shape[axis], dtype=np.int64), positions)
+    runs = np.split(kept, np.flatnonzero(np.diff(kept) > 1) + 1)
+    if len(runs) > 2 or not kept.size:
+        return take(x, kept, axis)
+    return fresh(
+        nodes.join([nodes.cut(x.node, axis, int(r[0]), int(r[-1]) + 1) for r in runs], axis)
+    )
 
 
 @implements(np.tile)

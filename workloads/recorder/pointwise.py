@@ -146,6 +146,29 @@ def _filler(value: int) -> Any:
 HANDLERS.update({np.zeros_like: _filler(0), np.empty_like: _filler(0), np.ones_like: _filler(1)})
 
 
+@implements(np.full)
+def full(shape: Any, fill_value: Any, dtype: Any = None, order: str = "C") -> Tracer:
+    """NumPy hands this over, and the next few, only when given `like=`."""
+    return fresh_array(nodes.broadcast(array(fill_value, dtype).node, as_shape(shape)))
+
+
+def _blank(value: float) -> Handler:
+    def blank(shape: Any, dtype: Any = None, order: str = "C") -> Tracer:
+        return full(shape, value, dtype)
+
+    return blank
+
+
+HANDLERS.update({np.zeros: _blank(0.0), np.empty: _blank(0.0), np.ones: _blank(1.0)})
+
+
+@implements(np.array)
+def array(value: Any, dtype: Any = None) -> Tracer:
+    if not isinstance(value, Tracer):
+        value = np.array(value, dtype)
+    return fresh_array(node_of(value) if dtype is None else assigned(value, computable(dtype)))
+
+
 def _triangle(keeps: Handler) -> Any:
     def handler(x: Any, k: int = 0) -> Tracer:
         rows, columns = (x.shape * 2)[-2:]

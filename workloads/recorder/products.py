@@ -78,7 +78,7 @@ def vdot(a: Any, b: Any, /) -> Any:
     return dot(a.ravel(), b.ravel())
 
 
-@implements(np.vecdot)
+@implements(np.vecdot, np.linalg.vecdot)
 def vecdot(a: Any, b: Any, /, *, axis: int = -1) -> Any:
     a, b = as_tracer(a), as_tracer(b)
     a, b = np.moveaxis(a, axis, -1), np.moveaxis(b, axis, -1)

@@ -105,7 +105,7 @@ def _refuse_as_index(self: Tracer) -> Any:
     """An ordinary array asks its index for this, and has no protocol to hand the work over."""
     self.recording.refuse(
         "it indexes an ordinary array or list with one of its arrays, or needs one as an int "
-        "(pass a table as an argument of the pipeline)"
+        "(pass a table as an argument of the pipeline, or index np.array(table, like=x))"
     )
 
 
