@@ -36,6 +36,15 @@ def _rows(shape: Sequence[int]) -> int:
     return math.prod([length for length in shape if length != 1][:-1])
 
 
+def _runs(shape: Shape, target: Shape) -> int:
+    """How many inner loops NumPy enters, to broadcast a dense array."""
+    padded = (1,) * (len(target) - len(shape)) + shape
+    long = [(ours == length, length) for ours, length in zip(padded, target, strict=True) if length != 1]
+    while len(long) > 1 and long[-2][0] == long[-1][0]:
+        long.pop()
+    return _rows([length for _, length in long])
+
+
 def _require_axis(name: str, axis: int, info: TensorInfo) -> None:
     if not 0 <= axis < info.ndim:
         raise ValidationError(f"{name}: {info} has no axis {axis}")
@@ -125,8 +134,7 @@ class Elementwise(Workload):
     def cost(self, result: TensorInfo, *operands: TensorInfo) -> float:
         each = element_cost(self.operation, operands[-1].dtype, result.dtype)
         is_one_call = self.prepare(*operands) != self.evaluate
-        broadcasts = any(1 < operand.size < result.size for operand in operands)
-        rows = _rows(result.shape) if broadcasts else 0
+        rows = max(_runs(operand.shape, result.shape) for operand in operands)
         return CALL_COST * (1 if is_one_call else 8) + ROW_COST * rows + each * result.size
 
 
@@ -255,7 +263,8 @@ class Reduce(Workload):
             each = max(each, 1.0)
         is_by_rows = math.prod(operand.shape[self.axes[-1] + 1 :]) == 1
         # A short row is folded by a strided call for each column.
-        row_cost = min(SINGLY_COST * operand.size / max(result.size, 1), 3 * ROW_COST)
+        entering = ROW_COST * (1 if self.operation.function is np.add else 3)
+        row_cost = min(SINGLY_COST * operand.size / max(result.size, 1), entering)
         return 8 * CALL_COST + each * operand.size + is_by_rows * row_cost * result.size
 
 
