@@ -39,7 +39,9 @@ def _rows(shape: Sequence[int]) -> int:
 def _runs(shape: Shape, target: Shape) -> int:
     """How many inner loops NumPy enters, to broadcast a dense array."""
     padded = (1,) * (len(target) - len(shape)) + shape
-    long = [(ours == length, length) for ours, length in zip(padded, target, strict=True) if length != 1]
+    long = [
+        (ours == length, length) for ours, length in zip(padded, target, strict=True) if length != 1
+    ]
     while len(long) > 1 and long[-2][0] == long[-1][0]:
         long.pop()
     return _rows([length for _, length in long])

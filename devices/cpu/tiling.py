@@ -11,9 +11,9 @@ from ...workloads.timings import BYTE_COST, HALF_COST, SINGLY_COST, element_cost
 #: Around this much is live in a window: small enough to stay in cache, and large enough that
 #: each NumPy call outlasts the hand-over of the GIL.
 WINDOW_BYTES = 8 << 20
-#: In nanoseconds, as are the next two. Priorities and cancellation wait for a window.
+#: In nanoseconds. Priorities and cancellation wait for a window.
 WINDOW_TIME = 2_000_000
-#: What waking a thread costs the others, and then each of its calls, as they share the GIL.
+#: The nanoseconds that waking a thread costs the others, and each of its calls: they share the GIL.
 _WAKING, _HANDOVER = 30_000, 4_000
 
 #: An inner loop shorter than this costs NumPy more to enter than to run.
