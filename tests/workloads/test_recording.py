@@ -12,6 +12,7 @@ from support.oracle import assert_same, evaluate, sample
 from treadle.errors import UnsupportedError, ValidationError
 from treadle.memory.info import Tensor, TensorInfo
 from treadle.workloads.dataflow import Constant, in_order
+from treadle.workloads.functions import layer_norm
 from treadle.workloads.graph import trace
 from treadle.workloads.pipeline import pipeline
 from treadle.workloads.recorder import lift
@@ -75,6 +76,61 @@ def test_remembered_operations_bring_their_scalars():
         assert_same(evaluate(lambda x: (x * 2).mean(0) + 1, X), (X * 2).mean(0) + 1)
 
 
+@pytest.mark.parametrize(
+    ("body", "options"),
+    [
+        (lambda x, fill: np.where(x > 0, x, fill), [0.0, -0.0, 0, False, np.float64(0)]),
+        (lambda x, fill: np.full_like(x, fill), [np.float32(0), np.float32(-0.0), np.int32(1)]),
+        (lambda x, power: x.astype("i4") ** power, [2, 2.0, True, 1]),
+        (lambda x, key: x[key], [(0, 1), [0, 1], ((0, 1),), slice(0, 1), (0, 1, None), 1]),
+        (lambda x, dtype: x.astype(dtype), ["f2", np.float64, np.dtype("f2"), np.dtype(bool)]),
+        (lambda x, named: x.max(**named), [{"axis": 1}, {"keepdims": 1}, {"initial": 1}]),
+    ],
+)
+def test_options_that_look_alike_are_remembered_apart(body, options):
+    for option in options * 2:
+        assert_same(evaluate(body, X, option), body(X, option))
+
+
+def test_a_bad_option_fails_after_an_equal_good_one():
+    evaluate(lambda x: x[1:].sum(1), X)
+    for body in (lambda x: x[1.0:], lambda x: x[1:].sum(1.0)):
+        with pytest.raises(TypeError):
+            evaluate(body, X)
+
+
+def test_what_can_change_is_read_for_every_call():
+    start, rows, weights = np.array(0), [0, 1], np.ones(4, "f4")
+
+    def body(x):
+        return x[start:], x[rows], np.where(x > 0, x, weights), layer_norm(x, weights)
+
+    for _ in range(3):
+        assert_same(evaluate(body, X), body(X), tolerance=1e-5)
+        start += 1
+        rows.reverse()
+        weights *= 2
+
+
+def test_remembered_results_share_memory_as_the_first_did():
+    def body(x):
+        y = x + 1
+        view, same, copy = y[1:].T, y.astype("f4", copy=False), y.astype("f4")
+        np.clip(y, 0, 2, out=y)
+        view += 1
+        same *= 2
+        return y, view, same, copy
+
+    for _ in range(2):
+        assert_same(evaluate(body, X), body(X))
+
+
+def test_remembered_operations_bring_their_checks():
+    for _ in range(2):
+        with pytest.raises(IndexError):
+            evaluate(lambda x, i: x[i], X, np.array([3]))
+
+
 def test_a_lifted_constant_is_not_copied():
     weights = Constant(sample((5, 4)), lasting=True)
     work = pipeline(lambda x: x @ lift(weights).T + lift(weights)[:, 0])
@@ -108,6 +164,14 @@ def test_a_diamond_stays_small():
 def test_cost_grows_with_the_work():
     small, large = (threshold.record((np.empty(n),), {}).dataflow.cost for n in (10, 10**6))
     assert small < 20_000 < 500_000 < large
+
+
+@pytest.mark.parametrize("reduce", [np.sum, np.max])
+def test_the_cost_of_a_reduction_depends_on_its_rows(reduce):
+    work = pipeline(lambda x: reduce(x, 1))
+    long, short = (np.empty((2**20 // n, n), "f4") for n in (1024, 4))
+    assert work.record((long,), {}).dataflow.cost < 150_000
+    assert work.record((short,), {}).dataflow.cost > 300_000
 
 
 def test_a_graph_fixes_what_it_captured():
