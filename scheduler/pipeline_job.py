@@ -32,8 +32,6 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger("treadle")
 
-#: Work with a lower `Dataflow.cost` takes plain NumPy less time than following a plan would.
-_INLINE_COST = 250_000
 _NO_DEVICES = frozenset[Device]()
 
 
@@ -87,7 +85,7 @@ class PipelineJob(Ticket):
     def inline_pool(self) -> CpuPool | None:
         """The pool on whose behalf the job may run on the spot, if it is that cheap."""
         call = self._call
-        if call is None or call.dataflow.cost > _INLINE_COST:
+        if call is None or not self._options.choice.inlining.suits(call.dataflow):
             return None
         for tensor in (*call.tensors, *self._outs):
             is_plain = type(tensor) is np.ndarray and tensor.base is None
@@ -182,6 +180,7 @@ class PipelineJob(Ticket):
         ]
         results = quietly(call.dataflow.evaluate, arrays, call.scalars)
         meter.count_launch()
+        self._options.choice.inlining.count(call.dataflow)
         if meter.listeners:
             meter.report_since(start, self.name, pool.name, "compute", {"inline": "yes"})
         value = self._assemble(call, results)

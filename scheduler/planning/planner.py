@@ -11,6 +11,7 @@ from ...memory.system import MemorySystem
 from ...workloads.dataflow import Dataflow
 from .builder import Site
 from .candidates import Preference, plan_candidates
+from .inlining import Inlining
 from .placement import Contest, Placement
 from .plan import Port
 
@@ -31,6 +32,10 @@ class Choice:
         self.pool = pool = next((each for each in devices if isinstance(each, CpuPool)), None)
         is_preferred = is_free or pool is devices[0]
         self.inline_pool = pool if is_preferred and pool and pool.allows_inline else None
+        others = [
+            each for each in devices if pool and each is not pool and each.space is pool.space
+        ]
+        self.inlining = Inlining(has_kernels=is_free and bool(others))
 
 
 class Planner:

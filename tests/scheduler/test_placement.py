@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import treadle as td
+from support.configurations import OPENCL
 from support.frontends import on_every_frontend
 from treadle.devices.opencl.programs import BuiltKernel
 from treadle.scheduler.planning import placement
@@ -74,6 +75,22 @@ async def test_a_device_that_was_slow_for_a_while_gets_its_work_back(monkeypatch
         for _ in range(100):
             await s.run(work, x)
         assert "  on opencl:0" in str(await s.explain(work, x))
+
+
+async def test_middling_work_runs_inline_until_it_has_come_back_often():
+    async def is_inline(s, x):
+        return "inline" in str(await s.explain(double, x))
+
+    double = td.pipeline(lambda x: x * 2)
+    sizes = (np.ones(1 << bits, np.float32) for bits in range(10, 24))
+    x = next(each for each in sizes if double.record((each,), {}).dataflow.cost > 100_000)
+    for devices, has_kernels in (BOTH, OPENCL.shares_host), (BOTH[:1], False):
+        async with td.open_scheduler(devices) as s:
+            assert await is_inline(s, x)
+            for _ in range(10):
+                for each in x, x[:100]:
+                    assert np.array_equal(await s.run(double, each), each * 2)
+            assert await is_inline(s, x) != has_kernels and await is_inline(s, x[:100])
 
 
 async def test_concurrent_jobs_spread_over_equal_devices():
