@@ -22,8 +22,8 @@ NBYTES = 256 << 20
 STREAM = 8
 
 
-async def link_seconds(up: int, down: int) -> float:
-    """How long PyTorch takes to move so many pinned bytes each way at once."""
+def link_alone(up: int, down: int) -> Callable[[], Any]:
+    """PyTorch moving so many pinned bytes each way at once."""
     host = [torch.empty(n, dtype=torch.uint8).pin_memory() for n in (up, down)]
     device = [each.cuda() for each in host]
     streams = torch.cuda.Stream(), torch.cuda.Stream()
@@ -36,7 +36,7 @@ async def link_seconds(up: int, down: int) -> float:
                 target.copy_(source, non_blocking=True)
         torch.cuda.synchronize()
 
-    return (await median_seconds({"": awaitable(move)}, seconds=0.1))[""]
+    return awaitable(move)
 
 
 async def filled(s: td.Scheduler, array: np.ndarray, exported: bool) -> td.ITensorHandle:
@@ -63,9 +63,10 @@ async def link(s: td.Scheduler) -> None:
                     pass
 
         check(name, result := await one(), np.asarray(work(*arrays)))
-        floor = await link_seconds(sum(each.nbytes for each in arrays), result.nbytes)
+        alone = link_alone(sum(each.nbytes for each in arrays), result.nbytes)
         del result
-        times = await median_seconds({"one": one, "stream": stream}, seconds=0.3, rounds=2)
+        times = await median_seconds({"link": alone, "one": one, "stream": stream}, 0.3, rounds=5)
+        floor = times["link"]
         with s.profile() as profile:
             await one()
         shares = [(t * 1e3, f"{floor / t:.0%}") for t in (times["one"], times["stream"] / STREAM)]
