@@ -12,7 +12,7 @@ import numpy as np
 import torch
 import trio
 from cases import CASES, check, floats, pipeline_of
-from pipelines import GPU, awaitable, warm_up
+from pipelines import GPU, awaitable, bare_launch, warm_up
 from timing import describe_machine, geometric_mean, median_seconds, print_header, print_row
 
 import treadle as td
@@ -86,6 +86,7 @@ async def resident(s: td.Scheduler) -> None:
     copy = _synchronised(lambda: block[: 1 << 29].copy_(block[1 << 29 :]), 10)
     bandwidth = 10 * block.numel() / (await median_seconds({"": copy}))[""]
     print(f"A copy on the GPU moves {bandwidth / 1e9:.0f} GB/s, read and written.")
+    print(f"A bare launch and a turn of the loop take {await bare_launch() * 1e6:.0f} µs.")
     columns = [f"{kind}: {who}" for kind in ("one", "stream") for who in ("ours", "peer", "ratio")]
     print_header("resident, µs, against torch.compile", *columns, "our kernels", "at copy speed")
     ratios: dict[int, list[float]] = {1: [], 4 * STREAM: []}

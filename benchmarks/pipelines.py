@@ -6,6 +6,7 @@ Every result is checked, and the cases that we lose stay in the table.
 import argparse
 import contextlib
 import functools
+import statistics
 import time
 from collections.abc import Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -62,6 +63,26 @@ def copy_bandwidth() -> float:
     return 2 * source.nbytes / min(times)
 
 
+async def bare_launch() -> float:
+    """Seconds for an empty kernel in plain pyopencl, on the best device, and a turn of trio."""
+    from treadle.devices.opencl.discovery import choose
+    from treadle.devices.opencl.driver import cl, spin_until
+
+    context = cl.Context([choose(None)[0].device])
+    queue = cl.CommandQueue(context)
+    kernel = cl.Kernel(cl.Program(context, "kernel void empty() {}").build(), "empty")
+    times: list[float] = []
+    for _ in range(500):
+        sum(range(5000))  # a caller's own Python, during which the driver's threads fall asleep
+        start = time.perf_counter()
+        event = cl.enqueue_nd_range_kernel(queue, kernel, (64,), (1,))
+        queue.flush()
+        spin_until(event, 10)
+        await trio.lowlevel.checkpoint()
+        times.append(time.perf_counter() - start)
+    return statistics.median(times)
+
+
 async def against_numpy(
     s: td.Scheduler, sizes: list[tuple[Case, int]], title: str, device: str | None = None
 ) -> None:
@@ -84,12 +105,14 @@ async def against_peers(s: td.Scheduler, cases: list[Case], sizes: list[str], gp
 
     bandwidth = copy_bandwidth()
     print(f"Copying on every core moves {bandwidth / 1e9:.0f} GB/s, read and written.")
+    launch = await bare_launch()
+    print(f"A bare launch and a turn of the loop take {launch * 1e6:.0f} µs.")
     for size in sizes:
         columns = "Treadle, ms", "computing", "on", "of copy speed", "fastest peer", "ms", "over it"
         others = ["`map`, over it", "over NumPy", *["held to the GPU, over it"] * gpu]
         print_header(f"{size}iB", *columns, *others)
         ratios: list[list[float]] = []
-        bounds: list[float] = []
+        bounds: list[tuple[float, ...]] = []
         for case in cases:
             work, arrays = pipeline_of(case), case.arguments(SIZES[size])
             await warm_up(s, work, arrays)
@@ -114,12 +137,16 @@ async def against_peers(s: td.Scheduler, cases: list[Case], sizes: list[str], gp
                 ratios[-1].append(times[best] / times["held"])
             share = sum(each.nbytes for each in (*arrays, expected)) / ours / bandwidth
             where, computing = await _computing(s, rivals["ours"])
-            bounds.append(times[best] / computing)
+            bounds.append(tuple(times[each] / (computing + launch) for each in (best, "numpy")))
             cells = ours * 1e3, computing * 1e3, where, f"{share:.0%}", best
             print_row(case.name, *cells, times[best] * 1e3, *(f"{x:.2f}x" for x in ratios[-1]))
         means = (f"{geometric_mean(column):.2f}x" for column in zip(*ratios, strict=True))
         print_row("geometric mean", *[""] * 6, *means)
-        print(f"\nComputing alone is {geometric_mean(bounds):.2f}x the fastest peer.")
+        over_peer, over_numpy = map(geometric_mean, zip(*bounds, strict=True))
+        print(
+            f"\nOur kernels and a bare launch would be {over_peer:.2f}x the fastest peer"
+            f" (at worst {min(bounds)[0]:.2f}x), and {over_numpy:.1f}x NumPy."
+        )
 
 
 def _numpy(work: Any, arrays: tuple[np.ndarray, ...]) -> Callable[[], Awaitable[Any]]:
