@@ -1,7 +1,6 @@
 """Chooses the plan that should finish first, from measured times and each device's backlog."""
 
 import logging
-import math
 import threading
 from collections import Counter, OrderedDict, defaultdict
 from collections.abc import Hashable, Sequence
@@ -10,19 +9,11 @@ import attrs
 
 from ...devices.device import HOST_CORES, Device, Help
 from ...errors import ClosedError
-from ...meter import now
 from .plan import Plan
+from .timing import FIRST_RUNS, Clock, Timing
 
 logger = logging.getLogger("treadle")
 
-#: By how much a plan is given the benefit of the doubt, after no, one and two timed runs.
-_OPTIMISM = (3.0, 2.0, 1.4)
-#: A close second is timed again after the others have had this many times its own duration.
-_RETRY_AFTER = 200
-#: Sooner, if it used to win or has had only its first runs: others' threads or page faults may have
-#: made those far too long.
-_DOUBT_AFTER = 10
-_FORGETTING = 1.02
 _MOST_SPECULATIVE_BUILDS = 4
 _FAILURES_TO_RETIRE = 3
 _KEPT_TIMINGS = 4096
@@ -39,44 +30,11 @@ _IDLE_SECONDS = 1e-6
 _OWN_BACKLOG_WEIGHT = 0.05
 
 
-@attrs.define(on_setattr=attrs.setters.NO_OP)
-class _Timing:
-    #: Measured time over the plan's first guess.
-    ratio: float = 1.0
-    #: The least of late.
-    best: float = math.inf
-    runs: int = 0
-    #: Seconds that rivals have been given since this last ran.
-    passed_over: float = 0.0
-
-    def add(self, ratio: float) -> None:
-        # Noise only ever slows a run down, so a quicker one is believed more than a slower one.
-        weight = 1.0 if not self.runs else 0.6 if ratio < self.ratio else 0.1
-        self.ratio += weight * ((min(ratio, 3 * self.ratio) if self.runs else ratio) - self.ratio)
-        self.best = min(ratio, self.best * _FORGETTING)
-        self.runs += 1
-        self.passed_over = 0.0
-
-
 @attrs.define(eq=False, on_setattr=attrs.setters.NO_OP)
 class _Load:
-    """The work of a device, or of all that share some hardware.
-
-    Its clock runs slower the more jobs share it, so each job is charged only its own share.
-    """
+    """The work of a device, or of all that share some hardware."""
 
     backlog: float = 0.0
-    active: int = 0
-    clock: float = 0.0
-    read_at: float = 0.0
-
-    def change(self, active: int) -> float:
-        moment = now()
-        if self.active:
-            self.clock += (moment - self.read_at) / self.active
-        self.read_at = moment
-        self.active += active
-        return self.clock
 
 
 @attrs.frozen(eq=False)
@@ -84,9 +42,9 @@ class Entrant:
     """A plan, with all that placing it would otherwise have to look up."""
 
     plan: Plan
-    timing: _Timing
-    #: That of its first device's hardware, by whose clock it is timed.
-    load: _Load | None
+    timing: Timing
+    #: That of its first device.
+    clock: Clock | None
     #: The loads that it adds to, and by what share of its time.
     burdens: Sequence[tuple[_Load, float]]
     #: The loads of its hardware and of its devices, which it waits behind.
@@ -105,20 +63,11 @@ class Entrant:
     def is_brief(self, may_try: bool) -> bool:
         """Hand-offs may be most of its time, which only running it without them shows."""
         timing = self.timing
-        is_trial = may_try and timing.runs % _TRIAL_EVERY == len(_OPTIMISM)
+        is_trial = may_try and timing.runs % _TRIAL_EVERY == FIRST_RUNS
         return self.plan.estimate * timing.best < self.brief_seconds * (2 if is_trial else 1)
 
     def hoped_finish(self) -> float:
-        timing = self.timing
-        seconds = self.plan.estimate * timing.ratio
-        if timing.runs < len(_OPTIMISM):
-            is_due = timing.runs and timing.passed_over > _DOUBT_AFTER * seconds
-            seconds = 0.0 if is_due else seconds / _OPTIMISM[timing.runs]
-        elif timing.passed_over > _RETRY_AFTER * seconds:
-            seconds = min(seconds / _OPTIMISM[0], self.plan.estimate * timing.best)
-        elif timing.passed_over > _DOUBT_AFTER * seconds:
-            seconds = self.plan.estimate * timing.best
-        return seconds + self.backlog()
+        return self.timing.hoped_seconds(self.plan.estimate) + self.backlog()
 
 
 @attrs.define(eq=False, on_setattr=attrs.setters.NO_OP)
@@ -151,8 +100,8 @@ class Booking:
 
     def start(self) -> None:
         with self._lock:
-            if self.started_at is None and (load := self.entrant.load):
-                self.started_at = load.change(+1)
+            if self.started_at is None and (clock := self.entrant.clock):
+                self.started_at = clock.change(+1)
 
 
 class Placement:
@@ -166,7 +115,9 @@ class Placement:
         self._lock = threading.Lock()
         # By device, and by hardware.
         self._loads = defaultdict[Hashable, _Load](_Load)
-        self._timings = OrderedDict[Hashable, _Timing]()
+        self._clocks: dict[Device, Clock] = {}
+        self._busy = defaultdict[Hashable, list[Clock]](list)
+        self._timings = OrderedDict[Hashable, Timing]()
         self._bookings = 0
         self._failures = Counter[Device]()
         self._building: set[Plan] = set()
@@ -227,13 +178,11 @@ class Placement:
             self._bookings -= 1
             for load, share in entrant.burdens:
                 load.backlog -= booking.seconds * share
-            if booking.started_at is None or entrant.load is None:
+            if booking.started_at is None or entrant.clock is None:
                 return
-            seconds = entrant.load.change(-1) - booking.started_at
+            seconds = entrant.clock.change(-1) - booking.started_at
             if succeeded:
-                if (
-                    booking.help is not Help.FINISH
-                ):  # the hand-offs are outside the span that was timed
+                if booking.help < Help.CARRY:  # the hand-offs are outside the span that was timed
                     seconds += plan.devices[0].speed.latency / 2
                 entrant.timing.add(seconds / plan.estimate)
                 if self._failures:
@@ -264,7 +213,7 @@ class Placement:
         entrant = self.choose(contest)
         timing = entrant.timing
         is_brief = entrant.plan.estimate * timing.ratio < entrant.brief_seconds
-        is_proven = entrant is contest.winner and timing.runs > len(_OPTIMISM)
+        is_proven = entrant is contest.winner and timing.runs > FIRST_RUNS
         contest.encores = _ENCORES if is_brief and is_proven and not self._bookings else 0
         contest.winner = entrant
         return entrant
@@ -272,21 +221,23 @@ class Placement:
     def _entrant(self, plan: Plan) -> Entrant:
         queues = [(self._loads[each.hardware], self._loads[each]) for each in plan.devices]
         burdens = [(load, 1 / len(queues)) for pair in queues for load in pair]
-        load = queues[0][0] if queues else None
-        if plan.host_share and load is not (cores := self._loads[HOST_CORES]):
+        first = next(iter(plan.devices), None)
+        clock = first and self._clocks.setdefault(first, Clock(self._busy[first.hardware]))
+        if plan.host_share and first and first.hardware != HOST_CORES:
+            cores = self._loads[HOST_CORES]
             queues.append((cores, _Load()))
             burdens.append((cores, plan.host_share))
         is_built_in = all(each.workload.built_in for each in plan.executables)
         may_be_helped = is_built_in and all(task.device.allows_inline for task in plan.tasks)
         return Entrant(
-            plan, self._timing(plan), load, burdens, queues, may_be_helped, _brief_seconds(plan)
+            plan, self._timing(plan), clock, burdens, queues, may_be_helped, _brief_seconds(plan)
         )
 
-    def _timing(self, plan: Plan) -> _Timing:
+    def _timing(self, plan: Plan) -> Timing:
         if plan.kind not in self._timings:
             if len(self._timings) >= _KEPT_TIMINGS:
                 self._timings.popitem(last=False)
-            self._timings[plan.kind] = _Timing()
+            self._timings[plan.kind] = Timing()
         return self._timings[plan.kind]
 
 

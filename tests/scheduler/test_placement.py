@@ -9,7 +9,7 @@ import treadle as td
 from support.configurations import OPENCL
 from support.frontends import on_every_frontend
 from treadle.devices.opencl.programs import BuiltKernel
-from treadle.scheduler.planning import placement
+from treadle.scheduler.planning import timing
 
 BOTH = [td.Cpu(threads=2), td.OpenCL()]
 X = np.linspace(0, 1, 1 << 21, dtype=np.float32)
@@ -60,7 +60,7 @@ async def test_a_device_that_was_slow_for_a_while_gets_its_work_back(monkeypatch
     def spend(device):
         clock[0] += seconds[device]
 
-    monkeypatch.setattr(placement, "now", lambda: clock[0])
+    monkeypatch.setattr(timing, "now", lambda: clock[0])
     monkeypatch.setattr(BuiltKernel, "enqueue", lambda *args: spend("opencl") or enqueue(*args))
     work = td.workload(infer=lambda x: x, cpu=lambda x, out: spend("cpu"), opencl=NEGATE)
     x = np.ones(1, np.float32)
@@ -131,3 +131,11 @@ async def test_results_repeat_exactly_on_a_fixed_device(configuration):
     async with configuration.open() as s:
         jobs = [await s.submit(total, X, device=configuration.device) for _ in range(8)]
         assert len({b"".join(map(np.ndarray.tobytes, await job.result())) for job in jobs}) == 1
+
+
+def test_queued_jobs_on_one_device_do_not_flatter_a_job_on_another(monkeypatch):
+    moments, busy = iter([0, 0, 0, 0, 6, 6]), []
+    monkeypatch.setattr(timing, "now", lambda: next(moments))
+    pool, queue = timing.Clock(busy), timing.Clock(busy)
+    assert [clock.change(+1) for clock in (queue, queue, queue, pool)] == [0] * 4
+    assert (pool.change(-1), queue.change(-1)) == (3, 1)
