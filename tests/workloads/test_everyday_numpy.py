@@ -40,6 +40,24 @@ def test_any_spelling_of_a_call():
     agrees(body, X)
 
 
+@pytest.mark.parametrize("ordinary", [X[0], X[0].tolist()], ids=["array", "list"])
+@pytest.mark.parametrize(
+    "function",
+    [
+        *(np.sum, np.prod, np.max, np.any, np.mean, np.var, np.std, np.argmin, np.cumsum, np.ptp),
+        *(np.nanmean, np.nanargmax, np.round, np.trace, np.take, np.stack),
+    ],
+)
+def test_out_may_be_the_only_stand_in(function, ordinary):
+    def body(x):
+        like = function(ordinary, 0)
+        out = np.zeros_like(x, like.dtype, shape=like.shape)
+        function(ordinary, 0, out=out)
+        return out
+
+    agrees(body, X)
+
+
 @pytest.mark.parametrize("x", [X, X.astype("f2"), BYTES], ids=lambda x: x.dtype.name)
 def test_reductions_over_some_elements(x):
     def body(x):
@@ -188,6 +206,7 @@ def test_searching_a_sorted_table(length):
             (np.searchsorted(table, x), np.searchsorted(table, x, "right")),
             (np.searchsorted(table, 1), np.searchsorted(edges, x[0, 0, 0]), np.digitize(x, edges)),
             (np.digitize(x, edges[::-1]), np.digitize(x, edges.round(), right=True)),
+            (np.digitize(x, [-9, -8, *edges, np.nan]), np.digitize(x, [np.nan, *edges[::-1]])),
         )
 
     agrees(body, GAPS.round(), table, tolerance=None)
@@ -224,6 +243,7 @@ def test_more_formulas():
             (np.delete(x, 0, 1), np.delete(x, 2, -1), np.delete(x, [1, 3], 2), np.delete(x, 7)),
             (np.delete(x, slice(None), 0), np.maximum.outer(x[0], x[1]), np.linalg.vecdot(x, x)),
             (np.trapezoid(x, x[:, 0, 0], axis=0), np.trapezoid(x, x), np.trapezoid(x, dx=2)),
+            (np.trapezoid(x[0, 0], x), np.trapezoid(x[0], dx=x[..., 1:])),
         )
 
     agrees(body, X, tolerance=1e-4)

@@ -21,6 +21,8 @@ HANDLERS: dict[Hashable, Handler] = {}
 VARIANTS: dict[Hashable, Handler] = {}
 
 _WEIGHTLESS = np.dtype([])
+#: Among the functions that have an `out`.
+_TAKE_NO_ARRAY_FIRST: tuple[Any, ...] = (np.concatenate, np.stack, np.einsum)
 
 
 def implements(*functions: Hashable) -> Callable[[H], H]:
@@ -66,6 +68,8 @@ def _handle_respelled(function: Any, args: Sequence[Any], kwargs: dict[str, Any]
         return handler(*args, **kwargs)
     if not isinstance(target, Tracer):
         current().refuse("it writes into an ordinary array")
+    if function not in _TAKE_NO_ARRAY_FIRST:  # `out` may be the call's only tracer.
+        args = [as_tracer(args[0]), *args[1:]]
     result = handler(*args, **kwargs)
     # With another dtype, NumPy would also compute in another.
     if result.node.info != target.node.info:

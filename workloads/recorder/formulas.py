@@ -132,8 +132,8 @@ def trapezoid(y: Any, x: Any = None, dx: Any = 1.0, axis: int = -1) -> Any:
             dx = np.diff(x).reshape(x.size - 1, *[1] * (y.ndim - 1 - axis % max(y.ndim, 1)))
         else:
             dx = np.diff(x, axis=axis)
-    axis = normalize_axis_index(axis, y.ndim)
-    return (dx * (y[along(axis, slice(1, None))] + y[along(axis, slice(-1))]) / 2.0).sum(axis)
+    own = normalize_axis_index(axis, y.ndim)  # The steps may have more axes.
+    return (dx * (y[along(own, slice(1, None))] + y[along(own, slice(-1))]) / 2.0).sum(axis)
 
 
 @implements(np.isin)

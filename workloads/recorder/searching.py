@@ -38,8 +38,8 @@ def digitize(x: Any, bins: Any, right: bool = False) -> Any:
     if isinstance(bins, Tracer):
         current().refuse("the order of its bins depends on the data")
     bins, side = np.asarray(bins), "left" if right else "right"
-    np.digitize([], bins)  # NumPy checks them.
-    if len(bins) and bins[0] > bins[-1]:
+    # NumPy checks the bins, and puts NaN, which sorts last, in the first if they descend.
+    if np.digitize(np.nan, bins) == 0:
         return len(bins) - searchsorted(bins[::-1], x, side)
     return searchsorted(bins, x, side)
 
