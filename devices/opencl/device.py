@@ -108,7 +108,7 @@ class OpenCLDevice(Device):
         self, script: Script, slots: Slots, errand: Errand, help: Help = Help.NONE
     ) -> Completion[None]:
         if script.is_one_chain:
-            if help is Help.FINISH:
+            if help is Help.FINISH and not script.may_build:
                 return self._express.run(script, slots, errand)
             if help is Help.CARRY and not script.has_copies:
                 return self._express.add(script, slots, errand, helps=True)

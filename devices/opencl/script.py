@@ -4,6 +4,7 @@ import functools
 from collections.abc import Callable, Generator, Sequence
 from typing import NamedTuple
 
+from ...memory.space import is_dense
 from ..copying import CHUNK_BYTES, chunks, copy_on_host
 from ..operations import Copy, Launch, Operation, Slots, Transfer
 from ..stage import Stage
@@ -48,8 +49,16 @@ class Script:
         self._seconds = 0.0
         copies = [each for each in operations if isinstance(each, Transfer)]
         self.has_copies = bool(copies)
-        #: Whether it is a piece of a stream, with nothing to stage.
-        self.is_freight = self.has_copies and all(each.is_pinned for each in copies)
+        #: A strided copy on the device is a kernel, whose build is waited for as it is enqueued.
+        self.may_build = any(
+            place.space is workshop.space and not is_dense(place.info, place.strides)
+            for each in copies
+            for place in each.places
+        )
+        #: Whether it is a piece of a stream, with nothing to stage or to build.
+        self.is_freight = (
+            self.has_copies and not self.may_build and all(each.is_pinned for each in copies)
+        )
         for operation in operations:
             if isinstance(operation, Transfer):
                 self._add_transfer(operation)

@@ -10,7 +10,7 @@ import pytest
 
 import treadle as td
 from support.frontends import eventually, on_every_frontend
-from treadle.devices.opencl import chain, programs
+from treadle.devices.opencl import chain, executables, programs
 from treadle.devices.opencl.driver import cl
 from treadle.scheduler.planning import placement
 
@@ -192,3 +192,20 @@ async def test_one_thread_drives_the_pieces_of_pinned_streams(enqueuers, monkeyp
             assert np.array_equal(await jobs[1].result(), values + 2)
     names = [thread.name for thread, _ in enqueuers]
     assert pieces > 20 and names.count("treadle opencl:0 freight 0") > len(names) - 10
+
+
+async def test_a_caller_never_waits_for_the_build_of_a_strided_copy(monkeypatch):
+    builders, build = set(), executables.Generated.build
+
+    def noting(executable):
+        builders.add(threading.current_thread())
+        return build(executable)
+
+    async with td.open_scheduler(separate()) as s:
+        x, _ = await resident(s, 1)
+        await s.run(add, x, 0, out=x)
+        for turn in range(4):
+            await s.run(add, x[:100], 1, out=x[2:202:2])
+            if not turn:
+                monkeypatch.setattr(executables.Generated, "build", noting)
+    assert builders and threading.current_thread() not in builders
