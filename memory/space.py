@@ -22,6 +22,11 @@ class Errand(Protocol):
     @property
     def priority(self) -> Priority: ...
 
+    @property
+    def follower_count(self) -> int:
+        """How many others wait for it to end."""
+        ...
+
     def watch(self, work: "Stoppable") -> None:
         """Passes cancellation and promotion on to the work, until it is done."""
 
@@ -52,6 +57,7 @@ class Abandonable(Generic[T]):
 
 class _Housekeeping:
     priority = Priority.HIGH
+    follower_count = 0
 
     def watch(self, work: Stoppable) -> None:
         pass

@@ -73,6 +73,10 @@ class Ticket(Turn):
         self._is_unclaimed = True
         self._watched: set[Stoppable] | None = None
 
+    @property
+    def follower_count(self) -> int:
+        return len(self.followers or ())
+
     def run(self) -> None:
         """Does the work, or sets it going. It is called once, and `settle` must follow."""
         raise NotImplementedError

@@ -15,6 +15,8 @@ from .script import Script
 _DONE = finished(None)
 #: A caller waits this long for a chain that should have been brief, and then leaves it behind.
 _PATIENCE_SECONDS = 0.001
+#: Whoever ends a job starts those that waited for it, which a loop can't do for a crowd.
+_FEW_FOLLOWERS = 16
 
 
 class _Ride:
@@ -96,7 +98,13 @@ class Conveyor:
         return ride.completion
 
     def collect(self) -> None:
-        while (ride := self._first()) and ride.chain.ends_within(0):
+        """At most one load, as a quick device could keep the caller here for a whole backlog."""
+        for _ in range(self._depth):
+            ride = self._first()
+            if not ride or ride.errand.follower_count > _FEW_FOLLOWERS:
+                return
+            if not ride.chain.ends_within(0):
+                return
             self._unload(ride)
 
     def close(self) -> None:
@@ -109,13 +117,16 @@ class Conveyor:
             return None
 
     def _load(self) -> None:
-        while self._waiting:
+        """At most one load, which calls the attendant for any that are left."""
+        room = self._depth
+        while room and self._waiting:
             with self._lock:
                 if self._count >= self._depth or not (ride := self._waiting.pop()):
                     return
                 if (slots := ride.take()) is None:
                     continue
                 self._count += 1
+            room -= 1
             slots.begin()
             self._carry(ride, Chain(self._queues, ride.script.links, slots, self._is_express))
 
