@@ -10,12 +10,12 @@ import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
 from ..errors import ValidationError
-from ..memory.info import FLOAT_DTYPES, HALF_DTYPES, Array, DType, Shape, TensorInfo
+from ..memory.info import FLOAT_DTYPES, Array, DType, Shape, TensorInfo
 from .bounds import BOUNDS, clips_quickly
 from .dataflow import ARRAYS, SCALARS, Workload
 from .elementwise import CAST, UFUNCS, Operation
 from .folding import FOLDS, fold
-from .timings import BYTE_COST, CALL_COST, HALF_COST, ROW_COST, SINGLY_COST, element_cost
+from .timings import BYTE_COST, CALL_COST, ROW_COST, SINGLY_COST, element_cost, fold_cost
 
 #: The dtypes that `MatMul` computes in.
 PRODUCT_DTYPES: frozenset[DType] = frozenset(map(np.dtype, ["f4", "f8", "i4", "i8", "u4", "u8"]))
@@ -260,7 +260,7 @@ class Reduce(Workload):
 
     def cost(self, result: TensorInfo, *operands: TensorInfo) -> float:
         (operand,) = operands
-        each = HALF_COST if result.dtype in HALF_DTYPES else BYTE_COST * result.dtype.itemsize / 2
+        each = fold_cost(result.dtype)
         if self.operation.function is np.multiply:  # Each product waits for the last.
             each = max(each, 1.0)
         is_by_rows = math.prod(operand.shape[self.axes[-1] + 1 :]) == 1
@@ -339,9 +339,8 @@ class MatMul(Workload):
         return np.matmul(operands[0], operands[1])
 
     def cost(self, result: TensorInfo, *operands: TensorInfo) -> float:
-        each = (
-            0.006 * result.dtype.itemsize if result.dtype.kind == "f" else 1.0
-        )  # BLAS has no integers.
+        # BLAS has no integers.
+        each = 0.006 * result.dtype.itemsize if result.dtype.kind == "f" else 1.0
         moved = sum(info.nbytes for info in (result, *operands))
         return 3 * CALL_COST + BYTE_COST * moved / 2 + each * result.size * operands[0].shape[-1]
 

@@ -46,3 +46,8 @@ def element_cost(operation: Operation, operand: DType, result: DType) -> float:
     else:
         serial = _ON_INTEGERS.get(operation.function)
     return (serial or one_pass * (1 + operation.cost // 6)) + is_half * HALF_COST
+
+
+def fold_cost(dtype: DType) -> float:
+    """For one element that is folded."""
+    return HALF_COST if dtype in HALF_DTYPES else BYTE_COST * dtype.itemsize / 2

@@ -2,11 +2,11 @@
 
 import math
 
-from ...memory.info import HALF_DTYPES, Strides
+from ...memory.info import Strides
 from ...workloads.fused import Compute, Fold, Fused, Load, Position
 from ...workloads.geometry import by_stride, ceil_divide, counting, touched
 from ...workloads.grid import Grid
-from ...workloads.timings import BYTE_COST, HALF_COST, SINGLY_COST, element_cost
+from ...workloads.timings import BYTE_COST, SINGLY_COST, element_cost, fold_cost
 
 #: Around this much is live in a window: small enough to stay in cache, and large enough that
 #: each NumPy call outlasts the hand-over of the GIL.
@@ -93,8 +93,7 @@ def _time_of(kernel: Fused, number: int, inner: list[int]) -> float:
         operand = kernel.values[value.operands[-1]].dtype
         return points * element_cost(value.operation, operand, value.dtype)
     if isinstance(value, Fold):
-        each = HALF_COST if value.dtype in HALF_DTYPES else BYTE_COST * value.dtype.itemsize / 2
-        return math.prod(kernel.shape) * each
+        return math.prod(kernel.shape) * fold_cost(value.dtype)
     if isinstance(value, Load):
         is_strided = any(value.access.strides[each] not in (0, 1) for each in inner)
         return points * SINGLY_COST * (is_strided or value.displacement is not None)

@@ -231,9 +231,7 @@ class Placement:
                 return
             seconds = entrant.load.change(-1) - booking.started_at
             if succeeded:
-                if (
-                    booking.help is not Help.FINISH
-                ):  # the hand-offs are outside the span that was timed
+                if booking.help is not Help.FINISH:  # hand-offs are outside the timed span
                     seconds += plan.devices[0].speed.latency / 2
                 entrant.timing.add(seconds / plan.estimate)
                 if self._failures:
