@@ -1,6 +1,7 @@
 """Keeps freed memory for a moment, because fresh pages cost more than most kernels."""
 
 import functools
+import math
 import threading
 import time
 from collections import deque
@@ -11,6 +12,8 @@ from typing import Any, Generic, TypeVar
 T = TypeVar("T")
 
 _SWEEP_SECONDS = 0.5
+#: A loop may lease so much for brief work, and can spare the time to free as much.
+_QUICKLY_FREED = 64 << 20
 
 
 @functools.lru_cache(1024)
@@ -60,7 +63,7 @@ class Pool(Generic[T]):
             _, memory = self._idle[size].pop()
         except (KeyError, IndexError):
             self._idle.setdefault(size, deque())
-            self.trim(self._max_idle - size)
+            self.trim(self._max_idle - size, freed_here=max(2 * size, _QUICKLY_FREED))
             memory = self._create(size)
         return Lease(self, size, memory)
 
@@ -79,8 +82,11 @@ class Pool(Generic[T]):
     def sweep(self) -> None:
         self.trim(self._max_idle, time.monotonic() - self._linger)
 
-    def trim(self, keep_bytes: int, keep_since: float = 0.0) -> None:
-        """Frees the oldest idle memory until what is left is within both bounds."""
+    def trim(self, keep_bytes: int, keep_since: float = 0.0, freed_here: float = math.inf) -> None:
+        """Frees the oldest idle memory until what is left is within both bounds.
+
+        Any block that is larger than `freed_here` is left to the janitor.
+        """
         excess = self.idle_bytes - keep_bytes
         if (excess <= 0 and not keep_since) or not self._may_free():
             return
@@ -89,9 +95,11 @@ class Pool(Generic[T]):
             if excess <= 0 and returned_at >= keep_since:
                 break
             try:
-                self._idle[size].popleft()
+                doomed = [self._idle[size].popleft()]
             except IndexError:  # leased meanwhile
                 continue
+            if size > freed_here:
+                self._janitor.free(doomed)
             excess -= size
 
 
@@ -105,7 +113,7 @@ class Janitor:
         self.pools: list[Pool[Any]] = []
         self.is_closed = False
         self._is_asleep = True
-        self._bell = SimpleQueue[None]()  # the one queue that a finalizer may use
+        self._bell = SimpleQueue[list[Any] | None]()  # the one queue that a finalizer may use
         self._thread = threading.Thread(target=self._serve, name="treadle janitor", daemon=True)
         self._thread.start()
 
@@ -114,10 +122,15 @@ class Janitor:
             self._is_asleep = False
             self._bell.put(None)
 
+    def free(self, doomed: list[Any]) -> None:
+        self._bell.put(doomed)
+
     def close(self) -> None:
         self.is_closed = True
         self._bell.put(None)
         self._thread.join()
+        while not self._bell.empty():
+            self._bell.get()
         for pool in self.pools:
             pool.trim(0)
 
@@ -128,7 +141,8 @@ class Janitor:
             if any(pool.idle_bytes for pool in self.pools):
                 self._is_asleep = False
             try:
-                self._bell.get(timeout=None if self._is_asleep else _SWEEP_SECONDS)
+                if doomed := self._bell.get(timeout=None if self._is_asleep else _SWEEP_SECONDS):
+                    doomed.clear()
             except Empty:
                 for pool in self.pools:
                     pool.sweep()

@@ -1,5 +1,6 @@
 """Pools recycle memory and give it back. Storages and the budget survive their users' races."""
 
+import queue
 import threading
 import weakref
 
@@ -47,6 +48,17 @@ def test_new_memory_displaces_idle_memory_and_closing_frees_the_rest(janitor):
     assert pool.idle_bytes == 4096 + 5120
     janitor.close()
     assert pool.idle_bytes == 0
+
+
+def test_a_small_lease_leaves_freeing_a_large_block_to_the_janitor(janitor):
+    pool, freers = (
+        Pool(lambda size: np.empty(size, "u1"), janitor, max_idle=128 << 20, linger=60),
+        queue.SimpleQueue(),
+    )
+    weakref.finalize(pool.lease(128 << 20).memory, lambda: freers.put(threading.current_thread()))
+    lease = pool.lease(4096)
+    assert pool.idle_bytes == 0 and lease.memory.size == 4096
+    assert freers.get(timeout=60).name == "treadle janitor"
 
 
 class Elsewhere:
