@@ -26,7 +26,7 @@ from support.kernels import (
 )
 from support.oracle import BFLOAT16
 from support.recipes import Runner, case_of, workloads_of
-from treadle.devices.opencl.generator import generate, refusal, vectors
+from treadle.devices.opencl.generator import cpu_memory, generate, refusal
 from treadle.workloads import primitives as p
 from treadle.workloads.dataflow import apply
 from treadle.workloads.fusion.limits import MAX_COLUMN_LENGTH
@@ -39,7 +39,7 @@ def check(is_cpu, build, *arrays, scalars=()):
     """Aligned, and then misaligned with the stores that only large outputs would get."""
     case = case_of(build, *arrays, scalars=scalars)
     check_case(case, run=Runner(is_cpu))
-    with mock.patch.object(vectors, "_BYPASS_BYTES", 0):
+    with mock.patch.object(cpu_memory, "_BYPASS_BYTES", 0):
         check_case(case, run=Runner(is_cpu, skew=1))
 
 
@@ -65,6 +65,36 @@ def test_broadcast_rows_and_columns(is_cpu):
     for rows, columns in [(40, 64), (33, 1001), (700, 7)]:
         shapes = [(rows, columns), (columns,), (rows, 1)]
         check(is_cpu, build, *[whole_numbers(shape, F2) / 7 for shape in shapes])
+
+
+@pytest.mark.parametrize("dtype", [U1, F8], ids=str)
+def test_many_short_rows_with_broadcasts(is_cpu, dtype):
+    def build(x, row, column):
+        return [elementwise(np.multiply, elementwise(np.add, x, row), column)]
+
+    for batch, rows, columns in [(5, 130, 5), (6, 1001, 17), (5, 200, 63)]:
+        shapes = [(batch, rows, columns), (batch, 1, columns), (rows, 1)]
+        x, *others = [whole_numbers(shape, dtype) for shape in shapes]
+        check(is_cpu, build, x, *others)
+        check(is_cpu, build, x[:, ::-1, ::-1], *others)
+
+
+@pytest.mark.parametrize("dtype", [U1, F4, I8], ids=str)
+def test_every_kind_of_step_and_tail(is_cpu, dtype):
+    def build(x):
+        return [*below_maximum(x), fold(np.minimum, x, 1), fold(np.add, x, 1)]
+
+    for length in [64, 65, 79, 80, 127, 256, 319, 321, 512, 513, 1100]:
+        check(is_cpu, build, whole_numbers((37, length), dtype) + 1)
+
+
+def test_stores_in_short_runs_leave_their_gaps(is_cpu):
+    def build(x):
+        return [apply(p.Concatenate(1), x, elementwise(np.add, x, x))]
+
+    for length in 64, 131:
+        check(is_cpu, build, whole_numbers((40, length)))
+    check(is_cpu, build, whole_numbers((40, 515), U1))
 
 
 def test_channels_first_with_statistics(is_cpu):
@@ -154,7 +184,7 @@ def test_softmax_in_place(is_cpu, axis):
         if axis == 1 or shape[0] <= MAX_COLUMN_LENGTH:
             (workload,) = workloads_of(lambda x: softmax(x, axis), x)
             assert workload.may_share(0, 0)
-            with mock.patch.object(vectors, "_BYPASS_BYTES", 0):
+            with mock.patch.object(cpu_memory, "_BYPASS_BYTES", 0):
                 Runner(is_cpu, skew=3)(workload, [x], [x], ())
             np.testing.assert_array_equal(x, found)
 
@@ -164,7 +194,7 @@ def test_short_rows(is_cpu, dtype):
     def build(x, weights):
         return [*below_maximum(x), fold(np.add, elementwise(np.multiply, x, weights), 1)]
 
-    for rows, length in [(33, 5), (1000, 10), (147, 16), (131, 21), (70, 120)]:
+    for rows, length in [(33, 5), (99, 8), (1000, 10), (147, 16), (131, 21), (80, 63), (70, 120)]:
         x = np.random.default_rng(0).integers(0, 200, (rows, length + 3)).astype(dtype)
         for each in x[:, :length], x[::-1, :length], x[:, :length].copy():
             check(is_cpu, build, each, whole_numbers(length, dtype))
@@ -204,6 +234,18 @@ def test_matrix_products(is_cpu, dtype):
         check(is_cpu, build, a, b, whole_numbers(columns, dtype))
     a, b = (np.asfortranarray(x[0])[None] for x in (a[:, :60], b[..., :61]))
     check(is_cpu, build, a, b, whole_numbers(61, dtype))
+
+
+@pytest.mark.parametrize(
+    ("rows", "depth", "columns"), [(1, 700, 90), (90, 21, 1), (150, 3, 3), (9, 130, 4), (1, 99, 1)]
+)
+def test_thin_matrix_products(is_cpu, rows, depth, columns):
+    def build(a, b, bias):
+        return [elementwise(np.subtract, apply(p.MatMul(), a, b), bias)]
+
+    for batch in 1, 5:
+        a, b = whole_numbers((batch, rows, depth)), whole_numbers((batch, depth, columns))
+        check(is_cpu, build, a, b, whole_numbers(columns))
 
 
 @pytest.mark.parametrize("dtype", [F4, F2], ids=str)

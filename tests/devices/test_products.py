@@ -6,6 +6,8 @@ import pytest
 import treadle as td
 
 SHAPES = [(1, 1, 2), (7, 129, 16), (9, 256, 32), (13, 300, 33), (130, 5, 64), (131, 130, 129)]
+#: Few rows, for which a tile is several panels wide.
+SHAPES += [(2, 70, 1000), (16, 100, 777), (45, 33, 400)]
 
 
 @pytest.mark.parametrize("dtype", ["f4", "f8", "i4"])

@@ -67,7 +67,7 @@ def test_elementwise_work(simulator, skew):
     simulator.skew = skew
     for length in 5, 256, 1027:
         simulator.check(doubled, whole_numbers(length))
-    for shape in [(9, 64), (5, 301), (70, 7)]:
+    for shape in [(9, 64), (5, 301), (70, 7), (130, 5)]:
         row = whole_numbers(shape[1], F2)
         simulator.check(lambda x, y: [elementwise(np.add, x, y)], whole_numbers(shape, F2), row)
 
@@ -128,9 +128,11 @@ def test_running_sums(simulator):
 
 def test_matrix_products(simulator):
     simulator.target = attrs.evolve(simulator.target, max_group_size=256)
-    for rows, depth, columns in [(5, 7, 9), (35, 17, 33)]:
+    for rows, depth, columns in [(5, 7, 9), (35, 17, 33), (1, 70, 9), (2, 35, 330)]:
         a, b = whole_numbers((1, rows, depth)), whole_numbers((1, depth, columns))
         simulator.check(lambda a, b: [apply(p.MatMul(), a, b)], a, b)
+    a, b = whole_numbers((1, 5, 11)), whole_numbers((1, 21, 11))
+    simulator.check(lambda a, b: [apply(p.MatMul(), a, transpose(b, 0, 2, 1))], a, b)
 
 
 def planted(right, wrong):

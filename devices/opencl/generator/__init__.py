@@ -20,6 +20,7 @@ from ....workloads.scan import Scan
 from . import cpu, gpu, product, scan
 from .recipe import Recipe, Target
 from .space import Operands
+from .thin_products import as_sum, is_thin
 
 #: Rows of the table whose float versions divide or take a root, and must round as NumPy does.
 _DIVIDING = {"divide", "floor_divide", "reciprocal", "sqrt"}
@@ -27,6 +28,8 @@ _DIVIDING = {"divide", "floor_divide", "reciprocal", "sqrt"}
 
 def generate(workload: Fused | Product | Scan, target: Target) -> Recipe:
     """The launches that run a workload for which there is no `refusal`."""
+    if isinstance(workload, Product) and target.is_cpu and is_thin(workload):
+        workload = as_sum(workload)
     if isinstance(workload, Product):
         return product.generate(workload, target)
     if isinstance(workload, Scan):

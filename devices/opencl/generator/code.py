@@ -73,6 +73,13 @@ class Term(NamedTuple):
         return self.text
 
 
+@contextlib.contextmanager
+def blocks(scope: Scope, length: str, block: object) -> Generator[tuple[Term, Term]]:
+    """A loop over `length` in blocks: the start and the count of each."""
+    with scope.loop(0, length, block) as start:
+        yield start, start.scope.define("Index", f"LESSER({block}, {length} - {start})", "count")
+
+
 def indented(lines: Iterable[str]) -> list[str]:
     return [f"  {line}" for line in lines]
 

@@ -7,10 +7,12 @@ import math
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from ....workloads.fused import Fused
+from ....workloads.fused import Fused, Load
 from ....workloads.geometry import ceil_divide
-from .code import Scope, Term, unravel
+from .code import Scope, Term, power_of_two, unravel
+from .cpu_flat import is_flat, write_flat
 from .cpu_folds import AcrossRows, AlongRows, widest_columns
+from .cpu_memory import exceeds_caches
 from .cpu_rows import turned, widest_kept
 from .folds import fold_unrolled
 from .kernel import Kernel, ctype
@@ -24,16 +26,19 @@ from .vectors import Vectors
 _BYTES_PER_MICROSECOND = 16_000
 _ADDITIONS_PER_MICROSECOND = 50_000
 _ITEM_MICROSECONDS = 40
-_LAUNCH_MICROSECONDS = 1000
+#: By those estimates, which a recent processor beats by half.
+_LAUNCH_MICROSECONDS = 1500
 #: Rows are split in parts if a tile would take longer.
 _LONGEST_TILE_MICROSECONDS = 250
 #: Tiles for each core, at least, so that the cores finish together.
 _TILES_EACH = 4
 
 _SECOND_LEVEL_CACHE_BYTES = 256 << 10
-_TRANSPOSED_WIDTH, _TRANSPOSED_HEIGHT, _MOST_TRANSPOSED = 256, 128, 3
-#: The padding keeps a tile's rows from competing for the same sets of the cache.
-_PITCH = _TRANSPOSED_WIDTH + 16
+#: The width and height of a transposed tile. Memory needs longer runs than the caches do.
+_SMALL_TILE, _LARGE_TILE = (256, 64), (1024, 128)
+_MOST_TRANSPOSED = 3
+#: It keeps a tile's rows from competing for the same sets of the cache.
+_PADDING = 16
 
 
 class _Span(NamedTuple):
@@ -72,9 +77,9 @@ def generate(fused: Fused, operands: Operands, target: Target) -> Recipe:
 def schedule(space: Space, target: Target) -> tuple[Launch, ...]:
     space = turned(space) or space
     kernel = Kernel(target, space.reach)
-    vectors = Vectors(Layouts(kernel, space))
     duration = microseconds(space.fused.traffic, space.fused.arithmetic)
     steps = _tile_steps(space, duration, target.compute_units)
+    vectors = Vectors(Layouts(kernel, space), steps.get(space.along, space.shape[space.along]))
     axes = space.leading if space.along_row else [*space.leading, space.along]
     counts = [ceil_divide(space.shape[axis], steps.get(axis, 1)) for axis in axes]
 
@@ -98,9 +103,8 @@ def schedule(space: Space, target: Target) -> tuple[Launch, ...]:
 def _tile_steps(space: Space, duration: float, cores: int) -> dict[int, int]:
     """A tile's lengths, on the axes where it is more than a point."""
     if space.across is not None:
-        # Without a copy in a tile, each step along it keeps a line of the cache in use.
-        width = _TRANSPOSED_WIDTH if space.transposed_loads else 64
-        return {space.along: width, space.across: _TRANSPOSED_HEIGHT}
+        width, height = _transposed_tile(space, exceeds_caches(space))
+        return {space.along: width, space.across: height}
     tiles = max(duration / _ITEM_MICROSECONDS, _TILES_EACH * cores)
     length = 1 if space.along_row else space.shape[space.along]
     all_rows = space.size(space.leading) * length
@@ -118,44 +122,70 @@ def _tile_steps(space: Space, duration: float, cores: int) -> dict[int, int]:
     return steps | {space.along: 64 * ceil_divide(length, 64 * ceil_divide(length, width))}
 
 
+def _transposed_loads(space: Space) -> list[tuple[int, Load]]:
+    return list(space.transposed_loads.items())[:_MOST_TRANSPOSED]
+
+
+def _transposed_tile(space: Space, is_large: bool) -> tuple[int, int]:
+    width, height = _LARGE_TILE if is_large else _SMALL_TILE
+    size = sum(load.dtype.itemsize for _, load in _transposed_loads(space))
+    # Without a copy in a tile, each step along it keeps a line of the cache in use.
+    if not size:
+        return 64, _LARGE_TILE[1]
+    return max(_SMALL_TILE[0], width // power_of_two(ceil_divide(size, 4))), height
+
+
 def _write_tile(vectors: Vectors, scope: Scope, point: Point, spans: Mapping[int, _Span]) -> None:
     space = vectors.space
-    if not space.leading:
-        _write_line(vectors, scope, point, spans.get(space.along), {})
-        return
-    tiles = _transpose(scope, point, spans)
+    if space.along_row:
+        lone_row = _Span(Term("0", scope), Term("1", scope))
+        rows = spans[space.leading[-1]] if space.leading else lone_row
+        AlongRows(vectors, scope, point.rows()).write(*rows)
+    elif not space.leading:
+        _write_line(vectors, scope, point, spans[space.along], {})
+    elif is_flat(space):
+        write_flat(vectors, scope, point, *spans[space.leading[-1]])
+    else:
+        _write_lines(vectors, scope, point, spans)
+
+
+def _write_lines(vectors: Vectors, scope: Scope, point: Point, spans: Mapping[int, _Span]) -> None:
+    space = vectors.space
+    pitch = vectors.kernel.size(_transposed_tile(space, exceeds_caches(space))[0] + _PADDING)
+    tiles = _transpose(scope, point, spans, pitch)
     top, height = spans[space.leading[-1]]
     with scope.loop(0, height) as down:
         point = point.at({space.leading[-1]: down.scope.define("Index", f"{top} + {down}", "x")})
-        lines = {index: f"({tile} + {down} * {_PITCH})" for index, tile in tiles.items()}
-        _write_line(vectors, down.scope, point, spans.get(space.along), lines)
+        lines = {index: f"({tile} + {down} * {pitch})" for index, tile in tiles.items()}
+        _write_line(vectors, down.scope, point, spans[space.along], lines)
 
 
 def _write_line(
-    vectors: Vectors, scope: Scope, point: Point, span: _Span | None, staged: Mapping[int, str]
+    vectors: Vectors, scope: Scope, point: Point, span: _Span, staged: Mapping[int, str]
 ) -> None:
-    """One row, or a `span` of neighbouring rows. Some loads may be `staged` in arrays."""
-    if span is None:
-        AlongRows(vectors, scope, point.rows()).write()
-    elif vectors.space.has_sweeps:
+    """A `span` of neighbouring rows. Some loads may be `staged` in arrays."""
+    if vectors.space.has_sweeps:
         AcrossRows(vectors, scope, point.rows(), *span).write()
     else:
-        with vectors.run(scope, point.rows(), *span, vectors.space.fused.stores) as lanes:
+        for lanes in vectors.run(scope, point.rows(), *span, vectors.space.fused.stores):
             for row, elements in zip(lanes.rows, lanes.elements, strict=True):
                 for index, line in staged.items():
-                    elements[0].take(index, f"{line}[{lanes.lane}]", lanes.lane.scope)
+                    elements[0].take(index, f"{line}[{lanes.position}]", lanes.position.scope)
                 fold_unrolled(row, elements)
 
 
-def _transpose(scope: Scope, point: Point, spans: Mapping[int, _Span]) -> dict[int, str]:
+def _transpose(
+    scope: Scope, point: Point, spans: Mapping[int, _Span], pitch: str
+) -> dict[int, str]:
     """Copies far-flung loads into arrays, where they lie along the vector axis."""
     kernel, space = point.layouts.kernel, point.layouts.space
     corner = point.at({axis: span.start for axis, span in spans.items()})
     tiles: dict[int, str] = {}
-    for index, load in list(space.transposed_loads.items())[:_MOST_TRANSPOSED]:
-        tiles[index] = scope.array(ctype(load.dtype), _TRANSPOSED_HEIGHT * _PITCH, "tile")
+    width, height = _transposed_tile(space, is_large=True)
+    for index, load in _transposed_loads(space):
+        tiles[index] = scope.array(ctype(load.dtype), height * (width + _PADDING), "tile")
         stride = kernel.size(load.access.strides[space.along])
         lengths = [spans[axis].length for axis in (space.along, space.leading[-1])]
-        arguments = [f"&{corner.element(load)}", stride, *lengths, tiles[index], _PITCH]
+        arguments = [f"&{corner.element(load)}", stride, *lengths, tiles[index], pitch, 16]
         scope.add(kernel.call(f"fill_tile_{ctype(load.dtype)}", *arguments) + ";")
     return tiles

@@ -25,6 +25,13 @@ INLINE T confine_T(T a, T low, T high) {
   return a > high ? high : a;
 }
 
+// For limits that a float holds exactly. A NaN gives 0.
+INLINE int saturate_T(T a, T low, T high) {
+  a = low == 0 || a == a ? a : 0;
+  a = a > low ? a : low;
+  return a < high ? a : high;
+}
+
 // The estimates are a little low, so what is left is never negative, and at last below 2 b.
 INLINE ulong long_quotient_T(ulong a, ulong b) {
   const double inverse = (1 - 0x1p-50) / b;

@@ -6,7 +6,8 @@ neighbouring rows are transposed into a tile, in which each lane has a row of it
 
 from collections.abc import Sequence
 
-from ....workloads.fused import Compute, Load, Store
+from ....memory.info import DType
+from ....workloads.fused import TINY, Compute, Load, Store
 from .code import Scope, Term
 from .kernel import ctype
 from .points import Coordinate, Point
@@ -16,7 +17,7 @@ from .vectors import Lanes
 #: A later pass recomputes a value that costs fewer additions.
 _WORTH_KEEPING = 8
 _MOST_KEPT, _KEPT_ELEMENTS = 4, 1 << 15
-_FEWEST_TURNED = 32
+_FEWEST_TURNED, _LONGEST_TURNED = 32, 63
 #: Tiles of about so many elements stay in the first-level cache.
 _TILE_ELEMENTS = 2048
 #: A tile has at least so many lines. As padding, it keeps them from sharing sets of the cache.
@@ -26,20 +27,19 @@ _SQUARE = 16
 def turned(space: Space) -> Space | None:
     """The space with its vectors across the rows, if they are short runs and there are many."""
     fused, length = space.fused, space.shape[-1]
-    if not space.along_row or fused.reduced != 1 or space.cut or fused.joins_parts:
+    if fused.reduced != 1 or space.cut or fused.joins_parts or not fused.rows:
         return None
-    # Along a row, what is left after the pairs of vectors would go an element at a time.
-    if 8 * (length % 32) <= length or not fused.rows or fused.rows[-1] < _FEWEST_TURNED:
+    if not TINY < length <= _LONGEST_TURNED or fused.rows[-1] < _FEWEST_TURNED:
         return None
     loads, stores = _tiled_loads(space).values(), _tiled_stores(space)
     fits = (
         0 < len(loads) <= _MOST_KEPT - len(stores)
         and all(load.displacement is None for load in space.loads.values())
         and all(load.access.strides[-1] == 1 for load in loads)
+        and all(abs(load.access.strides[-2]) > TINY for load in loads)
         and all(store.access.strides[-2:] == (length, 1) for store in stores)
     )
-    found = Space(fused, space.operands, is_turned=True)
-    return found if fits and not found.unrolled else None
+    return Space(fused, space.operands, along=len(fused.rows) - 1) if fits else None
 
 
 def widest_kept(space: Space) -> int:
@@ -77,15 +77,22 @@ class Kept:
 
     def share(self, pass_: Pass, lanes: Lanes, at: str) -> None:
         """Reads what is kept already, and keeps what this pass is the first to compute."""
-        space, scope = self._space, lanes.lane.scope
+        space, scope = self._space, lanes.position.scope
         for index in needed(space.values, space.roots(pass_), space.folds):
             for array, (point,) in zip(self._arrays.get(index, ()), lanes.elements, strict=False):
                 point.take(index, f"{array}[{at}]", scope)
-        for index in needed(space.values, space.roots(pass_), [*space.folds, *self._arrays]):
-            if index in self._wanted:
-                self._arrays[index] = self._wanted[index]
-                for array, (point,) in zip(self._arrays[index], lanes.elements, strict=True):
-                    scope.add(f"{array}[{at}] = {point.value(index)};")
+        for index in self._new(pass_):
+            for array, (point,) in zip(self._wanted[index], lanes.elements, strict=True):
+                scope.add(f"{array}[{at}] = {point.value(index)};")
+
+    def finish(self, pass_: Pass) -> None:
+        """From now on, what the pass has kept is read."""
+        self._arrays |= {index: self._wanted[index] for index in self._new(pass_)}
+
+    def _new(self, pass_: Pass) -> list[int]:
+        space = self._space
+        computed = needed(space.values, space.roots(pass_), [*space.folds, *self._arrays])
+        return [index for index in computed if index in self._wanted]
 
     def _declare(self, index: int) -> list[str]:
         element = ctype(self._space.values[index].dtype)
@@ -103,24 +110,30 @@ class Tiles:
             store: scope.array(ctype(space.values[store.value].dtype), _KEPT_ELEMENTS, "tile")
             for store in (_tiled_stores(space) if space.is_turned else ())
         }
+        lines = _SQUARE // 2 if space.fused.row_length <= _SQUARE // 2 else _SQUARE
         for index, load in _tiled_loads(space).items() if space.is_turned else ():
             stride = self._layouts.kernel.size(load.access.strides[space.along])
-            self._copy(f"fill_tile_{ctype(load.dtype)}", load, kept.hold(index)[0], stride)
+            self._copy(
+                "fill_tile", load, load.dtype, stride, *self._into(kept.hold(index)[0]), lines
+            )
 
     def write(self, pass_: Pass, lanes: Lanes, at: str) -> None:
         for store in filter(self.stores.__contains__, pass_.stores):
             value = lanes.elements[0][0].value(store.value)
-            lanes.lane.scope.add(f"{self.stores[store]}[{at}] = {value};")
+            lanes.position.scope.add(f"{self.stores[store]}[{at}] = {value};")
 
     def empty(self) -> None:
         for store, tile in self.stores.items():
             dtype = self._layouts.space.values[store.value].dtype
-            self._copy(f"empty_tile_{ctype(dtype)}", store, tile)
+            self._copy("empty_tile", store, dtype, *self._into(tile))
 
-    def _copy(self, function: str, target: Load | Store, tile: str, *stride: str) -> None:
-        layouts, place = self._layouts, f"&{self._corner.element(target)}"
-        sizes = [*stride, self._count, layouts.length(layouts.space.first_reduced)]
-        self._scope.add(layouts.kernel.call(function, place, *sizes, tile, self._pitch) + ";")
+    def _into(self, tile: str) -> list[object]:
+        length = self._layouts.length(self._layouts.space.first_reduced)
+        return [self._count, length, tile, self._pitch]
+
+    def _copy(self, function: str, target: Load | Store, dtype: DType, *arguments: object) -> None:
+        name, place = f"{function}_{ctype(dtype)}", f"&{self._corner.element(target)}"
+        self._scope.add(self._layouts.kernel.call(name, place, *arguments) + ";")
 
 
 def _tiled_loads(space: Space) -> dict[int, Load]:

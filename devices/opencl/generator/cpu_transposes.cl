@@ -1,13 +1,21 @@
 // Copies between runs in memory and the columns of a tile, in squares of 16 by 16.
 // At an edge, a square steps back over elements already copied.
 
+// Interleaves the first halves of `a` and `b`, and the second. Clang would split the standard form.
+INLINE void zip_T(VECTOR a, VECTOR b, VECTOR *zipped) {
+#ifdef X86
+  zipped[0] = __builtin_shufflevector(a, b, 0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23);
+  zipped[1] = __builtin_shufflevector(a, b, 8, 24, 9, 25, 10, 26, 11, 27, 12, 28, 13, 29, 14, 30,
+                                      15, 31);
+#else
+  zipped[0].even = a.lo, zipped[0].odd = b.lo, zipped[1].even = a.hi, zipped[1].odd = b.hi;
+#endif
+}
+
 INLINE void turn_T(VECTOR *square) {
   UNROLL for (int pass = 0; pass < 4; pass++) {
     VECTOR next[16];
-    UNROLL for (int i = 0; i < 8; i++) {
-      next[2 * i].even = square[i].lo, next[2 * i].odd = square[i + 8].lo;
-      next[2 * i + 1].even = square[i].hi, next[2 * i + 1].odd = square[i + 8].hi;
-    }
+    UNROLL for (int i = 0; i < 8; i++) zip(square[i], square[i + 8], next + 2 * i);
     UNROLL for (int i = 0; i < 16; i++) square[i] = next[i];
   }
 }
@@ -18,27 +26,28 @@ INLINE long runs_in_squares(long runs, long length, long stride) {
   return runs < 16 ? 0 : runs;
 }
 
-// The tile has at least 16 lines.
+// The tile has at least 16 lines. With only 8 of a square's `lines` wanted, half its work is saved.
 INLINE void fill_tile_T(const global T *from, long stride, long runs, long length, T *tile,
-                        long pitch) {
+                        long pitch, int lines) {
   typedef VECTOR __attribute__((aligned(1))) Loose;
   const long squared = runs_in_squares(runs, length, stride);
+  const long ahead = (length < 32 ? 128 : 32) * stride * sizeof(T);
   for (long run = 0; run < squared; run += 16)
     for (long at = 0; at < length; at += 16) {
       const long top = LESSER(run, squared - 16), left = at ? LESSER(at, length - 16) : 0;
       VECTOR square[16];
-      UNROLL for (int i = 0; i < 16; i++) {
-        const global T *place = from + (top + i) * stride + left;
-        square[i] = NATIVE(*(const global Loose *)place, vload16(0, place));
+      const global T *source = from + top * stride + left;
+      UNROLL for (int i = 0; i < 16; i++, source += stride) {
+        FETCH((size_t)source + ahead);
+        square[i] = NATIVE(*(const global Loose *)source, vload16(0, source));
       }
       turn(square);
-      UNROLL for (int i = 0; i < 16; i++) {
-        T *place = tile + (left + i) * pitch + top;
-        NATIVE(*(Loose *)place = square[i], vstore16(square[i], 0, place));
-      }
+      T *target = tile + left * pitch + top;
+      UNROLL for (int i = 0; i < lines; i++, target += pitch)
+        NATIVE(*(Loose *)target = square[i], vstore16(square[i], 0, target));
     }
-  for (long run = squared; run < runs; run++)
-    for (long at = 0; at < length; at++) tile[at * pitch + run] = from[run * stride + at];
+  SCALAR for (long run = squared; run < runs; run++)
+    SCALAR for (long at = 0; at < length; at++) tile[at * pitch + run] = from[run * stride + at];
 }
 
 // The runs have no gaps between them, so what one spills, the next overwrites.
@@ -49,16 +58,14 @@ INLINE void empty_tile_T(global T *to, long runs, long length, const T *tile, lo
     for (long at = 0; at < length; at += 16) {
       const long top = LESSER(run, squared - 16), left = at ? LESSER(at, length - 16) : 0;
       VECTOR square[16];
-      UNROLL for (int i = 0; i < 16; i++) {
-        const T *place = tile + (left + i) * pitch + top;
-        square[i] = NATIVE(*(const Loose *)place, vload16(0, place));
-      }
+      const T *source = tile + left * pitch + top;
+      UNROLL for (int i = 0; i < 16; i++, source += pitch)
+        square[i] = NATIVE(*(const Loose *)source, vload16(0, source));
       turn(square);
-      UNROLL for (int i = 0; i < 16; i++) {
-        global T *place = to + (top + i) * length + left;
-        NATIVE(*(global Loose *)place = square[i], vstore16(square[i], 0, place));
-      }
+      global T *target = to + top * length + left;
+      UNROLL for (int i = 0; i < 16; i++, target += length)
+        NATIVE(*(global Loose *)target = square[i], vstore16(square[i], 0, target));
     }
-  for (long run = squared; run < runs; run++)
-    for (long at = 0; at < length; at++) to[run * length + at] = tile[at * pitch + run];
+  SCALAR for (long run = squared; run < runs; run++)
+    SCALAR for (long at = 0; at < length; at++) to[run * length + at] = tile[at * pitch + run];
 }

@@ -19,3 +19,8 @@ VECTOR_BYTES = 64 if HAS_AVX512 else 32
 _USED = _AVX2 | _AVX512 | _EXTRAS if HAS_AVX512 else _AVX2
 #: In Clang's spelling.
 FEATURES = ",".join(spelling for name, spelling in _USED.items() if _PRESENT.get(name))
+
+
+def can_mask(itemsize: int, is_run: bool) -> bool:
+    """Whether one instruction can move some lanes of a vector, to or from a run or far apart."""
+    return itemsize >= 4 or (is_run and HAS_AVX512)

@@ -26,7 +26,7 @@ def ctype(dtype: DType) -> str:
 @functools.cache
 def _prelude(is_cpu: bool) -> str:
     features = f'#define HOST_FEATURES "{host.FEATURES}"\n' if is_cpu and host.HAS_AVX2 else ""
-    return features + read("prelude.cl")
+    return features + read("prelude.cl") + read("cpu_prelude.cl") * is_cpu
 
 
 class Kernel:
@@ -78,10 +78,14 @@ class Kernel:
 
     def call(self, function: Function | str, *arguments: object) -> str:
         """A call of a function, which the source will then include."""
+        return f"{self.name_of(function)}({', '.join(map(str, arguments))})"
+
+    def name_of(self, function: Function | str) -> str:
+        """The same for a call that is written elsewhere."""
         found = self.library.find(function) if isinstance(function, str) else function
         assert found, function
         self._include_function(found)
-        return f"{found.name}({', '.join(map(str, arguments))})"
+        return found.name
 
     def include(self, name: str, definitions: str) -> None:
         """Puts C before the kernel, once."""

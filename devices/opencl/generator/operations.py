@@ -86,6 +86,8 @@ def _cast(kernel: Kernel, text: str, given: DType, result: DType, clamps: bool) 
         return converted
     limits = np.iinfo(result)
     low, high = literal(limits.min, result), literal(limits.max, result)
+    if given.kind == "f" and result.itemsize <= 2 and kernel.target.is_cpu:
+        return f"({ctype(result)})" + kernel.call(f"saturate_{ctype(given)}", text, low, high)
     if given.kind == "f":
         inside = f"{text} > {limits.min}.0f ? {converted} : {text} < 0 ? {low} : 0"
         return f"{text} >= {limits.max + 1}.0f ? {high} : {inside}"

@@ -43,13 +43,13 @@ class Layouts:
 
     def length(self, axis: int, point: "Point | None" = None) -> str:
         """An axis's length. For the cut axis it depends on the part, which `point` must have."""
-        whole = self._size(axis, self.space.shape[axis])
+        whole = self.size(axis, self.space.shape[axis])
         cut = self.space.cut
         if cut is None or axis != cut.axis:
             return whole
         part = point.coordinates[0].variable if point else None
         assert part
-        rest = f"{self._size('cut', cut.length)} - {part} * {whole}"
+        rest = f"{self.size('cut', cut.length)} - {part} * {whole}"
         return part.scope.define("Index", f"LESSER({whole}, {rest})", "length").text
 
     def address(self, owner: object, offset: int, strides: Strides, point: "Point") -> Address:
@@ -59,7 +59,7 @@ class Layouts:
         anchor = next((near for near in anchors if abs(offset - near) <= TINY), None)
         if anchor is None:
             anchors.append(anchor := offset)
-        text, shift = self._size((key, "offset", anchor), anchor), offset - anchor
+        text, shift = self.size((key, "offset", anchor), anchor), offset - anchor
         scopes = [self.kernel.body]
         for axis, stride in enumerate(strides):
             if stride == 0:
@@ -73,7 +73,7 @@ class Layouts:
             elif variable or constant:
                 # Negated, or LLVM would vectorise only for the case that the stride is 1.
                 steps = f"({variable} + {constant})" if variable and constant else variable
-                text += f" - {steps or constant} * {self._size((key, axis), -stride)}"
+                text += f" - {steps or constant} * {self.size((key, axis), -stride)}"
         return Address(Term(text, innermost(scopes)), shift)
 
     def is_fixed(self, axis: int, stride: int) -> bool:
@@ -88,7 +88,8 @@ class Layouts:
             return self.kernel.pointer(operands.inputs[buffer], target.dtype, name)
         return self.kernel.pointer(operands.outputs[buffer], fused.outputs[buffer], name)
 
-    def _size(self, key: object, value: int) -> str:
+    def size(self, key: object, value: int) -> str:
+        """An argument, which is made only the first time that its `key` is seen."""
         if key not in self._sizes:
             self._sizes[key] = self.kernel.size(value)
         return self._sizes[key]

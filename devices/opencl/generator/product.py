@@ -8,7 +8,7 @@ from ....workloads.fused import Access
 from ....workloads.geometry import ceil_divide
 from ....workloads.product import Product
 from . import cpu, host
-from .code import Term, unravel
+from .code import Scope, Term, unravel
 from .kernel import Kernel, ctype
 from .library import read
 from .points import Layouts, Point, write
@@ -21,7 +21,10 @@ _SIDE = 16
 _GROUP_SIZE = _SIDE * _SIDE
 #: The most that any tile needs.
 _LOCAL_BYTES = 20 << 10
-_CPU_ROWS = 128
+#: On a CPU: the most rows in a tile, and lines in a panel.
+_CPU_ROWS, _CPU_DEPTH = 128, 128
+#: With few rows, a tile is several panels wide and they are shallow, which reads in longer runs.
+_MOST_STRIPS, _STRIP_DEPTH = 6, 32
 
 
 class _Tile(NamedTuple):
@@ -50,9 +53,9 @@ class _Writer:
     def __init__(self, product: Product, target: Target) -> None:
         self.product, self.target = product, target
         epilogue = product.epilogue
-        self.space = Space(
-            epilogue, Operands.in_order(len(epilogue.inputs) - 1, len(epilogue.outputs))
-        )
+        operands = Operands.in_order(len(epilogue.inputs) - 1, len(epilogue.outputs))
+        along = len(product.shape) - 1 if target.is_cpu else None
+        self.space = Space(epilogue, operands, along=along)
         left = farthest(product.left_shape, product.left)
         right = farthest(product.right_shape, product.right)
         self.kernel = Kernel(target, 2 * max(self.space.reach, left, right))
@@ -64,24 +67,50 @@ class _Writer:
         )
 
     def for_cpu(self) -> tuple[Launch, ...]:
-        product, body = self.product, self.kernel.body
+        product, kernel = self.product, self.kernel
         # Sixteen registers hold four rows of sums; a processor that has only sixteen gets eight.
         widest = max(1, (256 if host.HAS_AVX512 else 64) // (16 * product.dtype.itemsize))
         # A narrow product, as of attention's heads, holds more rows instead.
         is_narrow = product.shape[-1] <= 8 * widest and widest > 1
         vectors, held = (widest // 2, 8) if is_narrow else (widest, 4)
-        counts = self._counts(_CPU_ROWS, 16 * vectors)
-        with body.loop("first", "last") as unit:
-            corner = self._open(unit, counts, _CPU_ROWS, 16 * vectors)
-            self._fill(unit, "cpu_product.cl", ROWS=_CPU_ROWS, VECTORS=vectors, HELD=held)
-            hint = Vectors(self.layouts).hint
-            with (
-                unit.scope.loop(0, "height") as row,
-                row.scope.loop(0, "width", hint=hint) as column,
-            ):
-                self._finish(corner, row, column, f"((const {self.ctype} *)sums[{row}])[{column}]")
+        is_transposed = product.right.strides[-2] == 1
+        strips = 1 if is_transposed else self._strips(16 * vectors, held)
+        counts = self._counts(_CPU_ROWS, 16 * vectors * strips)
+        epilogue = Vectors(self.layouts, 16 * vectors * strips)
+        with kernel.body.loop("first", "last") as unit:
+            corner = self._open(unit, counts, _CPU_ROWS, kernel.size(16 * vectors * strips))
+            self._fill(
+                unit,
+                "cpu_product.cl",
+                ROWS=_CPU_ROWS,
+                DEPTH=_CPU_DEPTH,
+                VECTORS=vectors,
+                HELD=held,
+                TRANSPOSED=int(is_transposed),
+                FILL_TILE=kernel.name_of(f"fill_tile_{self.ctype}"),
+                STRIPS=kernel.size(strips),
+                SPAN=kernel.size(_STRIP_DEPTH if strips > 1 else _CPU_DEPTH),
+            )
+            self._finish_rows(epilogue, unit.scope, corner)
+        epilogue.close()
         duration = cpu.microseconds(product.traffic, product.arithmetic / (widest + 1))
-        return cpu.share_out(self.kernel, math.prod(counts), duration)
+        return cpu.share_out(kernel, math.prod(counts), duration)
+
+    def _strips(self, width: int, held: int) -> int:
+        """How many panels a CPU's tile is wide, such that every core has as much to do."""
+        *batch, rows, columns = self.product.shape
+        most = min(_MOST_STRIPS, max(1, _CPU_ROWS // held // ceil_divide(rows, held)))
+        panels, cores = ceil_divide(columns, width), self.target.compute_units
+        sharers = ceil_divide(cores, math.prod(batch))
+        return ceil_divide(panels, sharers * ceil_divide(panels, sharers * most))
+
+    def _finish_rows(self, vectors: Vectors, scope: Scope, corner: Point) -> None:
+        space, start, width = self.space, Term("start", scope), Term("width", scope)
+        with scope.loop(0, "height") as down:
+            row = corner.at({space.along - 1: down.scope.define("Index", f"top + {down}", "x")})
+            sums = f"((const {self.ctype} *)sums[{down} * strips])"
+            for lanes in vectors.run(down.scope, [row], start, width, space.fused.stores, band=0):
+                self._give(lanes.elements[0][0], f"{sums}[{lanes.position}]", lanes.position.scope)
 
     def for_gpu(self) -> Launch:
         product, body = self.product, self.kernel.body
@@ -124,7 +153,7 @@ class _Writer:
         rounds = ceil_divide(math.prod(self._counts(side, side)), self.target.compute_units)
         return rounds * side * side / tile.rate
 
-    def _open(self, number: Term, counts: list[int], height: int, width: int) -> Point:
+    def _open(self, number: Term, counts: list[int], height: int, width: object) -> Point:
         """Declares the names that the `.cl` files use, and returns the tile's batch point."""
         product, kernel, scope = self.product, self.kernel, number.scope
         *batch, down, across = unravel(number, list(map(kernel.size, counts)))
@@ -165,7 +194,11 @@ class _Writer:
                 rank - 1: column.scope.define("Index", f"start + {column}", "x"),
             }
         )
+        self._give(point, sum_, column.scope)
+        write(column.scope, [(point, store) for store in self.space.fused.stores])
+
+    def _give(self, point: Point, sum_: str, scope: Scope) -> None:
+        """Makes `sum_` the product that the epilogue loads at a point."""
         for index, load in self.space.loads.items():
             if load.access.buffer == len(self.space.operands.inputs):
-                point.take(index, sum_, column.scope)
-        write(column.scope, [(point, store) for store in self.space.fused.stores])
+                point.take(index, sum_, scope)

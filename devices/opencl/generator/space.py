@@ -69,11 +69,12 @@ class Space:
     """Gives each axis one role: `along`, `unrolled`, or looped over in `leading` or `reduced`."""
 
     def __init__(
-        self, fused: Fused, operands: Operands, cut: Cut | None = None, is_turned: bool = False
+        self, fused: Fused, operands: Operands, cut: Cut | None = None, along: int | None = None
     ) -> None:
+        """If `along` is given, no axis is unrolled."""
         self.fused, self.operands, self.cut = fused, operands, cut
         #: Whether vectors run over neighbouring rows although each row is a run in memory.
-        self.is_turned = is_turned
+        self.is_turned = along is not None and fused.reduced > 0
         self.shape, self.values = fused.shape, fused.values
         #: The lengths that decide a source's form.
         self.nominal = (*self.shape[:-1], _USUAL_PARTS) if fused.joins_parts else self.shape
@@ -89,9 +90,10 @@ class Space:
 
         free = [axis for axis in range(len(self.shape)) if not (cut and axis == 0)]
         #: The axis that a CPU vectorises, and that neighbouring work-items of a GPU share.
-        self.along = self.first_reduced - 1 if is_turned else min(free[::-1], key=self._cost_along)
+        self.along = min(free[::-1], key=self._cost_along) if along is None else along
         #: Tiny axes, each of whose points has code of its own.
-        self.unrolled = self._choose_unrolled([axis for axis in free if axis != self.along])
+        others = [axis for axis in free if axis != self.along]
+        self.unrolled = self._choose_unrolled(others) if along is None else []
         looped = set(range(len(self.shape))) - {self.along, *self.unrolled}
         outermost_first = sorted(looped, key=lambda axis: (-self._distance(axis), axis))
         self.leading = [axis for axis in outermost_first if axis < self.first_reduced]

@@ -8,17 +8,22 @@ typedef struct {
   Line lines[2 * 2048 / 64];
 } Stream;
 
+// Writes the bytes of one line from `start` up to `end`.
+INLINE void send_part(uchar *to, const uchar *from, uchar start, uchar end) {
+  MASKED(64) for (int at = 0; at < 64; at++) if (at >= start & at < end) to[at] = from[at];
+}
+
 // Sends what is held. An unfinished last line stays, at the buffer's front, unless `all`.
 OUTLINED void send(Stream *stream, bool all) {
   const uchar *from = (const uchar *)stream->lines;
   uchar *to = (uchar *)stream->base;
   const size_t end = stream->end;
-  size_t at = stream->start;
-  for (const size_t head = LESSER((at + 63) / 64 * 64, end); at < head; at++) to[at] = from[at];
+  size_t at = 0;
+  if (stream->start) send_part(to, from, stream->start, LESSER(end, 64)), at = 64;
   for (; at + 64 <= end; at += 64)
     __builtin_nontemporal_store(stream->lines[at / 64], (Line *)(to + at));
   if (all) {
-    for (; at < end; at++) to[at] = from[at];
+    if (at < end) send_part(to + at, from + at, 0, end - at);
   } else {
     stream->lines[0] = stream->lines[at / 64];
     stream->base += at, stream->start = 0, stream->end = end - at;
@@ -32,7 +37,7 @@ INLINE global void *reserve(Stream *stream, global void *place, size_t count, bo
   if (address != stream->base + stream->end) {
     send(stream, true);
     stream->base = address / 64 * 64, stream->start = stream->end = address % 64;
-  } else if (stream->end >= 1024) {
+  } else if (stream->end >= 512) {
     send(stream, false);
   }
   stream->end += count;

@@ -1,158 +1,156 @@
-"""The vector loops of a CPU kernel: what Clang is told about them, and where they store.
+"""The vector loops of a CPU kernel, and what Clang is told about them.
 
-The loops are scalar C, so channels, strides and tails all come from one spelling.
+A run goes in steps of a few vectors, then of one, and its tail goes under a mask. Each step is a
+loop of scalar C with a fixed count, so channels, strides and tails all come from one spelling.
 """
 
 import contextlib
-from collections.abc import Generator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from typing import NamedTuple
 
 from ....workloads.dtypes import widened
-from ....workloads.fused import TINY, Compute, Store, Value
+from ....workloads.fused import Compute, Store, Value
 from ....workloads.geometry import ceil_divide
 from . import host, operations
 from .code import Scope, Term
-from .kernel import ctype
-from .library import read
+from .cpu_memory import Prefetcher, Streams
 from .points import Layouts, Point, write, writes_of
+from .space import Space
 
-#: Work that moves more than this would only flush the caches, so its outputs bypass them.
-_BYPASS_BYTES = 24 << 20
-#: Loops that store go a block at a time. With longer blocks, loads and stores would take turns.
-_BLOCK_BYTES = 1024
-_PREFETCH_BYTES = 4096
-_MOST_STREAMS = 6
-#: An axis shorter than this gets narrow vectors, which leave less of a tail.
+#: So many vectors in a step hide each other's latency.
+_MOST_COPIES = 4
+#: Without masks, an axis shorter than this gets narrow vectors, which leave less of a tail.
 _SHORT = 32
 
 
-class Lanes(NamedTuple):
-    """The inside of a vector loop."""
+class Step(NamedTuple):
+    """Some vectors' worth of a run."""
 
-    #: Counts from 0.
+    #: Where the run starts on the vector axis.
+    start: Term
+    #: Where the step starts in the run. Its scope is the step's.
+    first: Term
+    width: int
+    #: In the tail, how many lanes exist.
+    rest: Term | None
+
+
+class Lanes(NamedTuple):
+    """The inside of a step."""
+
+    #: In the run. Its scope is entered only for lanes that exist.
+    position: Term
+    #: In the step. Its scope may be entered for all.
     lane: Term
     rows: list[Point]
     #: Those of each row.
     elements: list[list[Point]]
+    #: Statements that end the scope of `lane`.
+    afterwards: list[str]
 
-
-class _Run(NamedTuple):
-    """Writes that, over a loop, fill consecutive memory."""
-
-    store: Store
-    #: Positions among the writes, in the order of their addresses.
-    writes: list[int]
+    def writes(self, stores: Sequence[Store]) -> list[tuple[Point, Store]]:
+        pairs = zip(self.rows, self.elements, strict=True)
+        return [each for row, elements in pairs for each in writes_of(row, elements, stores)]
 
 
 class Vectors:
-    def __init__(self, layouts: Layouts) -> None:
+    def __init__(self, layouts: Layouts, stretch: int) -> None:
+        """A run has up to `stretch` elements."""
         self.layouts, self.kernel, self.space = layouts, layouts.kernel, layouts.space
         space = self.space
         values = [space.values[index] for index in space.live]
         self._possible = all(map(self._vectorises, values))
+        self._has_masks = self._possible and _can_mask(space)
         widest = max(widened(value.dtype).itemsize for value in values)
-        self._short = space.nominal[space.along] < _SHORT and bool(space.leading or space.reduced)
-        few = 8 if space.nominal[space.along] >= 8 else 4
-        self._lanes = few if self._short else host.VECTOR_BYTES // min(widest, 4)
-        # Two vectors a turn hide the latency of adding to a sum.
-        self._copies = 2 if space.along_row and not self._short else 1
-        self._streams: list[str] = []
-        self._bypass = self.kernel.size(space.fused.traffic >= _BYPASS_BYTES)
+        is_short = space.nominal[space.along] < _SHORT and bool(space.leading or space.reduced)
+        #: The elements in a vector.
+        self.lanes = host.VECTOR_BYTES // min(widest, 4)
+        copies = max(1, _MOST_COPIES // ceil_divide(widest, 4) // space.size(space.unrolled))
+        if not self._possible:
+            self.lanes = copies = 1
+        elif is_short and not self._has_masks:
+            self.lanes, copies = 8 if space.nominal[space.along] >= 8 else 4, 1
+        #: The elements in the widest step.
+        self.width = self.lanes * copies
+        self._prefetcher, self._streams = Prefetcher(layouts, stretch), Streams(layouts, stretch)
 
-    @property
-    def hint(self) -> str:
-        """What goes before a loop whose turns are independent, apart from folds."""
-        return f"VECTORIZE({self._lanes}, {self._copies})" if self._possible else ""
+    def each_lane(self, scope: Scope, count: int | str) -> contextlib.AbstractContextManager[Term]:
+        """A loop over whole vectors, whose turns are independent apart from a reduction."""
+        copies = count // self.lanes if isinstance(count, int) else 1
+        hint = f"VECTORIZE({self.lanes}, {copies})" if self._possible else ""
+        return scope.loop(0, count, hint=hint)
 
-    @property
-    def sums(self) -> str:
-        """Among how many separate sums such a loop shares out what it adds."""
-        return f"IF_VECTORS({self._lanes * self._copies})" if self._possible else "1"
+    def run(
+        self,
+        scope: Scope,
+        rows: Sequence[Point],
+        start: Term,
+        count: Term,
+        stores: Sequence[Store],
+        band: int = 1,
+    ) -> Iterator[Lanes]:
+        """The inside of each kind of step, for a caller that wants nothing around it."""
+        for step in self.steps(scope, start, count):
+            with self.inside(step.first.scope, step, rows, stores, band) as lanes:
+                yield lanes
+
+    def steps(self, scope: Scope, start: Term, count: Term) -> Iterator[Step]:
+        """Each kind of step in a run of `count` elements along the vector axis."""
+        done = "0"
+        for width in dict.fromkeys([self.width, self.lanes]):
+            whole = count.scope.define("Index", f"{count} & -{width}", "whole")
+            with scope.loop(done, whole, width, "SCALAR") as first:
+                yield Step(start, first, width, None)
+            done = whole.text
+        if self.lanes > 1:
+            rest = count.scope.define("Index", f"{count} - {done}", "rest")
+            with scope.block(f"if ({rest})") as tail:
+                yield Step(start, Term(done, tail), self.lanes, rest)
 
     @contextlib.contextmanager
-    def run(
-        self, scope: Scope, rows: Sequence[Point], start: Term, count: Term, stores: Sequence[Store]
+    def inside(
+        self, scope: Scope, step: Step, rows: Sequence[Point], stores: Sequence[Store], band: int
     ) -> Generator[Lanes]:
-        """A loop over `count` steps along the vector axis, whose body ends with `stores`."""
-        along = self.space.along
+        """The loop over a step's lanes, whose body ends with `stores`.
 
-        def place(scope: Scope, lane: Term) -> Lanes:
-            at = scope.define("Index", f"{start} + {lane}", "x")
-            placed = [row.at({along: at}) for row in rows]
-            return Lanes(lane, placed, [row.elements() for row in placed])
-
-        def writes(lanes: Lanes) -> list[tuple[Point, Store]]:
-            pairs = zip(lanes.rows, lanes.elements, strict=True)
-            return [each for row, elements in pairs for each in writes_of(row, elements, stores)]
-
-        runs = self._runs(writes(place(Scope(scope), count)))
-        with contextlib.ExitStack() as loops:
-            first, stop, places = Term("0", scope), count, dict[int, tuple[str, int, int]]()
-            if runs:
-                block = 64 * ceil_divide(_BLOCK_BYTES, 64 * max(map(self._step_bytes, runs)))
-                first = loops.enter_context(scope.loop(0, count, block))
-                scope = first.scope
-                stop = scope.define("Index", f"LESSER({first} + {block}, {count})", "stop")
-                opening, length = place(scope, first), f"({stop} - {first})"
-                self.prefetch(scope, opening.rows[0], length)
-                starts = writes(opening)
-                for run in runs:
-                    to = self._reserve(scope, run, starts[run.writes[0]][0], length)
-                    places |= {w: (to, len(run.writes), i) for i, w in enumerate(run.writes)}
-            lane = loops.enter_context(scope.loop(first, stop, hint=self.hint))
-            yield (lanes := place(lane.scope, lane))
-            diverted = {
-                number: f"{to}[({lane} - {first}) * {step} + {shift}]"
-                for number, (to, step, shift) in places.items()
-            }
-            write(lane.scope, writes(lanes), diverted)
-
-    def prefetch(self, scope: Scope, row: Point, count: str) -> None:
-        """Asks for what will be loaded a little beyond a block, while the block is computed."""
-        space, point = self.space, row.elements()[0]
-        if self._short or len(point.coordinates) < len(space.shape):
-            return
-        # Of a stencil's loads, the last meets new memory. What each row repeats is in the cache.
-        streamed = {
-            load.access.buffer: load
-            for load in sorted(space.loads.values(), key=lambda load: load.access.offset)
-            if load.displacement is None
-            and 0 < load.access.strides[space.along] <= TINY
-            and all(load.access.strides[axis] for axis in space.leading[-1:])
-        }
-        for load in streamed.values():
-            size = f"{count} * {load.access.strides[space.along] * load.dtype.itemsize}"
-            scope.add(f"PREFETCH((size_t)&{point.element(load)} + {_PREFETCH_BYTES}, {size});")
+        It fetches ahead for a `band` of neighbouring runs that are read in turns, unless that is 0.
+        """
+        diverted: dict[int, str] = {}
+        if self._possible:
+            opening = self._place(rows, scope, step.start, step.first, step.first)
+            if band:
+                self._prefetcher.fetch(scope, opening.elements[0][0], step.width, band)
+            diverted = self._streams.reserve(scope, opening.writes(stores), step.rest or step.width)
+        with self._lane_loop(scope, step) as lane:
+            with self._mask(lane, step) as body:
+                position = body.define("Index", f"{step.first} + {lane}", "x")
+                yield (lanes := self._place(rows, body, step.start, position, lane))
+                places = {number: place.format(lane) for number, place in diverted.items()}
+                write(body, lanes.writes(stores), places)
+            lane.scope.add(*lanes.afterwards)
 
     def close(self) -> None:
         """Ends the kernel's body."""
-        self.kernel.body.add(*[f"CLOSE({stream}, {self._bypass});" for stream in self._streams])
+        self._streams.close()
 
-    def _runs(self, writes: Sequence[tuple[Point, Store]]) -> list[_Run]:
-        shifts: dict[tuple[Store, Term], dict[int, int]] = {}
-        for number, (point, store) in enumerate(writes):
-            variable, shift = point.address(store)
-            shifts.setdefault((store, variable), {})[shift] = number
-        runs = [
-            _Run(store, [found[shift] for shift in sorted(found)])
-            for (store, _), found in shifts.items()
-            if store.access.strides[self.space.along] == len(found) == max(found) - min(found) + 1
-            and self.layouts.is_fixed(self.space.along, len(found))
-        ]
-        return [] if self._short else runs[:_MOST_STREAMS]
+    def _lane_loop(self, scope: Scope, step: Step) -> contextlib.AbstractContextManager[Term]:
+        if not step.rest:
+            return self.each_lane(scope, step.width)
+        if self._has_masks:
+            return scope.loop(0, step.width, hint=f"MASKED({step.width})")
+        return scope.loop(0, step.rest, hint="SCALAR")
 
-    def _step_bytes(self, run: _Run) -> int:
-        return len(run.writes) * self.space.values[run.store.value].dtype.itemsize
+    def _mask(self, lane: Term, step: Step) -> contextlib.AbstractContextManager[Scope]:
+        if step.rest and self._has_masks:
+            return lane.scope.block(f"if ({lane} < {step.rest})")
+        return contextlib.nullcontext(lane.scope)
 
-    def _reserve(self, scope: Scope, run: _Run, first: Point, count: str) -> str:
-        self.kernel.include("streams", read("streams.cl"))
-        self._streams.append(stream := scope.name("stream"))
-        self.kernel.head.add(f"OPEN({stream});")
-        place, size = first.element(run.store), f"{count} * {self._step_bytes(run)}"
-        pointer = f"global {ctype(self.space.values[run.store.value].dtype)} *"
-        return scope.variable(
-            pointer, f"reserve(&{stream}, &{place}, {size}, {self._bypass})", "to"
-        )
+    def _place(
+        self, rows: Sequence[Point], scope: Scope, start: Term, position: Term, lane: Term
+    ) -> Lanes:
+        at = scope.define("Index", f"{start} + {position}", "x")
+        placed = [row.at({self.space.along: at}) for row in rows]
+        return Lanes(position, lane, placed, [row.elements() for row in placed], [])
 
     def _vectorises(self, value: Value) -> bool:
         if not isinstance(value, Compute) or not value.operation.opencl:
@@ -162,3 +160,16 @@ class Vectors:
         return operations.function_of(
             library, value.operation, arity, given, value.dtype
         ).vectorises
+
+
+def _can_mask(space: Space) -> bool:
+    gathers = [
+        load
+        for load in space.loads.values()
+        if load.displacement is not None and space.along in space.fused.varying[load.displacement]
+    ]
+    return all(host.can_mask(load.dtype.itemsize, is_run=False) for load in gathers) and all(
+        host.can_mask(stream.dtype.itemsize, is_run=stride == 1)
+        for stream in space.streams
+        if (stride := stream.access.strides[space.along])
+    )
