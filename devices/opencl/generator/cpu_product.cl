@@ -1,7 +1,7 @@
 // Leaves a tile of `left` times `right` in `sums`. It copies `right` a panel at a time, `span` lines
 // of one of the tile's `strips`, and passes over that with HELD rows of sums in registers.
-enum { VECTORS = $VECTORS, HELD = $HELD, WIDTH = 16 * VECTORS, DEPTH = $DEPTH };
-enum { TRANSPOSED = $TRANSPOSED, LINES = WIDTH * sizeof($T) / 64 };
+enum { VECTORS = $VECTORS, HELD = $HELD, WIDTH = 16 * VECTORS, DEPTH = $DEPTH, BURST = 16 };
+enum { TRANSPOSED = $TRANSPOSED, RUN_LINES = (TRANSPOSED ? DEPTH : WIDTH) * sizeof($T) / 64 };
 typedef ${T}16 Vector;
 typedef Vector __attribute__((aligned(1))) Loose;
 Vector sums[$ROWS][VECTORS], panel[DEPTH][VECTORS];
@@ -23,11 +23,15 @@ for (Index strip = 0; strip * WIDTH < width; strip++) {
       MASKED(WIDTH) for (int j = 0; j < WIDTH; j++)
         if (j < columns) (($T *)panel[k])[j] = corner[k * right_in + j];
   }
-  // No processor foresees the short runs of the panel below, so the first passes fetch them.
+  // No processor foresees the short runs of the panel below, so the passes share out fetching them.
   const Index next = base + span < depth ? span * right_in
                                          : strips * WIDTH * right_out - base * right_in;
-  const Index lines_each = height > HELD * (LINES - 1) ? 1 : 2;
-  for (Index row = 0, line = 0; row < height; row += HELD, line += lines_each) {
+  const Index pace = (TRANSPOSED ? right_out : right_in) * sizeof($T);
+  const uint lines = depth < 64 ? 0 : (TRANSPOSED ? WIDTH : LESSER(span, depth)) * RUN_LINES;
+  const uint bursts = (height + HELD - 1) / HELD * ((count + BURST - 1) / BURST);
+  const uint share = (lines + bursts - 1) / bursts;
+  uint line = 0;
+  for (Index row = 0; row < height; row += HELD) {
     Vector held[HELD][VECTORS];
     const global $T *from[HELD];
     UNROLL for (int i = 0; i < HELD; i++) {
@@ -37,19 +41,16 @@ for (Index strip = 0; strip * WIDTH < width; strip++) {
     }
     // The first pass over a plain panel copies it on the way, while the arithmetic hides the wait.
     const bool copies = !TRANSPOSED && right_out == 1 && columns == WIDTH && row == 0;
-    // A transposed panel has fewer runs, so a pass fetches several lines of each.
-    const Count each = TRANSPOSED ? DEPTH / WIDTH : 1;
-    const size_t ahead = (size_t)corner + (line < LINES ? next * sizeof($T) + line * each * 64 : 0);
-    const Index pace = line < LINES ? (TRANSPOSED ? right_out : right_in) * sizeof($T) : 0;
-    for (Count k = 0; k < count; k++) {
-      #pragma OPENCL FP_CONTRACT ON
-      FETCH(ahead + k / each * pace + k % each * 64);
-      FETCH(ahead + k / each * pace + k % each * 64 + (lines_each - 1) * each * 64);
-      UNROLL for (int j = 0; j < VECTORS; j++) {
-        const global $T *place = corner + k * right_in + 16 * j;
-        if (copies) panel[k][j] = NATIVE(*(const global Loose *)place, vload16(0, place));
-        UNROLL for (int i = 0; i < HELD; i++) held[i][j] += from[i][k * left_in] * panel[k][j];
-      }
+    for (Index k = 0; k < count;) {
+      SCALAR for (const uint stop = LESSER(line + share, lines); line < stop; line++)
+        FETCH((size_t)corner + next * sizeof($T) + line / RUN_LINES * pace + line % RUN_LINES * 64);
+      SCALAR for (const Index stop = LESSER(k + BURST, count); k < stop; k++)
+        UNROLL for (int j = 0; j < VECTORS; j++) {
+          #pragma OPENCL FP_CONTRACT ON
+          const global $T *place = corner + k * right_in + 16 * j;
+          if (copies) panel[k][j] = NATIVE(*(const global Loose *)place, vload16(0, place));
+          UNROLL for (int i = 0; i < HELD; i++) held[i][j] += from[i][k * left_in] * panel[k][j];
+        }
     }
     UNROLL for (int i = 0; i < HELD; i++)
       UNROLL for (int j = 0; j < VECTORS; j++) sums[(row + i) * strips + strip][j] = held[i][j];
