@@ -79,6 +79,17 @@ def test_many_short_rows_with_broadcasts(is_cpu, dtype):
         check(is_cpu, build, x[:, ::-1, ::-1], *others)
 
 
+@pytest.mark.parametrize("dtype", [F2, F8], ids=str)
+def test_costly_values_of_a_column(is_cpu, dtype):
+    def build(x, spreads):
+        roots = elementwise(np.sqrt, spreads)
+        return [elementwise(np.divide, x, roots), elementwise(np.add, x, spreads)]
+
+    for shape in [(5, 7, 9), (5, 131, 10), (6, 20, 100), (5, 6, 4099)]:
+        spreads = whole_numbers((shape[0], 1, shape[2]), dtype) + 1
+        check(is_cpu, build, whole_numbers(shape, dtype), spreads)
+
+
 @pytest.mark.parametrize("dtype", [U1, F4, I8], ids=str)
 def test_every_kind_of_step_and_tail(is_cpu, dtype):
     def build(x):

@@ -10,6 +10,7 @@ from typing import NamedTuple
 from ....workloads.fused import Fused, Load
 from ....workloads.geometry import ceil_divide
 from .code import Scope, Term, power_of_two, unravel
+from .cpu_columns import WIDEST_SHARED, share, shared_values
 from .cpu_flat import is_flat, write_flat
 from .cpu_folds import AcrossRows, AlongRows, widest_columns
 from .cpu_memory import exceeds_caches
@@ -114,6 +115,9 @@ def _tile_steps(space: Space, duration: float, cores: int) -> dict[int, int]:
         return steps
     each_core = max(512, all_rows // cores)
     width = min(widest_columns(space), each_core) if space.has_sweeps else max(1024, rows)
+    if shared_values(space):
+        width = min(width, WIDEST_SHARED)
+        steps[space.leading[-1]] = max(1, rows // min(width, length))
     if space.has_sweeps and len(space.passes) > 1:
         cached = _SECOND_LEVEL_CACHE_BYTES * all_rows // space.fused.traffic
         width = min(width, max(64, min(cached, rows) // 64 * 64))
@@ -153,17 +157,18 @@ def _write_lines(vectors: Vectors, scope: Scope, point: Point, spans: Mapping[in
     space = vectors.space
     pitch = vectors.kernel.size(_transposed_tile(space, exceeds_caches(space))[0] + _PADDING)
     tiles = _transpose(scope, point, spans, pitch)
+    shared = share(vectors, scope, point, *spans[space.along])
     top, height = spans[space.leading[-1]]
     with scope.loop(0, height) as down:
         point = point.at({space.leading[-1]: down.scope.define("Index", f"{top} + {down}", "x")})
         lines = {index: f"({tile} + {down} * {pitch})" for index, tile in tiles.items()}
-        _write_line(vectors, down.scope, point, spans[space.along], lines)
+        _write_line(vectors, down.scope, point, spans[space.along], shared | lines)
 
 
 def _write_line(
     vectors: Vectors, scope: Scope, point: Point, span: _Span, staged: Mapping[int, str]
 ) -> None:
-    """A `span` of neighbouring rows. Some loads may be `staged` in arrays."""
+    """A `span` of neighbouring rows. Some values may be `staged` in arrays."""
     if vectors.space.has_sweeps:
         AcrossRows(vectors, scope, point.rows(), *span).write()
     else:
