@@ -99,6 +99,17 @@ def test_every_kind_of_step_and_tail(is_cpu, dtype):
         check(is_cpu, build, whole_numbers((37, length), dtype) + 1)
 
 
+@pytest.mark.parametrize("dtype", [U1, F4, F8], ids=str)
+def test_loads_that_skip_elements(is_cpu, dtype):
+    def build(x):
+        return [elementwise(np.add, x, x), fold(np.maximum, x, 1)]
+
+    for length, step in [(64, 2), (257, 2), (321, 3), (256, 4)]:
+        x = whole_numbers((9, length, step), dtype)
+        check(is_cpu, build, x[..., 0])
+        check(is_cpu, lambda x: [elementwise(np.add, x, x)], x[..., 1:])
+
+
 def test_stores_in_short_runs_leave_their_gaps(is_cpu):
     def build(x):
         return [apply(p.Concatenate(1), x, elementwise(np.add, x, x))]

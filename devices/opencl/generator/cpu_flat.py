@@ -7,6 +7,7 @@ from ....memory.info import Strides
 from ....workloads.fused import Position
 from .code import Scope, Term, blocks
 from .cpu_columns import shared_values
+from .cpu_gaps import gaps_of
 from .kernel import ctype
 from .points import Point
 from .space import Space, needed
@@ -29,6 +30,7 @@ def is_flat(space: Space) -> bool:
         and not any(isinstance(value, Position) for value in space.values)
         and all(load.displacement is None for load in space.loads.values())
         and all(_is_seamless(space, store.access.strides) for store in space.fused.stores)
+        and not any(gaps_of(space))
         and len(spread) <= _MOST_SPREAD
         and not any(axes <= space.fused.varying[index] for index in spread)
     )

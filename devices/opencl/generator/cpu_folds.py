@@ -79,7 +79,7 @@ class _Sweeps:
             )
             for row in range(len(self.rows))
             for index in pass_.folds
-            for folder in [Folder(vectors.kernel, space.folds[index], ranked=space.along_row)]
+            for folder in [Folder(vectors.kernel, space.folds[index], ranked=True)]
         ]
 
     def _clear_runs(self, scope: Scope, folds: Sequence[_Fold], width: int) -> None:

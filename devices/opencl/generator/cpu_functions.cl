@@ -25,6 +25,17 @@ INLINE T confine_T(T a, T low, T high) {
   return a > high ? high : a;
 }
 
+// `a`, from a load of `b` too that the compiler can't drop, as it doesn't know `zero`.
+INLINE T beside_T(T a, T b, T zero) { return a | b & zero; }
+
+INLINE float beside_float(float a, float b, int zero) {
+  return as_float(beside_int(as_int(a), as_int(b), zero));
+}
+
+INLINE double beside_double(double a, double b, long zero) {
+  return as_double(beside_long(as_long(a), as_long(b), zero));
+}
+
 // For limits that a float holds exactly. A NaN gives 0.
 INLINE int saturate_T(T a, T low, T high) {
   a = low == 0 || a == a ? a : 0;

@@ -5,6 +5,7 @@ loop of scalar C with a fixed count, so channels, strides and tails all come fro
 """
 
 import contextlib
+import itertools
 from collections.abc import Generator, Iterator, Sequence
 from typing import NamedTuple
 
@@ -13,6 +14,7 @@ from ....workloads.fused import Compute, Store, Value
 from ....workloads.geometry import ceil_divide
 from . import host, operations
 from .code import Scope, Term
+from .cpu_gaps import gaps_of
 from .cpu_memory import Prefetcher, Streams
 from .points import Layouts, Point, write, writes_of
 from .space import Space
@@ -61,6 +63,7 @@ class Vectors:
         values = [space.values[index] for index in space.live]
         self._possible = all(map(self._vectorises, values))
         self._has_masks = self._possible and _can_mask(space)
+        self._gaps = list(gaps_of(space)) if self._possible else []
         widest = max(widened(value.dtype).itemsize for value in values)
         is_short = space.nominal[space.along] < _SHORT and bool(space.leading or space.reduced)
         #: The elements in a vector.
@@ -98,7 +101,9 @@ class Vectors:
         """Each kind of step in a run of `count` elements along the vector axis."""
         done = "0"
         for width in dict.fromkeys([self.width, self.lanes]):
-            whole = count.scope.define("Index", f"{count} & -{width}", "whole")
+            whole = count.scope.define(
+                "Index", f"{count} - {int(bool(self._gaps))} & -{width}", "whole"
+            )
             with scope.loop(done, whole, width, "SCALAR") as first:
                 yield Step(start, first, width, None)
             done = whole.text
@@ -124,7 +129,13 @@ class Vectors:
         with self._lane_loop(scope, step) as lane:
             with self._mask(lane, step) as body:
                 position = body.define("Index", f"{step.first} + {lane}", "x")
-                yield (lanes := self._place(rows, body, step.start, position, lane))
+                lanes = self._place(rows, body, step.start, position, lane)
+                if not step.rest:
+                    for gap, point in itertools.product(
+                        self._gaps, itertools.chain(*lanes.elements)
+                    ):
+                        gap.read(body, point)
+                yield lanes
                 places = {number: place.format(lane) for number, place in diverted.items()}
                 write(body, lanes.writes(stores), places)
             lane.scope.add(*lanes.afterwards)
