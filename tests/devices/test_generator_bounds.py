@@ -35,7 +35,7 @@ def before_a_hole(values):
     return array
 
 
-@pytest.mark.parametrize("dtype", ["u1", "f4"])
+@pytest.mark.parametrize("dtype", ["u1", "f2", "f4"])
 @pytest.mark.parametrize("name", WORK)
 async def test_nothing_is_read_past_the_end(name, dtype):
     work = td.pipeline(WORK[name])

@@ -80,7 +80,9 @@ def schedule(space: Space, target: Target) -> tuple[Launch, ...]:
     kernel = Kernel(target, space.reach)
     duration = microseconds(space.fused.traffic, space.fused.arithmetic)
     steps = _tile_steps(space, duration, target.compute_units)
-    vectors = Vectors(Layouts(kernel, space), steps.get(space.along, space.shape[space.along]))
+    vectors = Vectors(
+        Layouts(kernel, space), steps.get(space.along, space.shape[space.along]), is_flat(space)
+    )
     axes = space.leading if space.along_row else [*space.leading, space.along]
     counts = [ceil_divide(space.shape[axis], steps.get(axis, 1)) for axis in axes]
 

@@ -1,5 +1,5 @@
-// Leaves a tile of `left` times `right` in `sums`. It copies `right` a panel at a time, `span` lines
-// of one of the tile's `strips`, and passes over that with HELD rows of sums in registers.
+// Leaves a tile of `left` times `right` in `sums`. It copies `right` a panel at a time: `span`
+// lines of one of the tile's `strips`. Each pass over that holds HELD rows of sums in registers.
 enum { VECTORS = $VECTORS, HELD = $HELD, WIDTH = 16 * VECTORS, DEPTH = $DEPTH, BURST = 16 };
 enum { TRANSPOSED = $TRANSPOSED, RUN_LINES = (TRANSPOSED ? DEPTH : WIDTH) * sizeof($T) / 64 };
 typedef ${T}16 Vector;

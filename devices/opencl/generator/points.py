@@ -110,6 +110,8 @@ class Point:
         self.guard = guard
         #: If a list, values may take shortcuts, and add the conditions on which those are right.
         self.hopes: list[str] | None = None
+        #: If not empty, a zero that the compiler doesn't know, for `as_bits`.
+        self.veil = ""
 
     def at(self, coordinates: Mapping[int, Coordinate | Term], guard: str = "") -> "Point":
         """This point, placed on further axes."""
@@ -144,7 +146,13 @@ class Point:
     def take(self, index: int, element: str, scope: Scope) -> None:
         """Gives a load its value, from an element that is in or from its buffer."""
         dtype = self.layouts.space.values[index].dtype
-        self.known[index] = scope.define(ctype(dtype), element + " != 0" * (dtype.kind == "b"))
+        text = f"{element} != 0" if dtype.kind == "b" else self.as_bits(index, element)
+        self.known[index] = scope.define(ctype(dtype), text)
+
+    def as_bits(self, index: int, text: str) -> str:
+        """Keeps LLVM from moving a float16 as such, for which older versions have no masks."""
+        is_half = self.layouts.space.values[index].dtype == np.float16
+        return f"{text} | (ushort){self.veil}" if is_half and self.veil else text
 
     def value(self, index: int) -> Term:
         if index not in self.known:
@@ -215,7 +223,8 @@ def write(
     """
     statements = [
         (f"if ({point.guard}) " if point.guard else "")
-        + f"{diverted.get(number) or point.element(store)} = {point.value(store.value)};"
+        + f"{diverted.get(number) or point.element(store)} = "
+        + f"{point.as_bits(store.value, point.value(store.value).text)};"
         for number, (point, store) in enumerate(writes)
     ]
     scope.add(*statements)

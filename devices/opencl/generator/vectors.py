@@ -10,10 +10,10 @@ from collections.abc import Generator, Iterator, Sequence
 from typing import NamedTuple
 
 from ....workloads.dtypes import widened
-from ....workloads.fused import Compute, Store, Value
+from ....workloads.fused import TINY, Compute, Store, Value
 from ....workloads.geometry import ceil_divide
 from . import host, operations
-from .code import Scope, Term
+from .code import Scope, Term, power_of_two
 from .cpu_gaps import gaps_of
 from .cpu_memory import Prefetcher, Streams
 from .points import Layouts, Point, write, writes_of
@@ -21,7 +21,7 @@ from .space import Space
 
 #: So many vectors in a step hide each other's latency.
 _MOST_COPIES = 4
-#: Without masks, an axis shorter than this gets narrow vectors, which leave less of a tail.
+#: An axis shorter than this gets narrow vectors, and stores directly.
 _SHORT = 32
 
 
@@ -56,31 +56,25 @@ class Lanes(NamedTuple):
 
 
 class Vectors:
-    def __init__(self, layouts: Layouts, stretch: int) -> None:
-        """A run has up to `stretch` elements."""
+    def __init__(self, layouts: Layouts, stretch: int, is_flat: bool = False) -> None:
+        """A run has up to `stretch` elements, unless it `is_flat` and spans many rows."""
         self.layouts, self.kernel, self.space = layouts, layouts.kernel, layouts.space
         space = self.space
         values = [space.values[index] for index in space.live]
         self._possible = all(map(self._vectorises, values))
-        self._has_masks = self._possible and _can_mask(space)
         self._gaps = list(gaps_of(space)) if self._possible else []
-        widest = max(widened(value.dtype).itemsize for value in values)
-        is_short = space.nominal[space.along] < _SHORT and bool(space.leading or space.reduced)
-        #: The elements in a vector.
-        self.lanes = host.VECTOR_BYTES // min(widest, 4)
-        copies = max(1, _MOST_COPIES // ceil_divide(widest, 4) // space.size(space.unrolled))
-        if not self._possible:
-            self.lanes = copies = 1
-        elif is_short and not self._has_masks:
-            self.lanes, copies = 8 if space.nominal[space.along] >= 8 else 4, 1
-        #: The elements in the widest step.
-        self.width = self.lanes * copies
+        self._has_masks = self._possible and _can_mask(space)
+        is_repeated = bool(space.leading or space.reduced) and not is_flat
+        self._is_short = is_repeated and space.nominal[space.along] < _SHORT
+        #: The elements in a vector, and in the widest step.
+        self.lanes, self.width = self._widths(max(widened(v.dtype).itemsize for v in values))
         self._prefetcher, self._streams = Prefetcher(layouts, stretch), Streams(layouts, stretch)
 
     def each_lane(self, scope: Scope, count: int | str) -> contextlib.AbstractContextManager[Term]:
         """A loop over whole vectors, whose turns are independent apart from a reduction."""
-        copies = count // self.lanes if isinstance(count, int) else 1
-        hint = f"VECTORIZE({self.lanes}, {copies})" if self._possible else ""
+        width = count if isinstance(count, int) else self.lanes
+        lanes = min(self.lanes, width)
+        hint = f"VECTORIZE({lanes}, {width // lanes})" if self._possible else ""
         return scope.loop(0, count, hint=hint)
 
     def run(
@@ -99,18 +93,18 @@ class Vectors:
 
     def steps(self, scope: Scope, start: Term, count: Term) -> Iterator[Step]:
         """Each kind of step in a run of `count` elements along the vector axis."""
-        done = "0"
-        for width in dict.fromkeys([self.width, self.lanes]):
-            whole = count.scope.define(
-                "Index", f"{count} - {int(bool(self._gaps))} & -{width}", "whole"
-            )
+        # Without masks the tail goes an element at a time, so it had better be short.
+        done, least = "0", self.lanes if self._has_masks else min(self.lanes, 16)
+        available = f"({count} - 1)" if self._gaps else count
+        for width in dict.fromkeys([self.width, least]):
+            whole = count.scope.define("Index", f"{available} & -{width}", "whole")
             with scope.loop(done, whole, width, "SCALAR") as first:
                 yield Step(start, first, width, None)
             done = whole.text
         if self.lanes > 1:
             rest = count.scope.define("Index", f"{count} - {done}", "rest")
             with scope.block(f"if ({rest})") as tail:
-                yield Step(start, Term(done, tail), self.lanes, rest)
+                yield Step(start, Term(done, tail), least, rest)
 
     @contextlib.contextmanager
     def inside(
@@ -125,16 +119,14 @@ class Vectors:
             opening = self._place(rows, scope, step.start, step.first, step.first)
             if band:
                 self._prefetcher.fetch(scope, opening.elements[0][0], step.width, band)
-            diverted = self._streams.reserve(scope, opening.writes(stores), step.rest or step.width)
+            if not self._is_short:
+                count = step.rest or step.width
+                diverted = self._streams.reserve(scope, opening.writes(stores), count)
         with self._lane_loop(scope, step) as lane:
             with self._mask(lane, step) as body:
                 position = body.define("Index", f"{step.first} + {lane}", "x")
                 lanes = self._place(rows, body, step.start, position, lane)
-                if not step.rest:
-                    for gap, point in itertools.product(
-                        self._gaps, itertools.chain(*lanes.elements)
-                    ):
-                        gap.read(body, point)
+                self._prepare(lanes, step)
                 yield lanes
                 places = {number: place.format(lane) for number, place in diverted.items()}
                 write(body, lanes.writes(stores), places)
@@ -143,6 +135,27 @@ class Vectors:
     def close(self) -> None:
         """Ends the kernel's body."""
         self._streams.close()
+
+    def _widths(self, itemsize: int) -> tuple[int, int]:
+        space, lanes = self.space, host.VECTOR_BYTES // min(itemsize, 4)
+        if not self._possible:
+            return 1, 1
+        if self._is_short:
+            length = space.nominal[space.along]
+            fitting = power_of_two(length) if self._has_masks else 8 if length >= 8 else 4
+            return (lanes := min(max(4, fitting), 16, lanes)), lanes
+        copies = _MOST_COPIES // ceil_divide(itemsize, 4) // space.size(space.unrolled)
+        return lanes, lanes * max(1, copies)
+
+    def _prepare(self, lanes: Lanes, step: Step) -> None:
+        """Helps Clang to choose whole-vector accesses."""
+        points = list(itertools.chain(*lanes.elements))
+        if not step.rest:
+            for gap, point in itertools.product(self._gaps, points):
+                gap.read(lanes.position.scope, point)
+        elif self._has_masks:
+            for point in (*lanes.rows, *points):
+                point.veil = self.layouts.size("zero", 0)
 
     def _lane_loop(self, scope: Scope, step: Step) -> contextlib.AbstractContextManager[Term]:
         if not step.rest:
@@ -174,13 +187,16 @@ class Vectors:
 
 
 def _can_mask(space: Space) -> bool:
-    gathers = [
-        load
+    """Whether a tail is quicker under a mask, which makes a gather of all but a plain run."""
+    strides = [
+        (each.dtype.itemsize, abs(each.access.strides[space.along])) for each in space.streams
+    ]
+    is_interleaved = any(1 < stride <= TINY for _, stride in strides)
+    accesses = [(size, stride == 1) for size, stride in strides if stride] + [
+        (load.dtype.itemsize, False)
         for load in space.loads.values()
         if load.displacement is not None and space.along in space.fused.varying[load.displacement]
     ]
-    return all(host.can_mask(load.dtype.itemsize, is_run=False) for load in gathers) and all(
-        host.can_mask(stream.dtype.itemsize, is_run=stride == 1)
-        for stream in space.streams
-        if (stride := stream.access.strides[space.along])
-    )
+    # A scalar tail is cheap enough, unless the vectors of a fold must then read what it stored.
+    is_wanted = space.has_sweeps or not is_interleaved
+    return is_wanted and all(itertools.starmap(host.can_mask, accesses))
