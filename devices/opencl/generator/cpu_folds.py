@@ -7,6 +7,7 @@ from typing import NamedTuple
 from ....workloads.fused import Store
 from ....workloads.geometry import ceil_divide
 from .code import Scope, Term, blocks
+from .cpu_memory import fetches_next_rows
 from .cpu_rows import Kept, Tiles, pitch_of
 from .folds import Folder
 from .points import Point, write
@@ -118,7 +119,7 @@ class AlongRows(_Sweeps):
         super().__init__(vectors, scope, rows)
         space, size = self.space, vectors.kernel.size
         row_bytes = max(space.fused.traffic // space.size(space.leading), space.fused.row_length)
-        self.group = size(max(1, min(_GROUP, _GROUP_BYTES // row_bytes)))
+        self.group = max(1, min(_GROUP, _GROUP_BYTES // row_bytes))
         #: How far apart the members' kept values are.
         self.pitch = size(16 * ceil_divide(space.shape[space.along], 16))
         #: The finished folds, each with an array of its value for each member of the group.
@@ -126,7 +127,10 @@ class AlongRows(_Sweeps):
 
     def write(self, top: Term, height: Term) -> None:
         """Does `height` rows from `top`, on the innermost leading axis if there is one."""
-        with blocks(self.scope, height.text, self.group) as (first, count):
+        with blocks(self.scope, height.text, self.vectors.kernel.size(self.group)) as (
+            first,
+            count,
+        ):
             top = first.scope.define("Index", f"{top} + {first}", "x")
             for pass_ in self.space.passes:
                 self._take_pass(pass_, top, count)
@@ -160,9 +164,7 @@ class AlongRows(_Sweeps):
     def _sweep(
         self, scope: Scope, rows: list[Point], pass_: Pass, folds: Sequence[_Fold], kept_at: str
     ) -> None:
-        vectors, passes = self.vectors, self.space.passes
-        # One pass fetches ahead for all. In a softmax, the middle one has the most time to spare.
-        band = int(pass_ is passes[len(passes) // 2])
+        vectors, band = self.vectors, self._band(pass_)
         length = vectors.layouts.length(self.space.along, rows[0])
         with (
             blocks(scope, length, _RUN * vectors.width)
@@ -179,6 +181,13 @@ class AlongRows(_Sweeps):
                     firsts = range(0, vectors.width, vectors.lanes)
                     copies = [f"{fold.run}[{first} + {lane}]" for first in firsts]
                     lane.scope.add(fold.accumulate(lane, fold.folder.combine(*copies)))
+
+    def _band(self, pass_: Pass) -> int:
+        """One pass fetches ahead for all. In a softmax, the middle one has most time to spare."""
+        passes = self.space.passes
+        if fetches_next_rows(self.space):
+            return self.group if pass_ is passes[len(passes) // 2] else 0
+        return 1 if pass_ is passes[0] else 0
 
     def _join_lanes(self, scope: Scope, fold: _Fold) -> str:
         folder, width = fold.folder, self.vectors.lanes

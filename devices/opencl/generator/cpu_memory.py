@@ -26,6 +26,11 @@ def exceeds_caches(space: Space) -> bool:
     return space.fused.traffic >= _BYPASS_BYTES
 
 
+def fetches_next_rows(space: Space) -> bool:
+    """Whether later passes over a row, which is one run, leave time to fetch all of the next."""
+    return space.along_row and len(space.passes) > 1 and bool(space.leading) and not space.reduced
+
+
 def _next_axis(space: Space) -> int | None:
     """The one on which a run is followed by another."""
     return (space.reduced or space.leading or [None])[-1]
@@ -57,7 +62,8 @@ class Prefetcher:
 
     def _distance(self, load: Load, size: int, band: int) -> int:
         extent = self._stretch * size * band
-        if self._axis is None or extent > (_LONGEST_BAND_BYTES if band > 1 else _LONGEST_RUN_BYTES):
+        longest = _LONGEST_BAND_BYTES if band > 1 else _LONGEST_RUN_BYTES
+        if self._axis is None or (extent > longest and not fetches_next_rows(self._layouts.space)):
             return _AHEAD_BYTES // band
         stride = load.access.strides[self._axis] * load.dtype.itemsize
         return ceil_divide(_AHEAD_BYTES, extent) * band * stride
