@@ -43,13 +43,13 @@ class Layouts:
 
     def length(self, axis: int, point: "Point | None" = None) -> str:
         """An axis's length. For the cut axis it depends on the part, which `point` must have."""
-        whole = self._size(axis, self.space.shape[axis])
+        whole = self.size(axis, self.space.shape[axis])
         cut = self.space.cut
         if cut is None or axis != cut.axis:
             return whole
         part = point.coordinates[0].variable if point else None
         assert part
-        rest = f"{self._size('cut', cut.length)} - {part} * {whole}"
+        rest = f"{self.size('cut', cut.length)} - {part} * {whole}"
         return part.scope.define("Index", f"LESSER({whole}, {rest})", "length").text
 
     def address(self, owner: object, offset: int, strides: Strides, point: "Point") -> Address:
@@ -59,7 +59,7 @@ class Layouts:
         anchor = next((near for near in anchors if abs(offset - near) <= TINY), None)
         if anchor is None:
             anchors.append(anchor := offset)
-        text, shift = self._size((key, "offset", anchor), anchor), offset - anchor
+        text, shift = self.size((key, "offset", anchor), anchor), offset - anchor
         scopes = [self.kernel.body]
         for axis, stride in enumerate(strides):
             if stride == 0:
@@ -73,7 +73,7 @@ class Layouts:
             elif variable or constant:
                 # Negated, or LLVM would vectorise only for the case that the stride is 1.
                 steps = f"({variable} + {constant})" if variable and constant else variable
-                text += f" - {steps or constant} * {self._size((key, axis), -stride)}"
+                text += f" - {steps or constant} * {self.size((key, axis), -stride)}"
         return Address(Term(text, innermost(scopes)), shift)
 
     def is_fixed(self, axis: int, stride: int) -> bool:
@@ -88,7 +88,8 @@ class Layouts:
             return self.kernel.pointer(operands.inputs[buffer], target.dtype, name)
         return self.kernel.pointer(operands.outputs[buffer], fused.outputs[buffer], name)
 
-    def _size(self, key: object, value: int) -> str:
+    def size(self, key: object, value: int) -> str:
+        """An argument, which is made only the first time that its `key` is seen."""
         if key not in self._sizes:
             self._sizes[key] = self.kernel.size(value)
         return self._sizes[key]
@@ -109,6 +110,8 @@ class Point:
         self.guard = guard
         #: If a list, values may take shortcuts, and add the conditions on which those are right.
         self.hopes: list[str] | None = None
+        #: If not empty, a zero that the compiler doesn't know, for `as_bits`.
+        self.veil = ""
 
     def at(self, coordinates: Mapping[int, Coordinate | Term], guard: str = "") -> "Point":
         """This point, placed on further axes."""
@@ -143,7 +146,13 @@ class Point:
     def take(self, index: int, element: str, scope: Scope) -> None:
         """Gives a load its value, from an element that is in or from its buffer."""
         dtype = self.layouts.space.values[index].dtype
-        self.known[index] = scope.define(ctype(dtype), element + " != 0" * (dtype.kind == "b"))
+        text = f"{element} != 0" if dtype.kind == "b" else self.as_bits(index, element)
+        self.known[index] = scope.define(ctype(dtype), text)
+
+    def as_bits(self, index: int, text: str) -> str:
+        """Keeps LLVM from moving a float16 as such, for which older versions have no masks."""
+        is_half = self.layouts.space.values[index].dtype == np.float16
+        return f"{text} | (ushort){self.veil}" if is_half and self.veil else text
 
     def value(self, index: int) -> Term:
         if index not in self.known:
@@ -214,7 +223,8 @@ def write(
     """
     statements = [
         (f"if ({point.guard}) " if point.guard else "")
-        + f"{diverted.get(number) or point.element(store)} = {point.value(store.value)};"
+        + f"{diverted.get(number) or point.element(store)} = "
+        + f"{point.as_bits(store.value, point.value(store.value).text)};"
         for number, (point, store) in enumerate(writes)
     ]
     scope.add(*statements)
