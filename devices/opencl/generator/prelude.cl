@@ -11,16 +11,11 @@
 // Inlined into a driver's own code, a function would lose its features.
 #define OUTLINED static __attribute__((noinline, target(HOST_FEATURES), min_vector_width(512)))
 #define NATIVE(clang, standard) clang
-#define IF_VECTORS(lanes) lanes
-#define PREFETCH(address, bytes) \
-    for (long at = 0; at < bytes; at += 64) __builtin_prefetch((const void *)(address + at))
 #define VECTORIZE(lanes, copies) PRAGMA(clang loop vectorize(assume_safety) \
     vectorize_width(lanes) interleave_count(copies))
 #else
 #define INLINE static inline
 #define OUTLINED static
 #define NATIVE(clang, standard) standard
-#define IF_VECTORS(lanes) 1
-#define PREFETCH(address, bytes)
 #define VECTORIZE(lanes, copies)
 #endif
