@@ -21,6 +21,7 @@ import treadle as td
 from treadle.machine import usable_cores
 
 SIZES = {"64K": 64 << 10, "4M": 4 << 20, "256M": 256 << 20}
+_CACHED_BYTES = 16 << 20
 #: Where there is a GPU, it is listed first.
 GPU = "opencl:0"
 
@@ -40,12 +41,11 @@ async def warm_up(s: td.Scheduler, work: Any, arrays: tuple[Any, ...]) -> None:
         await s.run(work, *arrays)
 
 
-async def mapped(s: td.Scheduler, case: Case, arrays: tuple[Any, ...], count: int) -> Any:
-    """The last result of a stream of so many equal items."""
-    work, last = pipeline_of(case), None
-    if len(arrays) > 1:
-        work, arrays = td.pipeline(lambda item, work=work: work(*item)), (arrays,)
-    async with s.map(work, arrays * count) as results:
+async def mapped(s: td.Scheduler, work: Any, items: list[tuple[Any, ...]]) -> Any:
+    """The last result of a stream."""
+    is_spread, last = len(items[0]) > 1, None
+    stage = td.pipeline(lambda item: work(*item)) if is_spread else work
+    async with s.map(stage, items if is_spread else [each for (each,) in items]) as results:
         async for result in results:
             last = result
     return last
@@ -124,14 +124,18 @@ async def against_peers(s: td.Scheduler, cases: list[Case], sizes: list[str], gp
             expected = np.asarray(work(*arrays))
             for name, call in rivals.items():
                 check(f"{case.name} in {name}", await call(), expected)
-            count = max(4, min(32, (128 << 20) // SIZES[size]))
-            rivals["map"] = functools.partial(mapped, s, case, arrays, count)
+            # Large items must differ, or jobs would share the cache, which the peers' calls can't.
+            if SIZES[size] > _CACHED_BYTES:
+                items = [*(case.arguments(SIZES[size]) for _ in range(3)), arrays]
+            else:
+                items = [arrays] * 32
+            rivals["map"] = functools.partial(mapped, s, work, items)
             check(f"{case.name} in a stream", await rivals["map"](), expected)
             times = await median_seconds(rivals, seconds=0.16, rounds=1 if gpu else 2)
             times |= await median_seconds({"numpy": _numpy(work, arrays)}, 0.05, rounds=1)
             ours, best = times["ours"], min(calls, key=times.__getitem__)
             ratios.append(
-                [times[best] / ours, times[best] * count / times["map"], times["numpy"] / ours]
+                [times[best] / ours, times[best] * len(items) / times["map"], times["numpy"] / ours]
             )
             if gpu:
                 ratios[-1].append(times[best] / times["held"])
@@ -155,15 +159,15 @@ def _numpy(work: Any, arrays: tuple[np.ndarray, ...]) -> Callable[[], Awaitable[
 
 async def _computing(s: td.Scheduler, call: Callable[[], Awaitable[Any]]) -> tuple[str, float]:
     """Where a call computes, and for how long: the floor of any scheduler with these kernels."""
-    spans: list[float] = []
-    names: set[str] = set()
+    runs: list[tuple[float, str]] = []
     for _ in range(5):
         with s.profile() as profile:
             await call()
         events = [event for event in profile.events if event.kind == "compute"]
-        spans.append(max(event.end for event in events) - events[0].start)
-        names = {event.device for event in events}
-    return ", ".join(sorted(names)), min(spans)
+        span = max(event.end for event in events) - events[0].start
+        runs.append((span, ", ".join(sorted({event.device for event in events}))))
+    span, where = min(runs)
+    return where, span
 
 
 async def main(options: argparse.Namespace) -> None:

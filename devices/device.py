@@ -119,6 +119,10 @@ class Device(abc.ABC):
         When the completion is done, it touches their memory no more, and holds none but `slots`.
         """
 
+    def is_only_kernels(self, script: Any) -> bool:
+        """Whether a caller can enqueue all of a script in one go, with no copy to make."""
+        return False
+
     def collect(self) -> None:  # noqa: B027
         """Completes brief tasks that have ended, for a caller who keeps its threads waiting."""
 

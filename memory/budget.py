@@ -87,14 +87,18 @@ class Budget:
             return False
         return all(nbytes <= space.capacity for space, nbytes in needs.items())
 
-    def reserve(self, needs: Needs, errand: Errand) -> Reservation:
+    def try_reserve(self, needs: Needs, errand: Errand) -> Reservation | None:
+        """A reservation that is granted at once, if nobody is waiting and it fits."""
         reservation = Reservation(self, needs, errand)
         with self._lock:
-            is_granted = self._next is None and not self._waiting and self._take(reservation)
-        if is_granted:
-            reservation.completion.finish()
-        else:
-            self.enqueue(reservation)
+            if self._next is not None or self._waiting or not self._take(reservation):
+                return None
+        reservation.completion.finish()
+        return reservation
+
+    def reserve(self, needs: Needs, errand: Errand) -> Reservation:
+        if (reservation := self.try_reserve(needs, errand)) is None:
+            self.enqueue(reservation := Reservation(self, needs, errand))
             errand.watch(reservation)
         return reservation
 

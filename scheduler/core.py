@@ -38,7 +38,7 @@ _NO_KEYWORDS: dict[str, Any] = {}
 
 
 class Core:
-    """Each part guards itself. The sets change by atomic calls: a race costs a second warning."""
+    """Each part guards itself. The rest changes by atomic calls: a race costs a second warning."""
 
     def __init__(
         self,
@@ -61,8 +61,8 @@ class Core:
         self.planner = Planner(self.system, self.devices, self.placement)
         self.surveyor = Surveyor(self.system)
         self.default_options = Options(self.planner.choice(None))
-        #: The jobs that ended within `run`, whose callers are letting other tasks have a turn.
-        self.pausing: set[Ticket] = set()
+        #: An entry for each caller whose work ended within `run`, while other tasks have a turn.
+        self.pausing: list[None] = []
         self._warned: set[tuple[str, int]] = set()
         self._closed = Completion[None]()
         atexit.register(self._stop_at_exit)

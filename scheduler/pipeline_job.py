@@ -8,12 +8,11 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from ..completion import drive
-from ..devices.cpu.device import CpuPool, quietly
+from ..devices.cpu.device import CpuPool
 from ..devices.device import Device, Help
 from ..errors import DeviceError, OutOfMemoryError, UnsupportedError, ValidationError
 from ..memory.extent import Extent
 from ..memory.info import Array
-from ..meter import now
 from ..workloads.custom import Custom
 from ..workloads.dataflow import Call, in_order
 from ..workloads.pipeline import NotRecordable, Recordable
@@ -22,6 +21,7 @@ from .dispatch import dispatch
 from .intake import Intake, match_outs, resolve
 from .operands import Operands, as_array_at_hand
 from .options import Options
+from .planning.inlining import Inlining
 from .planning.planner import Choice
 from .tensors import Held, Pending
 from .ticket import Ticket
@@ -85,17 +85,12 @@ class PipelineJob(Ticket):
     def inline_pool(self) -> CpuPool | None:
         """The pool on whose behalf the job may run on the spot, if it is that cheap."""
         call = self._call
-        if call is None or not self._options.choice.inlining.suits(call.dataflow):
-            return None
-        for tensor in (*call.tensors, *self._outs):
-            is_plain = type(tensor) is np.ndarray and tensor.base is None
-            if not is_plain and as_array_at_hand(tensor) is None:
-                return None
-        return self._options.choice.inline_pool
+        inlining: Inlining = self._options.choice.inlining
+        return inlining.pool if call and inlining.takes(call, self._outs) else None
 
     def begin_here(self, waits: bool) -> None:
         """Begins on the submitter's thread, which does the work if that is cheap."""
-        if (pool := self.inline_pool()) is None:
+        if self.inline_pool() is None:
             self._offered = Help.FINISH if waits else Help.CARRY
             self.start()
             self._offered = Help.CARRY  # if it had to wait, another thread will go on with it
@@ -107,7 +102,7 @@ class PipelineJob(Ticket):
             return
         value = error = None
         try:
-            value = self._evaluate(pool)
+            value = self._evaluate()
         except Exception as raised:
             error = raised
         except BaseException:
@@ -165,24 +160,17 @@ class PipelineJob(Ticket):
         if self.needs:
             call.tensors = [resolve(tensor) for tensor in call.tensors]
         if pool := self.inline_pool():
-            return await pool.call(self, self._evaluate, pool)
+            return await pool.call(self, self._evaluate)
         return await self._place_and_dispatch()
 
     def record_late(self) -> None:
         _, args, kwargs, context, _ = self._source
         context.run(self._record, *resolve_arguments(args, kwargs))
 
-    def _evaluate(self, pool: CpuPool) -> Any:
-        call, meter, start = self._call, self.core.system.meter, now()
+    def _evaluate(self) -> Any:
+        call = self._call
         assert call is not None
-        arrays: list[Any] = [
-            t if type(t) is np.ndarray else as_array_at_hand(t) for t in call.tensors
-        ]
-        results = quietly(call.dataflow.evaluate, arrays, call.scalars)
-        meter.count_launch()
-        self._options.choice.inlining.count(call.dataflow)
-        if meter.listeners:
-            meter.report_since(start, self.name, pool.name, "compute", {"inline": "yes"})
+        results = self._options.choice.inlining.evaluate(call, self.name)
         value = self._assemble(call, results)
         outs: list[Any] = list(map(as_array_at_hand, self._outs))
         for out, result in zip(outs, results, strict=False):
@@ -229,10 +217,8 @@ class PipelineJob(Ticket):
                 return self._assemble(call, results)
 
     def _assemble(self, call: Call, results: Sequence[Array]) -> Any:
-        if call.dataflow.checks:
-            call.dataflow.raise_failed_check(results)
-            results = results[: len(call.dataflow.outputs)]
-        return self.out if self._outs else call.assemble(results)
+        value = call.deliver(results)
+        return self.out if self._outs else value
 
 
 async def _fetch_flags(results: list[Any], first: int) -> None:

@@ -7,6 +7,7 @@ from typing import Any
 from ..completion import all_of, carry_on
 from .core import Core
 from .options import Options
+from .solo import Solo, is_alone
 from .ticket import Ticket, cancel_together
 
 
@@ -38,15 +39,35 @@ async def submit(core: Core, work: Any, args: tuple[Any, ...], options: Options)
 
 
 async def run(core: Core, work: Any, args: tuple[Any, ...], options: Options) -> Any:
+    if not is_alone(core, work, args, options):
+        return await _run_as_job(core, work, args, options)
+    if core.frontend.defers_cancellation:
+        await core.frontend.raise_if_cancelled()
+    solo = Solo(work, args)
+    try:
+        if (result := solo.perform(core, options.choice)) is None:
+            return await _run_as_job(core, solo, args, options)
+    finally:
+        if solo.straggler is not None:
+            await core.frontend.wait(solo.straggler, carry_on)
+    await _let_others_run(core)
+    return result
+
+
+async def _let_others_run(core: Core) -> None:
+    core.pausing.append(None)
+    try:
+        await core.frontend.pause()
+    finally:
+        core.pausing.pop()
+
+
+async def _run_as_job(core: Core, work: Any, args: tuple[Any, ...], options: Options) -> Any:
     # Where callers take turns, each one's Python had better overlap another's kernels.
     ticket = await admit(core, work, args, options, False, not core.pausing)
     try:
         if ticket.completion.done:
-            core.pausing.add(ticket)
-            try:
-                await core.frontend.pause()
-            finally:
-                core.pausing.discard(ticket)
+            await _let_others_run(core)
         else:
             if core.system.open_maps:
                 core.system.check_can_wait_for(ticket)

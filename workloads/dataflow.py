@@ -145,7 +145,7 @@ class Dataflow:
     outputs: tuple[Node, ...]
     checks: tuple[Check, ...] = ()
 
-    @property
+    @functools.cached_property
     def roots(self) -> tuple[Node, ...]:
         """All that a run produces: the outputs, then the checks' flags."""
         return (*self.outputs, *(check.failed for check in self.checks))
@@ -205,6 +205,14 @@ class Call:
     scalars: Sequence[Any]
     #: Arranges one value for each output as the pipeline returned them: alone, a tuple, a dict.
     assemble: Callable[[Sequence[Any]], Any]
+
+    def deliver(self, results: Sequence[Any]) -> Any:
+        """Given the value of each root, the pipeline's result, or the error of a failed check."""
+        dataflow = self.dataflow
+        if not dataflow.checks:
+            return self.assemble(results)
+        dataflow.raise_failed_check(results)
+        return self.assemble(results[: len(dataflow.outputs)])
 
 
 @attrs.define(eq=False)

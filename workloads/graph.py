@@ -55,9 +55,7 @@ class Graph(Recordable, Generic[R]):
         if any(isinstance(tensor, Tensor) for tensor in call.tensors):
             raise ValidationError(f"only a scheduler can run {self.name} on handles or jobs")
         arrays = [each.array if isinstance(each, Constant) else each for each in call.tensors]
-        results = call.dataflow.evaluate(arrays, call.scalars)
-        call.dataflow.raise_failed_check(results)
-        return call.assemble(results[: len(call.dataflow.outputs)])
+        return call.deliver(call.dataflow.evaluate(arrays, call.scalars))
 
     def __repr__(self) -> str:
         inputs = self._call.dataflow.inputs

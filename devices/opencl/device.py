@@ -122,6 +122,9 @@ class OpenCLDevice(Device):
                 return self._lanes.call(chain.finish, script.links[count:])
         return Batch(self._lanes, script.stages(slots), errand).completion
 
+    def is_only_kernels(self, script: Script) -> bool:
+        return script.is_one_chain and not script.has_copies
+
     def collect(self) -> None:
         self._express.collect()
 

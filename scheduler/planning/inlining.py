@@ -1,11 +1,19 @@
-"""Which work is too cheap to plan, and so runs on the spot with plain NumPy."""
+"""Work that is too cheap to plan, and so runs on the spot with plain NumPy."""
 
 from collections import Counter
+from collections.abc import Sequence
+from typing import Any
 
-from ...workloads.dataflow import Dataflow
+import numpy as np
+
+from ...devices.cpu.device import CpuPool, quietly
+from ...memory.info import Array
+from ...meter import Meter, now
+from ...workloads.dataflow import Call, Dataflow
+from ..operands import as_array_at_hand
 
 #: Work with a lower `Dataflow.cost` takes plain NumPy less time than the pool, or than a kernel.
-_BELOW_POOL, _BELOW_KERNEL = 250_000, 80_000
+_BELOW_POOL, _BELOW_KERNEL = 250_000, 50_000
 #: Between those, a kernel repays its planning only for work that keeps coming back.
 _REPEATS = 8
 _KEPT_COUNTS = 4096
@@ -14,17 +22,35 @@ _KEPT_COUNTS = 4096
 class Inlining:
     """Any thread may call: a lost count only puts a plan off."""
 
-    def __init__(self, has_kernels: bool) -> None:
+    def __init__(self, pool: CpuPool | None, has_kernels: bool, meter: Meter) -> None:
         """`has_kernels` says that a device could run kernels on the host's memory instead."""
+        #: On whose behalf it runs. With none, nothing does.
+        self.pool = pool
         self._always = _BELOW_KERNEL if has_kernels else _BELOW_POOL
+        self._meter = meter
         self._runs = Counter[Dataflow]()
 
-    def suits(self, dataflow: Dataflow) -> bool:
-        cost = dataflow.cost
-        return cost <= self._always or (cost <= _BELOW_POOL and self._runs[dataflow] < _REPEATS)
+    def takes(self, call: Call, outs: Sequence[Any] = ()) -> bool:
+        cost = call.dataflow.cost
+        if cost > _BELOW_POOL or self.pool is None:
+            return False
+        if cost > self._always and self._runs[call.dataflow] >= _REPEATS:
+            return False
+        for tensor in (*call.tensors, *outs):
+            is_plain = type(tensor) is np.ndarray and tensor.base is None
+            if not is_plain and as_array_at_hand(tensor) is None:
+                return False
+        return True
 
-    def count(self, dataflow: Dataflow) -> None:
+    def evaluate(self, call: Call, name: str) -> list[Array]:
+        dataflow, meter, start = call.dataflow, self._meter, now()
+        arrays = [t if type(t) is np.ndarray else as_array_at_hand(t) for t in call.tensors]
+        results = quietly(dataflow.evaluate, arrays, call.scalars)
+        meter.count_launch()
+        if meter.listeners and self.pool:
+            meter.report_since(start, name, self.pool.name, "compute", {"inline": "yes"})
         if dataflow.cost > self._always:
             if len(self._runs) >= _KEPT_COUNTS:
                 self._runs.clear()
             self._runs[dataflow] += 1
+        return results

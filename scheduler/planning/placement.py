@@ -22,6 +22,8 @@ _BRIEF_SECONDS = 1e-3
 #: Issuing an operation holds the GIL on any thread, so that doesn't count, up to as much again.
 _ISSUING_SECONDS = 15e-6
 _TRIAL_EVERY = 64
+#: Work without a job is done again if it is late, so it must be far from that.
+_SOLO_SECONDS = 5e-4
 #: A brief plan that has won twice running is taken so often more, while all devices are idle.
 _ENCORES = 15
 #: A backlog is a sum of floats, so it never quite returns to zero.
@@ -81,6 +83,11 @@ class Contest:
     @property
     def plans(self) -> list[Plan]:
         return [entrant.plan for entrant in self.entrants]
+
+    def pass_over(self, chosen: Entrant, seconds: float) -> None:
+        for rival in self.entrants:
+            rival.timing.passed_over += seconds
+        chosen.timing.passed_over = 0.0
 
 
 class Booking:
@@ -150,6 +157,18 @@ class Placement:
             return f"{text}, once it is built"
         return text if plan.build_error is None else "it doesn't build"
 
+    def solo(self, contest: Contest) -> Plan | None:
+        """The plan for an encore that is neither booked nor timed. All devices must be idle."""
+        if contest.encores <= 0 or (entrant := contest.winner) is None or self.retired:
+            return None
+        plan = entrant.plan
+        seconds = plan.estimate * entrant.timing.ratio
+        if seconds > _SOLO_SECONDS or not (entrant.may_be_helped and plan.is_only_kernels):
+            return None
+        contest.encores -= 1
+        contest.pass_over(entrant, seconds)
+        return plan
+
     def book(self, contest: Contest, offered: Help) -> Booking:
         """Books the best plan, with as much of the help that is offered as it can use."""
         if contest.encores > 0 and not self._bookings and (entrant := contest.winner):
@@ -167,9 +186,7 @@ class Placement:
             self._bookings += 1
             for load, share in entrant.burdens:
                 load.backlog += booking.seconds * share
-            for rival in contest.entrants:
-                rival.timing.passed_over += booking.seconds
-            entrant.timing.passed_over = 0.0
+            contest.pass_over(entrant, booking.seconds)
         return booking
 
     def end(self, booking: Booking, succeeded: bool) -> None:

@@ -105,6 +105,13 @@ class Plan:
     def scripts(self) -> tuple[Any, ...]:
         return tuple(task.device.prepare(task.operations) for task in self.tasks)
 
+    @functools.cached_property
+    def is_only_kernels(self) -> bool:
+        """Whether it is one burst of kernels, on tensors that stay where they are."""
+        if len(self.tasks) != 1 or self.fetches or self.kept:
+            return False
+        return self.tasks[0].device.is_only_kernels(self.scripts[0])
+
     @property
     def total_bytes(self) -> int:
         return sum(self.needs.values())

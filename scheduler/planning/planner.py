@@ -22,20 +22,24 @@ class Choice:
     """What a job's `device=` allows. There is one instance for each, which keys plans."""
 
     def __init__(
-        self, devices: tuple[Device, ...], preferences: Sequence[Preference], is_free: bool = False
+        self,
+        system: MemorySystem,
+        devices: tuple[Device, ...],
+        preferences: Sequence[Preference],
+        is_free: bool = False,
     ) -> None:
         self.devices = devices
         self.preferences = preferences
         #: Whether the scheduler may go elsewhere when a device fails.
         self.is_free = is_free
-        #: Where plain functions run, and on whose behalf tiny pipelines run on the spot.
+        #: Where plain functions run.
         self.pool = pool = next((each for each in devices if isinstance(each, CpuPool)), None)
         is_preferred = is_free or pool is devices[0]
-        self.inline_pool = pool if is_preferred and pool and pool.allows_inline else None
-        others = [
-            each for each in devices if pool and each is not pool and each.space is pool.space
-        ]
-        self.inlining = Inlining(has_kernels=is_free and bool(others))
+        inline_pool = pool if is_preferred and pool and pool.allows_inline else None
+        has_kernels = is_free and any(
+            each is not pool and each.space is system.host for each in devices
+        )
+        self.inlining = Inlining(inline_pool, has_kernels, system.meter)
 
 
 class Planner:
@@ -90,7 +94,7 @@ class Planner:
         on_host = tuple(device for device in devices if device.space is self._site.host)
         if len(on_host) > 1:  # between these, changing device costs no copy
             preferences.append(Preference(on_host, by_speed=True))
-        return Choice(devices, tuple(preferences), is_free=True)
+        return Choice(self._system, devices, tuple(preferences), is_free=True)
 
     def _choose_anew(self, names: str | tuple[str, ...]) -> Choice:
         wanted = [names] if isinstance(names, str) else names
@@ -108,8 +112,8 @@ class Planner:
                 f" {self._listing()}. `treadle devices` says what was found"
             )
         if isinstance(names, str):
-            return Choice(devices, tuple(Preference((device,)) for device in devices))
-        return Choice(devices, (Preference(devices),))
+            return Choice(self._system, devices, tuple(Preference((device,)) for device in devices))
+        return Choice(self._system, devices, (Preference(devices),))
 
     def _name_of(self, device: Any) -> str:
         name = device.name if isinstance(device, Device) else device

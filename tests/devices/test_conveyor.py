@@ -10,6 +10,7 @@ import pytest
 
 import treadle as td
 from support.frontends import eventually, on_every_frontend
+from support.queues import held_up
 from treadle.devices.opencl import chain, conveyor, executables, programs
 from treadle.devices.opencl.driver import cl
 from treadle.scheduler.planning import placement
@@ -21,17 +22,6 @@ add = td.pipeline(np.add)
 @pytest.fixture(autouse=True)
 def _all_is_brief(monkeypatch):
     monkeypatch.setattr(placement, "_BRIEF_SECONDS", math.inf)
-
-
-@contextlib.contextmanager
-def held_up(s):
-    queue = s.devices[0]._queues.express.untimed
-    gate = cl.UserEvent(queue.context)
-    cl.enqueue_barrier(queue, wait_for=[gate])
-    try:
-        yield
-    finally:
-        gate.set_status(cl.command_execution_status.COMPLETE)
 
 
 async def resident(s, count):
