@@ -205,18 +205,19 @@ async def test_a_caller_never_waits_for_the_build_of_a_strided_copy(monkeypatch)
 async def test_a_submitter_takes_on_only_a_few_of_the_others_jobs(
     enqueuers, monkeypatch, all_follow_one
 ):
-    async with td.open_scheduler([td.OpenCL()]) as s:
+    async with td.open_scheduler(separate()) as s:
+        x = s.memory.import_(X, copy=True)
         for _ in range(3):
-            await s.run(add, X, 0)
+            await (await s.submit(add, x, 0)).wait()
         with monkeypatch.context() as patches:
             # The conveyor's thread is starved, and the device is quicker than any caller.
             patches.setattr(conveyor.Conveyor, "_call_attendant", lambda _: None)
             with held_up(s):
-                after = [await s.submit(add, X, 0)] * all_follow_one
-                jobs = [await s.submit(add, X, n, after=after) for n in range(100)]
+                after = [await s.submit(add, x, 0)] * all_follow_one
+                jobs = [await s.submit(add, x, n, after=after) for n in range(100)]
             patches.setattr(chain.Chain, "ends_within", lambda *_: True)
             enqueuers.clear()
-            await s.submit(add, X, 0)
+            await s.submit(add, x, 0)
             taken_on = len(enqueuers)
         s.devices[0]._express._call_attendant()
         assert [(await job.result())[0] for job in jobs] == list(range(100))
