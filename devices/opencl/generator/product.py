@@ -20,7 +20,7 @@ from .vectors import Vectors
 _SIDE = 16
 _GROUP_SIZE = _SIDE * _SIDE
 #: The most that any tile needs.
-_LOCAL_BYTES = 25 << 10
+_LOCAL_BYTES = 27 << 10
 #: On a CPU: the most rows in a tile, and lines in a panel.
 _CPU_ROWS, _CPU_DEPTH = 128, 128
 #: With few rows, a tile is several panels wide and they are shallow, which reads in longer runs.
@@ -28,21 +28,23 @@ _MOST_STRIPS, _STRIP_DEPTH = 6, 32
 
 
 class _Tile(NamedTuple):
-    #: Of a work-item's sums.
+    #: Of a work-item's sums. There are no fewer rows than columns.
     rows: int
     columns: int
     #: How much of the inner axis is in local memory at a time, for 4-byte elements.
     depth: int
     #: Relative speed where the device is full, as measured on an H100.
     rate: float
+    #: So many work-items square cover it. With fewer than a group has, they share the inner axis.
+    side: int = _SIDE
 
 
 _TILES = (
     _Tile(16, 8, 8, 1.2),
     _Tile(8, 8, 8, 1),
     _Tile(4, 4, 16, 0.76),
-    _Tile(2, 2, 32, 0.43),
-    _Tile(1, 1, 64, 0.17),
+    _Tile(4, 2, 64, 0.5, side=8),
+    _Tile(2, 2, 64, 0.3, side=8),
 )
 
 
@@ -123,13 +125,14 @@ class _Writer:
         product, body = self.product, self.kernel.body
         words = product.dtype.itemsize // 4
         tile = min(_TILES[2 * (words - 1) :], key=self._duration)
-        height, width = _SIDE * tile.rows, _SIDE * tile.columns
+        height, width = tile.side * tile.rows, tile.side * tile.columns
         counts = self._counts(height, width)
         number = body.define("Index", "get_group_id(0)", "tile")
         corner = self._open(number, counts, height, width)
         self._fill(
             number,
             "gpu_product.cl",
+            SIDE=tile.side,
             ROWS=tile.rows,
             COLUMNS=tile.columns,
             DEPTH=tile.depth // words,
@@ -157,7 +160,7 @@ class _Writer:
         return [*batch, ceil_divide(rows, height), ceil_divide(columns, width)]
 
     def _duration(self, tile: _Tile) -> float:
-        height, width = _SIDE * tile.rows, _SIDE * tile.columns
+        height, width = tile.side * tile.rows, tile.side * tile.columns
         rounds = ceil_divide(math.prod(self._counts(height, width)), self.target.compute_units)
         return rounds * height * width / tile.rate
 
