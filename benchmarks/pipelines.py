@@ -132,7 +132,9 @@ async def against_peers(s: td.Scheduler, cases: list[Case], sizes: list[str], gp
             rivals["map"] = functools.partial(mapped, s, work, items)
             check(f"{case.name} in a stream", await rivals["map"](), expected)
             times = await median_seconds(rivals, seconds=0.16, rounds=1 if gpu else 2)
-            times |= await median_seconds({"numpy": _numpy(work, arrays)}, 0.05, rounds=1)
+            times |= await median_seconds(
+                {"numpy": _numpy(work, arrays)}, 0.05, rounds=1 if gpu else 3
+            )
             ours, best = times["ours"], min(calls, key=times.__getitem__)
             ratios.append(
                 [times[best] / ours, times[best] * len(items) / times["map"], times["numpy"] / ours]

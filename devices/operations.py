@@ -1,6 +1,6 @@
 """What a device is asked to do: operations over numbered slots, and the memory in those slots."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 from ..memory.info import DType, Strides, TensorInfo
@@ -29,6 +29,10 @@ class Launch(NamedTuple):
     def places(self) -> Sequence[Place]:
         return (*self.inputs, *self.outputs, *([self.scratch] if self.scratch else []))
 
+    def moved(self, move: Callable[[Place], Place]) -> "Launch":
+        inputs, outputs = tuple(map(move, self.inputs)), tuple(map(move, self.outputs))
+        return Launch(self.executable, inputs, outputs, self.scratch and move(self.scratch))
+
     def describe(self) -> dict[str, str]:
         """Its parameters, for profiles."""
         return {
@@ -49,6 +53,9 @@ class Transfer(NamedTuple):
     @property
     def places(self) -> Sequence[Place]:
         return self.source, self.target
+
+    def moved(self, move: Callable[[Place], Place]) -> "Transfer":
+        return self._replace(source=move(self.source), target=move(self.target))
 
 
 Operation: TypeAlias = Launch | Transfer

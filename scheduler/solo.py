@@ -107,9 +107,8 @@ class Solo(Recordable):
                 assert isinstance(operand, TensorInfo)
                 block = slots[port] = core.system.host.allocate(operand.nbytes)
                 results.append(np.ndarray(operand.shape, operand.dtype, block.memory))
-        if plan.bins:
-            bins = [space.allocate(nbytes) for space, nbytes in plan.bins]
-            slots.update({slot: bins[index] for slot, index in plan.bin_of.items()})
+        for space, nbytes in plan.bins:
+            slots[len(slots)] = space.allocate(nbytes)
         ended = plan.tasks[0].device.launch(plan.scripts[0], slots, HOUSEKEEPING, Help.FINISH)
         if ended.done and ended.error is None:
             return results

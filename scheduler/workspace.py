@@ -72,14 +72,10 @@ class Workspace(Slots):
         if slot in self._outs:
             self._ticket.has_written = True
             return self._outs[slot]
-        # Slots that share a bin share its first one's block.
-        first = self._booking.plan.first_in_bin.get(slot, slot)
-        if first not in self:
-            with self._locks.setdefault(first, threading.Lock()):
-                if first not in self:
-                    self[first] = self._allocate(first)
-        block = self[slot] = self[first]
-        return block
+        with self._locks.setdefault(slot, threading.Lock()):
+            if slot not in self:
+                self[slot] = self._allocate(slot)
+        return self[slot]
 
     def allocate_downloads(self) -> bool:
         """Allocates the results that devices download into, unless that would be slow."""
@@ -108,7 +104,8 @@ class Workspace(Slots):
             held = results[port - plan.input_count] if port >= plan.input_count else None
             extent = held.extent if held else self._operands[port]
             assert isinstance(extent, Extent) and reservation is not None
-            extent.storage.install(self[slot], reservation, port >= plan.input_count)
+            block = self[plan.running_slot(slot)]
+            extent.storage.install(block, reservation, port >= plan.input_count)
         return results
 
     def release(self) -> None:
@@ -122,8 +119,8 @@ class Workspace(Slots):
 
     def _allocate(self, slot: int) -> Block:
         plan, system = self._booking.plan, self._ticket.core.system
-        if slot in plan.bin_of:
-            space, nbytes = plan.bins[plan.bin_of[slot]]
+        if slot >= len(plan.homes):
+            space, nbytes = plan.bins[slot - len(plan.homes)]
             return space.allocate(nbytes)
         info = self._operands[slot]
         assert isinstance(info, TensorInfo)

@@ -40,10 +40,11 @@ class Burst:
         self._calls: list[_Call] = []
         self._registers: list[Any] = []
         self._constants: dict[bytes | int | None, int] = {}
-        # The registers of scalars by index, of buffers by slot, and of host memory by byte range.
+        # The registers of scalars by index, and of buffers by slot.
         self._scalars = defaultdict[int, int](self._new_register)
         self._buffers = defaultdict[int, int](self._new_register)
-        self._ranges = defaultdict[tuple[int, int, int], int](self._new_register)
+        #: By a host slot and where a buffer starts in it, its register and where it stops.
+        self._ranges: dict[tuple[int, int], tuple[int, int]] = {}
         #: For each slot of a buffer, the registers of offsets into it, and their values.
         self._offsets: dict[int, list[tuple[int, int]]] = {}
 
@@ -80,9 +81,9 @@ class Burst:
             registers[register] = slots.scalars[index].tobytes()
         for slot, register in self._buffers.items():
             registers[register] = slots[slot].memory.buffer
-        for (slot, low, high), register in self._ranges.items():
+        for (slot, start), (register, stop) in self._ranges.items():
             first = offsets.get(slot, 0)
-            registers[register] = self._space.wrap(slots[slot].memory[first + low : first + high])
+            registers[register] = self._space.wrap(slots[slot].memory[first + start : first + stop])
         for slot, first in offsets.items():
             for register, offset in self._offsets.get(slot, ()):
                 registers[register] = _pack_offset(first + offset)
@@ -97,10 +98,12 @@ class Burst:
         if not info.size:
             return self._constant(None), self._constant(_pack_offset(0))
         if space is not self._space:
-            low, high = reach(info.shape, strides, info.dtype.itemsize)
-            return self._ranges[slot, offset + low, offset + high], self._constant(
-                _pack_offset(-low)
-            )
+            low, high = (offset + end for end in reach(info.shape, strides, info.dtype.itemsize))
+            # Tensors in one slot share a buffer, unless it would be too large.
+            start = 0 if low >= 0 and high <= self._space.largest_block else low
+            register, stop = self._ranges.get((slot, start)) or (self._new_register(), high)
+            self._ranges[slot, start] = register, max(stop, high)
+            return register, self._constant(_pack_offset(offset - start))
         register = self._new_register(_pack_offset(offset))
         self._offsets.setdefault(slot, []).append((register, offset))
         return self._buffers[slot], register

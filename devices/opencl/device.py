@@ -146,5 +146,5 @@ class OpenCLDevice(Device):
 
 def _first_guess(is_cpu: bool, units: int) -> Speed:
     if is_cpu:
-        return Speed(120e-6, 30e-6, 25e9 * units**0.5, 20e9 * units, 8e9 * units**0.5)
+        return Speed(120e-6, 10e-6, 25e9 * units**0.5, 20e9 * units, 8e9 * units**0.5)
     return Speed(120e-6, 10e-6, 15e9 * units, 150e9 * units, 20e9)

@@ -12,7 +12,7 @@ import attrs
 
 from ...completion import Completion, spawn
 from ...devices.device import Device, Executable
-from ...devices.operations import Launch, Operation
+from ...devices.operations import Launch, Operation, Place
 from ...memory.info import Strides
 from ...memory.planner import Bin
 from ...memory.space import MemorySpace
@@ -96,14 +96,19 @@ class Plan:
         return tuple((port, home) for port, home in enumerate(self.homes) if home is not None)
 
     @functools.cached_property
-    def first_in_bin(self) -> Mapping[int, int]:
-        """For each slot of working memory, one of those that share its bin."""
-        firsts: dict[int, int] = {}
-        return {slot: firsts.setdefault(index, slot) for slot, index in self.bin_of.items()}
-
-    @functools.cached_property
     def scripts(self) -> tuple[Any, ...]:
-        return tuple(task.device.prepare(task.operations) for task in self.tasks)
+        """Their slots of working memory are the bins, so that a job has few to fill."""
+
+        def move(place: Place) -> Place:
+            return place._replace(slot=self.running_slot(place.slot))
+
+        return tuple(
+            task.device.prepare([operation.moved(move) for operation in task.operations])
+            for task in self.tasks
+        )
+
+    def running_slot(self, slot: int) -> int:
+        return len(self.homes) + self.bin_of[slot] if slot in self.bin_of else slot
 
     @functools.cached_property
     def is_only_kernels(self) -> bool:

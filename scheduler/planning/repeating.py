@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import attrs
 
-from ...devices.operations import Launch, Operation, Place
+from ...devices.operations import Operation, Place
 from ...memory.info import Strides, TensorInfo, dense_strides
 from ...memory.planner import Bin
 from ...memory.space import MemorySpace, is_dense
@@ -137,8 +137,4 @@ def _move(operation: Operation, places: Sequence[tuple[int, int]], slot_shift: i
         slot, offset = places[place.slot]
         return place._replace(slot=slot, offset=place.offset + offset)
 
-    if isinstance(operation, Launch):
-        executable, inputs, outputs, scratch = operation
-        moved = tuple(map(move, inputs)), tuple(map(move, outputs))
-        return Launch(executable, *moved, scratch and move(scratch))
-    return operation._replace(source=move(operation.source), target=move(operation.target))
+    return operation.moved(move)

@@ -28,7 +28,7 @@ _BYTES_PER_MICROSECOND = 16_000
 _ADDITIONS_PER_MICROSECOND = 50_000
 _ITEM_MICROSECONDS = 40
 #: By those estimates, which a recent processor beats by half.
-_LAUNCH_MICROSECONDS = 1500
+_LAUNCH_MICROSECONDS = 1000
 #: Rows are split in parts if a tile would take longer.
 _LONGEST_TILE_MICROSECONDS = 250
 #: Tiles for each core, at least, so that the cores finish together.
