@@ -22,7 +22,7 @@ from .conveyor import Conveyor
 from .discovery import Found
 from .driver import driver_errors, target_of
 from .executables import Generated, UsersKernel, Workshop
-from .generator import refusal
+from .generator import refusal, warm_up
 from .options import OpenCL
 from .programs import Programs
 from .script import Script
@@ -79,6 +79,7 @@ class OpenCLDevice(Device):
         self._workshop = Workshop(target, self._programs, self._queues, self._buffers)
         self._compile = functools.lru_cache(1024)(self._compile_anew)
         self._transfers = Transfers(self._buffers, system, self.compile)  # pyright: ignore
+        warm_up(target)
         system.device_spaces.append(self._buffers)
 
     def reaches(self, space: MemorySpace) -> bool:

@@ -13,6 +13,7 @@ from ...meter import Meter, now
 from ...workers import Workers
 from .caches import create_kernel
 from .driver import build_program, cl, driver_errors
+from .driver_threads import step_back
 
 _KEPT = 512
 
@@ -62,7 +63,7 @@ class Programs:
         self._context = context
         self._device = device
         self._meter = meter
-        self._builder = Workers(f"{name} build", 1)
+        self._builder = Workers(f"{name} build", 1, step_back)  # the pool runs the job meanwhile
         self._is_closed = False
         self._lock = threading.Lock()  # so that two callers don't start one build twice
         self._entries = functools.lru_cache(_KEPT)(_empty_entry)

@@ -11,10 +11,12 @@ from ...memory.info import Array
 from ...meter import Meter, now
 from ...workloads.dataflow import Call, Dataflow
 from ..operands import as_array_at_hand
+from .placement import Placement
 
 #: Work with a lower `Dataflow.cost` takes plain NumPy less time than the pool, or than a kernel.
 _BELOW_POOL, _BELOW_KERNEL = 250_000, 50_000
-#: Between those, a kernel repays its planning only for work that keeps coming back.
+#: Between those, a kernel repays its planning only for work that keeps coming back, and only
+#: while it wouldn't wait behind long work.
 _REPEATS = 8
 _KEPT_COUNTS = 4096
 
@@ -22,11 +24,14 @@ _KEPT_COUNTS = 4096
 class Inlining:
     """Any thread may call: a lost count only puts a plan off."""
 
-    def __init__(self, pool: CpuPool | None, has_kernels: bool, meter: Meter) -> None:
+    def __init__(
+        self, pool: CpuPool | None, has_kernels: bool, placement: Placement, meter: Meter
+    ) -> None:
         """`has_kernels` says that a device could run kernels on the host's memory instead."""
         #: On whose behalf it runs. With none, nothing does.
         self.pool = pool
         self._always = _BELOW_KERNEL if has_kernels else _BELOW_POOL
+        self._placement = placement
         self._meter = meter
         self._runs = Counter[Dataflow]()
 
@@ -34,7 +39,8 @@ class Inlining:
         cost = call.dataflow.cost
         if cost > _BELOW_POOL or self.pool is None:
             return False
-        if cost > self._always and self._runs[call.dataflow] >= _REPEATS:
+        is_regular = cost > self._always and self._runs[call.dataflow] >= _REPEATS
+        if is_regular and not self._placement.is_host_busy:
             return False
         for tensor in (*call.tensors, *outs):
             is_plain = type(tensor) is np.ndarray and tensor.base is None

@@ -121,13 +121,17 @@ class Placement:
         self.retired: frozenset[Device] = frozenset()
         self._lock = threading.Lock()
         # By device, and by hardware.
-        self._loads = defaultdict[Hashable, _Load](_Load)
+        self._loads = defaultdict[Hashable, _Load](_Load, {HOST_CORES: _Load()})
         self._clocks: dict[Device, Clock] = {}
         self._busy = defaultdict[Hashable, list[Clock]](list)
         self._timings = OrderedDict[Hashable, Timing]()
         self._bookings = 0
         self._failures = Counter[Device]()
         self._building: set[Plan] = set()
+
+    @property
+    def is_host_busy(self) -> bool:
+        return self._loads[HOST_CORES].backlog > 2 * _BRIEF_SECONDS
 
     def enter(self, plans: Sequence[Plan]) -> Contest:
         with self._lock:

@@ -24,6 +24,7 @@ class Choice:
     def __init__(
         self,
         system: MemorySystem,
+        placement: Placement,
         devices: tuple[Device, ...],
         preferences: Sequence[Preference],
         is_free: bool = False,
@@ -39,7 +40,7 @@ class Choice:
         has_kernels = is_free and any(
             each is not pool and each.space is system.host for each in devices
         )
-        self.inlining = Inlining(inline_pool, has_kernels, system.meter)
+        self.inlining = Inlining(inline_pool, has_kernels, placement, system.meter)
 
 
 class Planner:
@@ -94,7 +95,7 @@ class Planner:
         on_host = tuple(device for device in devices if device.space is self._site.host)
         if len(on_host) > 1:  # between these, changing device costs no copy
             preferences.append(Preference(on_host, by_speed=True))
-        return Choice(self._system, devices, tuple(preferences), is_free=True)
+        return Choice(self._system, self._placement, devices, tuple(preferences), is_free=True)
 
     def _choose_anew(self, names: str | tuple[str, ...]) -> Choice:
         wanted = [names] if isinstance(names, str) else names
@@ -112,8 +113,13 @@ class Planner:
                 f" {self._listing()}. `treadle devices` says what was found"
             )
         if isinstance(names, str):
-            return Choice(self._system, devices, tuple(Preference((device,)) for device in devices))
-        return Choice(self._system, devices, (Preference(devices),))
+            return Choice(
+                self._system,
+                self._placement,
+                devices,
+                tuple(Preference((device,)) for device in devices),
+            )
+        return Choice(self._system, self._placement, devices, (Preference(devices),))
 
     def _name_of(self, device: Any) -> str:
         name = device.name if isinstance(device, Device) else device

@@ -7,7 +7,7 @@ import pytest
 
 import treadle as td
 from support.configurations import OPENCL
-from support.frontends import on_every_frontend
+from support.frontends import Gate, on_every_frontend
 from treadle.devices.opencl.programs import BuiltKernel
 from treadle.scheduler.planning import timing
 
@@ -77,7 +77,7 @@ async def test_a_device_that_was_slow_for_a_while_gets_its_work_back(monkeypatch
         assert "  on opencl:0" in str(await s.explain(work, x))
 
 
-async def test_middling_work_runs_inline_until_it_has_come_back_often():
+async def test_middling_work_runs_inline_unless_it_is_frequent_and_the_host_is_free():
     async def is_inline(s, x):
         return "inline" in str(await s.explain(double, x))
 
@@ -91,6 +91,13 @@ async def test_middling_work_runs_inline_until_it_has_come_back_often():
                 for each in x, x[:100]:
                     assert np.array_equal(await s.run(double, each), each * 2)
             assert await is_inline(s, x) != has_kernels and await is_inline(s, x[:100])
+            gate = Gate()
+            slow = td.workload(infer=lambda x: x, cpu=lambda x, out: gate())
+            await s.submit(slow, np.ones(1 << 25, np.float32))
+            await gate.entered()
+            stays_inline = await is_inline(s, x)
+            gate.open()
+            assert stays_inline
 
 
 async def test_concurrent_jobs_spread_over_equal_devices():

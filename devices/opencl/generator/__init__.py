@@ -13,7 +13,7 @@ import numpy as np
 from ....memory.info import DType, is_bfloat16
 from ....workloads.dtypes import widened
 from ....workloads.elementwise import CAST, SATURATE, WHERE
-from ....workloads.fused import Access, Compute, Fold, Fused
+from ....workloads.fused import Access, Compute, Fold, Fused, Load, Store
 from ....workloads.product import Product
 from ....workloads.rewriting import rewrite
 from ....workloads.scan import Scan
@@ -38,6 +38,13 @@ def generate(workload: Fused | Product | Scan, target: Target) -> Recipe:
         workload = _with_an_axis(workload)
     operands = Operands.in_order(len(workload.inputs), len(workload.outputs))
     return (cpu if target.is_cpu else gpu).generate(workload, operands, target)
+
+
+def warm_up(target: Target) -> None:
+    """Reads and parses what every source needs, so that a first job doesn't wait for that."""
+    dtype, access = np.dtype(np.float32), Access(0, 0, (1,))
+    copy = Fused((1024,), 0, (Load(dtype, access),), (Store(0, access),), (dtype,), (dtype,))
+    generate(copy, target)
 
 
 def refusal(workload: Fused | Product | Scan, target: Target) -> str | None:
