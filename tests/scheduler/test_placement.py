@@ -92,7 +92,7 @@ async def test_middling_work_runs_inline_unless_it_is_frequent_and_the_host_is_f
                     assert np.array_equal(await s.run(double, each), each * 2)
             assert await is_inline(s, x) != has_kernels and await is_inline(s, x[:100])
             gate = Gate()
-            slow = td.workload(infer=lambda x: x, cpu=lambda x, out: gate())
+            slow = td.workload(infer=lambda x: x, cpu=lambda x, out, wait=gate: wait())
             await s.submit(slow, np.ones(1 << 25, np.float32))
             await gate.entered()
             stays_inline = await is_inline(s, x)
