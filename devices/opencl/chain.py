@@ -80,8 +80,9 @@ class Chain:
         self.meter = queues.meter
         #: What must outlast the commands.
         self.held: list[object] = []
-        #: What the host has left to do after them.
+        #: What the host has left to do after them: if they succeed, and in any case.
         self.afterwards: list[Callable[[], object]] = []
+        self.at_last: list[Callable[[], object]] = []
         self._queues = queues
         self._is_express = is_express
         self._is_timed = bool(self.meter.listeners)
@@ -166,6 +167,8 @@ class Chain:
             with driver_errors(f"running on {self._queues.name}"):
                 raise
         finally:
+            while self.at_last:
+                self.at_last.pop()()
             self._event = self._error = None
             self._enqueued.clear()
             self.held.clear()

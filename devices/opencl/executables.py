@@ -19,6 +19,7 @@ from .generator.recipe import ENTRY, Target
 from .programs import BuiltKernel, Programs, sort_arguments
 from .signature import Signature
 from .space import BufferSpace
+from .turnstile import turnstile_of
 
 
 class Workshop(NamedTuple):
@@ -65,7 +66,7 @@ class Generated:
             None if each.is_buffer else bytes(each.alignment)
             for each in Signature(kernel.kernel).parameters
         ]
-        sizes = launch.local_size, launch.local_size
+        sizes = launch.global_size, launch.local_size
         kernel.enqueue(self._workshop.space.spare_queue, *sort_arguments(zeros), sizes).wait()
 
 
@@ -128,6 +129,10 @@ class UsersKernel:
                 chain.clear(buffer, 0, nbytes)
             arguments[position] = buffer
         if all(sizes[0]):
+            if self._workshop.target.is_cpu:
+                turnstile = turnstile_of(self._definition.source, self._definition.name)
+                turnstile.enter(sizes)
+                chain.at_last.append(functools.partial(turnstile.leave, sizes))
             self._workshop.queues.open_ended.add(chain)
             label: Label = self.workload.name, "compute", launch.describe
             chain.launch(self._kernel, *sort_arguments(arguments), sizes, label)

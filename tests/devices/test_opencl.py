@@ -106,6 +106,22 @@ async def test_a_short_job_passes_a_long_kernel_which_costs_our_threads_little(c
         assert _our_cpu_seconds() - spent < (time.perf_counter() - start) / 4
 
 
+@pytest.mark.skipif(not OPENCL.shares_host, reason="only a CPU's driver needs this")
+async def test_a_kernels_first_launch_in_a_size_overlaps_no_other_size():
+    # A source of its own, as sizes are remembered for the whole process.
+    sized = kernel("spin", SOURCE + "// sized", global_size=lambda x, _: x.size, local_size=1)
+    async with td.open_scheduler([td.OpenCL()]) as s:
+        await s.run(sized, SEED, 1)
+        rounds = await rounds_for(s, 0.2)
+        with s.profile() as profile:
+            long = await s.submit(sized, SEED, rounds)
+            await trio.sleep(0.02)
+            await s.run(sized, np.ones(2, np.uint32), 1)
+            await long.wait()
+    first, second = (event for event in profile.events if event.kind == "compute")
+    assert first.end <= second.start + 1e-3  # each chain's clock is matched to the host's alone
+
+
 def _our_cpu_seconds():
     clocks = [time.pthread_getcpuclockid(each.ident) for each in threading.enumerate()]
     return sum(map(time.clock_gettime, clocks))

@@ -33,6 +33,8 @@ _LAUNCH_MICROSECONDS = 1000
 _LONGEST_TILE_MICROSECONDS = 250
 #: Tiles for each core, at least, so that the cores finish together.
 _TILES_EACH = 4
+#: Work-items for each core, in every launch: PoCL can abort if two of unlike sizes overlap.
+_ITEMS_EACH = 16
 
 _SECOND_LEVEL_CACHE_BYTES = 256 << 10
 #: The width and height of a transposed tile. Memory needs longer runs than the caches do.
@@ -55,11 +57,9 @@ def microseconds(traffic: float, arithmetic: float) -> float:
 def share_out(kernel: Kernel, units: int, duration: float) -> tuple[Launch, ...]:
     """Divides work that would take one core `duration` microseconds into items and launches."""
     cores = kernel.target.compute_units
-    timely = int(units * _ITEM_MICROSECONDS / duration)
-    per_item = max(1, min(timely, units // (_TILES_EACH * cores)))
     launches = math.ceil(duration / (_LAUNCH_MICROSECONDS * cores))
-    per_round = per_item * cores
-    return kernel.launches(units, per_item, per_round * ceil_divide(units, launches * per_round))
+    per_launch = cores * ceil_divide(units, launches * cores)
+    return kernel.launches(units, _ITEMS_EACH * cores, per_launch)
 
 
 def generate(fused: Fused, operands: Operands, target: Target) -> Recipe:

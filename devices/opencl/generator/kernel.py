@@ -105,23 +105,23 @@ class Kernel:
         )
         return Launch(source, (groups * group_size,), (group_size,), tuple(self._arguments))
 
-    def launches(self, units: int, per_item: int, per_launch: int) -> tuple[Launch, ...]:
+    def launches(self, units: int, items: int, per_launch: int) -> tuple[Launch, ...]:
         """The launches of a CPU kernel, whose body does the units from `first` up to `last`."""
         signature, names = self._signature(), ", ".join(self._parameters)
         source = self._source(
             f"OUTLINED void work({signature}, long first, long last) {{",
             *indented([*self.head.lines, *self.body.lines]),
             "}",
-            f"kernel void {ENTRY}({signature}, long start, long stop, long step) {{",
-            "  long first = start + get_global_id(0) * step;",
-            f"  if (first < stop) work({names}, first, LESSER(first + step, stop));",
+            f"kernel void {ENTRY}({signature}, long start, long count) {{",
+            f"  long first = start + count * get_global_id(0) / {items};",
+            f"  long last = start + count * (get_global_id(0) + 1) / {items};",
+            f"  if (first < last) work({names}, first, last);",
             "}",
         )
         launches: list[Launch] = []
         for start in range(0, units, per_launch):
-            mine = range(start, min(start + per_launch, units), per_item)
-            bounds = map(np.int64, (mine.start, mine.stop, mine.step))
-            launches.append(Launch(source, (len(mine),), (1,), (*self._arguments, *bounds)))
+            bounds = np.int64(start), np.int64(min(per_launch, units - start))
+            launches.append(Launch(source, (items,), (1,), (*self._arguments, *bounds)))
         return tuple(launches)
 
     def _number(self, value: np.generic) -> str:

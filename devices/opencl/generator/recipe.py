@@ -51,12 +51,13 @@ Argument: TypeAlias = Pointer | CallScalar | np.generic
 class Launch:
     """One run of a kernel.
 
-    To finish a build, a CPU device launches one group with null buffers and all other arguments
+    To finish a build, a CPU device launches it with null buffers and all other arguments
     zero, which must touch no memory.
     """
 
     #: Keys the build, so it holds no size, offset or scalar that varies from call to call.
     source: str
+    #: On a CPU, the same for every launch of one source.
     global_size: tuple[int, ...]
     #: The same for every launch of one source.
     local_size: tuple[int, ...]
