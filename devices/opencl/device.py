@@ -115,9 +115,7 @@ class OpenCLDevice(Device):
                 return self._express.add(script, slots, errand, helps=True)
             if script.is_freight:
                 return self._freight.add(script, slots, errand, helps=help is Help.START)
-            # A CPU's working memory is the host's, which a loop must not wait for in bulk.
-            may_start = help is Help.START and self.space is self._buffers
-            if may_start and (count := script.quick_links(slots)):
+            if help is Help.START and (count := script.quick_links(slots)):
                 slots.begin()
                 chain = Chain(self._queues, script.links[:count], slots)
                 return self._lanes.call(chain.finish, script.links[count:])
