@@ -29,6 +29,7 @@ _FIRST_RESULTS = {
 
 def seconds_until_output(script: str, cache: str) -> float:
     environment = os.environ | {name: str(Path(cache, name)) for name in _CACHES}
+    environment["TMPDIR"] = cache  # where PyTorch keeps its precompiled headers regardless
     start = time.perf_counter()
     command = [sys.executable, "-P", "-c", script]
     with subprocess.Popen(command, env=environment, stdout=subprocess.PIPE) as process:
