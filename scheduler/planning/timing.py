@@ -29,9 +29,11 @@ class Timing:
     passed_over: float = 0.0
 
     def add(self, ratio: float) -> None:
-        # Noise only ever slows a run down, so a quicker one is believed more than a slower one.
-        weight = 1.0 if not self.runs else 0.6 if ratio < self.ratio else 0.1
-        self.ratio += weight * ((min(ratio, 3 * self.ratio) if self.runs else ratio) - self.ratio)
+        if self.runs < FIRST_RUNS:
+            self.ratio = min(ratio, self.best)
+        else:  # noise only ever slows a run down, so a quicker one is believed more
+            weight = 0.6 if ratio < self.ratio else 0.1
+            self.ratio += weight * (min(ratio, 3 * self.ratio) - self.ratio)
         self.best = min(ratio, self.best * _FORGETTING)
         self.runs += 1
         self.passed_over = 0.0
@@ -39,6 +41,8 @@ class Timing:
     def hoped_seconds(self, estimate: float) -> float:
         seconds = estimate * self.ratio
         if self.runs < FIRST_RUNS:
+            if self.runs == 1:  # on fresh pages, it may have taken thirty times as long
+                seconds = min(seconds, estimate)
             is_due = self.runs and self.passed_over > _DOUBT_AFTER * seconds
             return 0.0 if is_due else seconds / _OPTIMISM[self.runs]
         if self.passed_over > _RETRY_AFTER * seconds:

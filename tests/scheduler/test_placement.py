@@ -68,7 +68,7 @@ async def test_a_device_that_was_slow_for_a_while_gets_its_work_back(monkeypatch
         for device in ["cpu"] * 5 + ["opencl"] * quick_runs:
             await s.run(work, x, device=device)
         seconds["opencl"] = 0.4
-        for _ in range(30 if quick_runs else 1):
+        for _ in range(30 if quick_runs else 2):
             await s.run(work, x, device="opencl")
         assert "  on cpu" in str(await s.explain(work, x))
         seconds["opencl"] = 0.01
@@ -146,3 +146,11 @@ def test_queued_jobs_on_one_device_do_not_flatter_a_job_on_another(monkeypatch):
     pool, queue = timing.Clock(busy), timing.Clock(busy)
     assert [clock.change(+1) for clock in (queue, queue, queue, pool)] == [0] * 4
     assert (pool.change(-1), queue.change(-1)) == (3, 1)
+
+
+def test_one_slow_first_run_costs_a_plan_nothing():
+    first_guess, slowed = 1.0, timing.Timing()
+    slowed.add(30.0)
+    assert slowed.hoped_seconds(first_guess) < first_guess
+    slowed.add(1.5)
+    assert slowed.ratio == 1.5
