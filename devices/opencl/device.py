@@ -17,6 +17,7 @@ from ...workloads.program import Launchable
 from ..batch import Batch
 from ..device import HOST_CORES, Device, Help, Speed
 from ..operations import Operation, Slots, Transfer
+from . import turnstile
 from .chain import Chain, Queues
 from .conveyor import Conveyor
 from .discovery import Found
@@ -76,7 +77,9 @@ class OpenCLDevice(Device):
         self._freight = Conveyor(self._queues, 4, is_express=False)
         self.space = system.host if unified else self._buffers
         self.largest_operand = self._buffers.largest_block
-        self._workshop = Workshop(target, self._programs, self._queues, self._buffers)
+        self._workshop = Workshop(
+            target, self._programs, self._queues, self._buffers, turnstile.is_needed_on(device)
+        )
         self._compile = functools.lru_cache(1024)(self._compile_anew)
         self._transfers = Transfers(self._buffers, system, self.compile)  # pyright: ignore
         warm_up(target)

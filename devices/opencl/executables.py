@@ -29,6 +29,7 @@ class Workshop(NamedTuple):
     programs: Programs
     queues: Queues
     space: BufferSpace
+    needs_turnstile: bool
 
 
 class Generated:
@@ -129,7 +130,7 @@ class UsersKernel:
                 chain.clear(buffer, 0, nbytes)
             arguments[position] = buffer
         if all(sizes[0]):
-            if self._workshop.target.is_cpu:
+            if self._workshop.needs_turnstile:
                 turnstile = turnstile_of(self._definition.source, self._definition.name)
                 turnstile.enter(sizes)
                 chain.at_last.append(functools.partial(turnstile.leave, sizes))

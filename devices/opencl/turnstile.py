@@ -1,33 +1,45 @@
 """Keeps the first launch of a user's kernel in each size apart from its launches in other sizes.
 
 PoCL 3.1 and 5.0 load a kernel anew when its grid grows, and charge a launch that ends to the
-latest copy. If an earlier one was still running, they abort, or may unload code that is in use.
+latest copy. If an earlier one was still running, a build with assertions aborts.
 Generated kernels need none of this, as their grid never changes.
 """
 
 import functools
 import threading
+from collections import deque
+from typing import Any
 
 from .programs import Sizes
 
 _KEPT = 4096
 
 
+def is_needed_on(device: Any) -> bool:
+    version = device.platform.version
+    return "PoCL" in version and "+Asserts" in version
+
+
 class Turnstile:
-    """The condition guards it all."""
+    """Launches pass in the order in which they come. The condition guards it all."""
 
     def __init__(self) -> None:
         self._changed = threading.Condition()
+        self._line = deque[object]()
         self._running: list[Sizes] = []
         self._known: set[Sizes] = set()
 
     def enter(self, sizes: Sizes) -> None:
-        def is_safe() -> bool:
-            return all(each == sizes or {each, sizes} <= self._known for each in self._running)
+        def may_go() -> bool:
+            is_safe = all(each == sizes or {each, sizes} <= self._known for each in self._running)
+            return is_safe and self._line[0] is may_go
 
         with self._changed:
-            self._changed.wait_for(is_safe)
+            self._line.append(may_go)
+            self._changed.wait_for(may_go)
+            self._line.popleft()
             self._running.append(sizes)
+            self._changed.notify_all()
 
     def leave(self, sizes: Sizes) -> None:
         with self._changed:

@@ -12,7 +12,8 @@ import trio
 
 import treadle as td
 from support.configurations import OPENCL, SEPARATE
-from support.frontends import PATIENCE, Gate
+from support.frontends import PATIENCE, Gate, eventually
+from treadle.devices.opencl import turnstile
 
 on_opencl = pytest.mark.parametrize("configuration", [OPENCL, SEPARATE], ids=lambda c: c.name)
 
@@ -107,7 +108,8 @@ async def test_a_short_job_passes_a_long_kernel_which_costs_our_threads_little(c
 
 
 @pytest.mark.skipif(not OPENCL.shares_host, reason="only a CPU's driver needs this")
-async def test_a_kernels_first_launch_in_a_size_overlaps_no_other_size():
+async def test_a_kernels_first_launch_in_a_size_overlaps_no_other_size(monkeypatch):
+    monkeypatch.setattr(turnstile, "is_needed_on", lambda device: True)
     # A source of its own, as sizes are remembered for the whole process.
     sized = kernel("spin", SOURCE + "// sized", global_size=lambda x, _: x.size, local_size=1)
     async with td.open_scheduler([td.OpenCL()]) as s:
@@ -120,6 +122,24 @@ async def test_a_kernels_first_launch_in_a_size_overlaps_no_other_size():
             await long.wait()
     first, second = (event for event in profile.events if event.kind == "compute")
     assert first.end <= second.start + 1e-3  # each chain's clock is matched to the host's alone
+
+
+async def test_a_new_size_is_not_overtaken_at_the_turnstile():
+    gate, passed = turnstile.Turnstile(), []
+
+    def launch(size):
+        gate.enter(((size,), None))
+        passed.append(size)
+        gate.leave(((size,), None))
+
+    gate.enter(((1,), None))
+    async with trio.open_nursery() as nursery:
+        for count, size in enumerate([2, 1], 1):
+            nursery.start_soon(trio.to_thread.run_sync, launch, size)
+            await eventually(lambda count=count: len(gate._line) + len(passed) == count)
+        overtook = passed.copy()
+        gate.leave(((1,), None))
+    assert not overtook and sorted(passed) == [1, 2]
 
 
 def _our_cpu_seconds():
