@@ -52,19 +52,19 @@ def plan_bins(
         finished = ancestors[life.users[0]]
         for user in life.users[1:]:
             finished &= ancestors[user]
+        oldest = range(min(len(free), _CANDIDATES))
+        latest = range(max(len(free) - _CANDIDATES, _CANDIDATES), len(free))
         fitting = [
-            (index, users)
-            for index, users in free[:_CANDIDATES]
-            + free[max(len(free) - _CANDIDATES, _CANDIDATES) :]
+            position
+            for position in (*oldest, *latest)
+            for index, users in [free[position]]
             if bins[index].space == life.space
             and users & finished == users
             and (not life.is_kept or bins[index].nbytes <= life.nbytes)
         ]
         if fitting:
-            chosen = min(fitting, key=lambda entry: _waste(bins[entry[0]].nbytes, life.nbytes))
-            start = 0 if chosen in free[:_CANDIDATES] else max(len(free) - _CANDIDATES, 0)
-            del free[free.index(chosen, start)]
-            index = chosen[0]
+            chosen = min(fitting, key=lambda at: _waste(bins[free[at][0]].nbytes, life.nbytes))
+            index, _ = free.pop(chosen)
             bins[index] = Bin(life.space, max(bins[index].nbytes, life.nbytes))
         else:
             index = len(bins)

@@ -23,8 +23,7 @@ async def dispatch(
 ) -> list[Any]:
     """For each output that was to be allocated, an array or a `Held`; for the rest, `None`."""
     plan = booking.plan
-    if not plan.is_ready:
-        await ticket.until(plan.build())
+    await ticket.until(plan.build())
     if plan.fetches:
         for fetch in [operands.extent(port).storage.bring_to_host() for port in plan.fetches]:
             await ticket.until(fetch)

@@ -60,9 +60,8 @@ def parse_options(given: Mapping[str, Any], planner: Planner) -> Options:
         raise ValidationError(f"priority must be td.Priority.HIGH, MEDIUM or LOW, not {priority!r}")
     if not isinstance(wait, bool):
         raise ValidationError(f"wait must be True or False, not {wait!r}")
-    after, out, writes = given.get("after"), given.get("out"), given.get("writes")
-    after = () if after is None else _several(after)
-    writes = () if writes is None else _several(writes)
+    after, writes = _several(given.get("after")), _several(given.get("writes"))
+    out = given.get("out")
     names_others = bool(after or writes or out is not None)
     choice = planner.choice(given.get("device"))
     return Options(choice, priority, wait, after, out, writes, names_others)
@@ -71,4 +70,4 @@ def parse_options(given: Mapping[str, Any], planner: Planner) -> Options:
 def _several(value: Any) -> Sequence[Any]:
     if isinstance(value, list | tuple | set | frozenset):
         return tuple(cast("Iterable[Any]", value))
-    return (value,)
+    return () if value is None else (value,)

@@ -79,8 +79,7 @@ class PipelineJob(Ticket):
         self._outs = ()
 
     def run(self) -> None:
-        is_ready = self._call is not None and not self.needs and not self.inline_pool()
-        drive(self._place_and_dispatch() if is_ready else self._run(), self.conclude)
+        drive(self._run(), self.conclude)
 
     def inline_pool(self) -> CpuPool | None:
         """The pool on whose behalf the job may run on the spot, if it is that cheap."""
@@ -161,7 +160,7 @@ class PipelineJob(Ticket):
             call.tensors = [resolve(tensor) for tensor in call.tensors]
         if pool := self.inline_pool():
             return await pool.call(self, self._evaluate)
-        return await self._place_and_dispatch()
+        return await self._place_and_dispatch(call)
 
     def record_late(self) -> None:
         _, args, kwargs, context, _ = self._source
@@ -177,9 +176,8 @@ class PipelineJob(Ticket):
             np.copyto(out, result)
         return value
 
-    async def _place_and_dispatch(self) -> Any:
-        core, call = self.core, self._call
-        assert call is not None
+    async def _place_and_dispatch(self, call: Call) -> Any:
+        core = self.core
         placement = core.placement
         failed = _NO_DEVICES
         while True:

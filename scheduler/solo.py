@@ -1,6 +1,6 @@
 """A brief pipeline for a loop's only caller. With nothing to be ordered against, it needs no job.
 
-A job's bookkeeping would add half to the time of a kernel over a few megabytes.
+A job's bookkeeping would add a quarter to the time of a kernel over a few megabytes.
 """
 
 from collections.abc import Sequence

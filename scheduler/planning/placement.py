@@ -21,6 +21,7 @@ _KEPT_TIMINGS = 4096
 _BRIEF_SECONDS = 1e-3
 #: Issuing an operation holds the GIL on any thread, so that doesn't count, up to as much again.
 _ISSUING_SECONDS = 15e-6
+#: Once in so many runs, work of up to twice the brief time is tried as if it were brief.
 _TRIAL_EVERY = 64
 #: Work without a job is done again if it is late, so it must be far from that.
 _SOLO_SECONDS = 5e-4

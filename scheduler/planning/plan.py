@@ -142,10 +142,6 @@ class Plan:
         return bool(self._built) and self._built[0].done
 
     @property
-    def is_ready(self) -> bool:
-        return bool(self._built) and self._built[0].done and self._built[0].error is None
-
-    @property
     def build_error(self) -> BaseException | None:
         return self._built[-1].error if self._built else None
 

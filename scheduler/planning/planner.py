@@ -60,8 +60,6 @@ class Planner:
     def choice(self, device: Any) -> Choice:
         if device is None:
             return self._anywhere
-        if type(device) is str and device in self._names:
-            return self._choose(device)
         if isinstance(device, list | tuple) and device:
             return self._choose(tuple(map(self._name_of, cast("Sequence[Any]", device))))
         return self._choose(self._name_of(device))

@@ -1,4 +1,7 @@
-"""How long plans really take. Placement's lock guards all of this."""
+"""How long plans really take. Placement's lock guards the clocks and each measurement.
+
+Timings are read, and passed over, without it: a race costs one choice at worst.
+"""
 
 import math
 
