@@ -21,8 +21,8 @@ from .memory.handle import ITensorHandle
 from .memory.info import TensorInfo
 from .memory.manager import WorkingMemoryManager
 from .memory.source import MemorySource
-from .meter import Event
-from .priority import Priority
+from .runtime.metrics import Event
+from .runtime.priority import Priority
 from .scheduler.api import Scheduler, Stats, open_scheduler
 from .scheduler.blocking import BlockingHandle, BlockingJob, BlockingScheduler
 from .scheduler.job import Job

@@ -14,7 +14,7 @@ from distributed import Client, LocalCluster, get_task_stream, wait
 
 import treadle as td
 from treadle.interop.dask import SchedulerPlugin, map_blocks
-from treadle.machine import usable_cores
+from treadle.runtime.limits import usable_cores
 
 MEAN = np.array([0.485, 0.456, 0.406], np.float32)
 DEVIATION = np.array([0.229, 0.224, 0.225], np.float32)

@@ -18,7 +18,7 @@ from cases import CASES, CLASSICS, Case, check, pipeline_of
 from timing import describe_machine, geometric_mean, median_seconds, print_header, print_row
 
 import treadle as td
-from treadle.machine import usable_cores
+from treadle.runtime.limits import usable_cores
 
 SIZES = {"64K": 64 << 10, "4M": 4 << 20, "256M": 256 << 20}
 _CACHED_BYTES = 16 << 20

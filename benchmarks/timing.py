@@ -8,7 +8,7 @@ import time
 from collections.abc import Awaitable, Callable, Iterable, Mapping
 from pathlib import Path
 
-from treadle.machine import usable_cores
+from treadle.runtime.limits import usable_cores
 
 
 async def median_seconds(

@@ -3,10 +3,10 @@
 import threading
 from collections.abc import Generator
 
-from ..completion import Completion
 from ..errors import JobCancelled
 from ..memory.space import Errand
-from ..workers import Workers
+from ..runtime.completion import Completion
+from ..runtime.workers import Workers
 from .stage import Stage
 
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from ..memory.info import TensorInfo
 from ..memory.space import View
-from ..meter import Meter, now
+from ..runtime.metrics import Meter, now
 from .operations import Copy
 from .stage import Stage
 

@@ -8,10 +8,10 @@ from typing import Any, NamedTuple, Protocol
 
 import attrs
 
-from ..completion import Completion
 from ..memory.source import MemorySource
 from ..memory.space import Errand, MemorySpace
 from ..memory.system import MemorySystem
+from ..runtime.completion import Completion
 from ..workloads.program import Launchable
 from .operations import Operation, Slots
 

@@ -11,9 +11,9 @@ from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, Mapping
 from typing import Protocol
 
-from ..completion import Completion, call_flat
 from ..errors import JobCancelled
-from ..priority import ShareQueue
+from ..runtime.completion import Completion, call_flat
+from ..runtime.priority import ShareQueue
 from .space import Errand, MemorySpace
 
 Needs = Mapping[MemorySpace, int]

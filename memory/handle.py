@@ -5,8 +5,8 @@ from collections.abc import AsyncGenerator, Generator, Iterator
 from contextlib import AbstractAsyncContextManager
 from typing import Any, Literal, NoReturn, Self, overload
 
-from ..completion import Completion, carry_on
 from ..errors import ClosedError, ValidationError
+from ..runtime.completion import Completion, carry_on
 from .export import ExportedDescriptor, check_exportable, export
 from .extent import Extent
 from .info import Array, DType, Shape, Strides, Tensor

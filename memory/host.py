@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, cast
 import numpy as np
 
 from ..errors import OutOfMemoryError
-from ..machine import usable_memory
+from ..runtime.limits import usable_memory
 from .foreign import Span, address_of
 from .info import Array
 from .pool import Janitor, Lease, Pool

@@ -6,9 +6,9 @@ from typing import Any, Generic, Protocol, SupportsIndex, TypeVar
 import numpy as np
 import numpy.typing as npt
 
-from ..completion import spawn
 from ..errors import MemoryImportError, UnsupportedError, ValidationError
-from ..meter import now
+from ..runtime.completion import spawn
+from ..runtime.metrics import now
 from . import sources
 from .extent import Extent
 from .handle import BaseHandle

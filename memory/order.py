@@ -8,7 +8,7 @@ there is never a cycle. One lock guards the log and every turn's edges; no callb
 import threading
 from collections.abc import Callable, Iterable, Sequence
 
-from ..priority import Priority
+from ..runtime.priority import Priority
 from .failure import Failure
 from .region import Region
 from .region_index import RegionIndex

@@ -6,9 +6,9 @@ from typing import Any, Generic, NamedTuple, Protocol, TypeAlias, TypeVar
 
 import numpy as np
 
-from ..completion import Completion
 from ..errors import JobCancelled
-from ..priority import Priority
+from ..runtime.completion import Completion
+from ..runtime.priority import Priority
 from .foreign import bytes_under
 from .info import Array, Strides, TensorInfo, dense_strides, known_info
 from .source import MemorySource

@@ -6,8 +6,8 @@ from collections.abc import AsyncGenerator, Sequence
 
 import numpy as np
 
-from ..completion import Completion, call_flat, finished, spawn
 from ..errors import ClosedError
+from ..runtime.completion import Completion, call_flat, finished, spawn
 from .budget import Charge, Reservation
 from .foreign import Origin, Span, address_of
 from .info import TensorInfo

@@ -5,10 +5,10 @@ import weakref
 from collections.abc import Hashable
 from typing import TYPE_CHECKING, NoReturn
 
-from ..completion import Waiter
 from ..errors import ClosedError, ValidationError
-from ..meter import Meter
-from ..workers import Workers
+from ..runtime.completion import Waiter
+from ..runtime.metrics import Meter
+from ..runtime.workers import Workers
 from .budget import Budget
 from .host import HostSpace
 from .order import AccessLog, Turn

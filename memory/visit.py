@@ -3,9 +3,9 @@
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Generic, TypeVar
 
-from ..completion import Completion, call_flat, spawn
 from ..errors import JobCancelled
-from ..priority import Priority
+from ..runtime.completion import Completion, call_flat, spawn
+from ..runtime.priority import Priority
 from .failure import Failure
 from .order import Turn
 from .region import Region

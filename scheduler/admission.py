@@ -3,10 +3,10 @@
 import threading
 from typing import TYPE_CHECKING
 
-from ..completion import Completion
 from ..errors import Busy
 from ..memory.system import MemorySystem, raise_own_map_conflict
-from ..priority import Priority, ShareQueue
+from ..runtime.completion import Completion
+from ..runtime.priority import Priority, ShareQueue
 
 if TYPE_CHECKING:
     from .ticket import Ticket

@@ -16,7 +16,7 @@ from ..devices.opencl.options import OpenCL
 from ..devices.roster import check_entries
 from ..memory.handle import ITensorHandle
 from ..memory.manager import WorkingMemoryManager
-from ..validation import check_count
+from ..runtime.validation import check_count
 from .batching import Batched
 from .core import Core, in_thread
 from .explaining import explain

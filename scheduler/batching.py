@@ -10,12 +10,12 @@ import attrs
 import numpy as np
 from trio.lowlevel import enable_ki_protection
 
-from ..completion import Bell
 from ..errors import ValidationError
 from ..memory.info import Array, Tensor, is_array
 from ..memory.region import regions_of
-from ..meter import now
-from ..validation import check_count
+from ..runtime.completion import Bell
+from ..runtime.metrics import now
+from ..runtime.validation import check_count
 from .admission import Admission
 from .core import Core, check_function, is_recordable
 from .leaves import Promised, leaves_of

@@ -13,7 +13,7 @@ import numpy as np
 from ..devices.cpu.device import CpuPool
 from ..errors import ValidationError
 from ..memory.info import Array, is_array
-from ..meter import now
+from ..runtime.metrics import now
 from .intake import match_outs, resolve
 from .leaves import ATOMS, leaves_of, map_leaves, members_of
 from .tensors import Held

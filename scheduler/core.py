@@ -10,13 +10,13 @@ import warnings
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
-from ..completion import Completion, all_of, carry_on, spawn
 from ..devices.cpu.device import CpuPool
 from ..devices.cpu.library_threads import apply_blas_limit
 from ..devices.device import Device, DeviceEntry
 from ..devices.roster import open_devices
 from ..errors import UnsupportedError, ValidationError
 from ..memory.system import MemorySystem
+from ..runtime.completion import Completion, all_of, carry_on, spawn
 from ..workloads.pipeline import Recordable
 from .admission import Admission
 from .calling import FunctionCall

@@ -6,9 +6,9 @@ import threading
 from collections.abc import Sequence
 from typing import Any
 
-from ..completion import Completion, call_flat, finished
 from ..devices.device import Help
 from ..errors import JobCancelled
+from ..runtime.completion import Completion, call_flat, finished
 from .operands import Operands
 from .planning.placement import Booking
 from .ticket import Ticket

@@ -2,8 +2,8 @@
 
 from typing import TYPE_CHECKING, Any
 
-from ..completion import drive
-from ..priority import Priority
+from ..runtime.completion import drive
+from ..runtime.priority import Priority
 from .calling import (
     FunctionCall,
     call_plainly,

@@ -2,8 +2,8 @@
 
 from typing import Any, Generic, NoReturn, TypeVar
 
-from ..completion import spawn
 from ..memory.info import is_array
+from ..runtime.completion import spawn
 from .leaves import ATOMS, Promised, leaves_of, map_leaves
 from .tensors import Held
 from .ticket import Ticket

@@ -7,7 +7,7 @@ import attrs
 
 from ..devices.device import Device
 from ..errors import ValidationError
-from ..priority import Priority
+from ..runtime.priority import Priority
 from .planning.planner import Choice, Planner
 
 if TYPE_CHECKING:

@@ -7,12 +7,12 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from ..completion import drive
 from ..devices.cpu.device import CpuPool
 from ..devices.device import Device, Help
 from ..errors import DeviceError, OutOfMemoryError, UnsupportedError, ValidationError
 from ..memory.extent import Extent
 from ..memory.info import Array
+from ..runtime.completion import drive
 from ..workloads.custom import Custom
 from ..workloads.dataflow import Call, in_order
 from ..workloads.pipeline import NotRecordable, Recordable

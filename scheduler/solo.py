@@ -9,13 +9,13 @@ from typing import Any
 
 import numpy as np
 
-from ..completion import Completion
 from ..devices.device import Help
 from ..devices.operations import Slots
 from ..errors import DeviceError, OutOfMemoryError
 from ..memory.extent import Extent
 from ..memory.info import Array, TensorInfo
 from ..memory.space import HOUSEKEEPING, View
+from ..runtime.completion import Completion
 from ..workloads.dataflow import Call
 from ..workloads.pipeline import NotRecordable, Recordable
 from .core import Core

@@ -8,10 +8,10 @@ from typing import Any, Generic, NamedTuple, Self, TypeVar, cast
 import attrs
 from trio.lowlevel import enable_ki_protection
 
-from ..completion import Bell
 from ..errors import ClosedError, JobCancelled, ValidationError
 from ..memory.system import raise_own_map_conflict
-from ..validation import check_count
+from ..runtime.completion import Bell
+from ..runtime.validation import check_count
 from .core import Core, check_function, is_recordable
 from .job import Job
 from .options import Options

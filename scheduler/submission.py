@@ -4,7 +4,7 @@ import time
 from threading import get_ident
 from typing import Any
 
-from ..completion import all_of, carry_on
+from ..runtime.completion import all_of, carry_on
 from .core import Core
 from .options import Options
 from .solo import Solo, is_alone

@@ -5,12 +5,12 @@ import threading
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from ..completion import Completion, call_flat, finished
 from ..errors import JobCancelled
 from ..memory.failure import Failure, clear_locals
 from ..memory.order import Turn
 from ..memory.space import Abandonable, Stoppable
-from ..priority import Priority
+from ..runtime.completion import Completion, call_flat, finished
+from ..runtime.priority import Priority
 
 if TYPE_CHECKING:
     from .core import Core

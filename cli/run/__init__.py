@@ -15,7 +15,7 @@ import trio
 from ...devices.cpu.options import Cpu
 from ...errors import ValidationError
 from ...interop.extras import MissingExtraError
-from ...machine import usable_cores
+from ...runtime.limits import usable_cores
 from ...scheduler.api import Scheduler, open_scheduler
 from ...scheduler.profile import check_profile_path
 from .inputs import Input, find_inputs, read_input

@@ -15,7 +15,7 @@ from ...errors import ClosedError, JobCancelled
 from ...memory.handle import ITensorHandle
 from ...memory.info import Array, TensorInfo
 from ...memory.source import MemorySource
-from ...priority import Priority
+from ...runtime.priority import Priority
 from ...scheduler.api import Scheduler
 from ...scheduler.job import Job
 from . import work

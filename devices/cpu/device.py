@@ -11,12 +11,12 @@ from typing import Any, TypeVar
 import attrs
 import numpy as np
 
-from ...completion import Completion, finished
 from ...memory.source import HOST_SOURCES
 from ...memory.space import Errand
 from ...memory.system import MemorySystem
-from ...meter import now
-from ...workers import Workers
+from ...runtime.completion import Completion, finished
+from ...runtime.metrics import now
+from ...runtime.workers import Workers
 from ...workloads.custom import Custom
 from ...workloads.product import Product
 from ...workloads.program import Launchable

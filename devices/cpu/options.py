@@ -9,9 +9,9 @@ from typing import Any
 import attrs
 
 from ...errors import ValidationError
-from ...machine import usable_cores
 from ...memory.system import MemorySystem
-from ...validation import check_count
+from ...runtime.limits import usable_cores
+from ...runtime.validation import check_count
 from ..device import Device, DeviceEntry, next_name
 
 

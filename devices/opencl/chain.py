@@ -5,7 +5,7 @@ import threading
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias
 
-from ...meter import Event, Kind, Meter, now
+from ...runtime.metrics import Event, Kind, Meter, now
 from ..operations import Slots
 from .driver import cl, doze_until, driver_errors, is_cpu, spin_until
 from .programs import BuiltKernel, Sizes

@@ -3,11 +3,11 @@
 import threading
 from collections import deque
 
-from ...completion import Completion, call_flat, finished
 from ...errors import JobCancelled
 from ...memory.space import Errand
-from ...priority import Priority, ShareQueue
-from ...workers import Workers
+from ...runtime.completion import Completion, call_flat, finished
+from ...runtime.priority import Priority, ShareQueue
+from ...runtime.workers import Workers
 from ..operations import Slots
 from .chain import Chain, Queues
 from .script import Script

@@ -4,13 +4,13 @@ import functools
 from collections.abc import Sequence
 from typing import Any
 
-from ...completion import Completion
 from ...errors import DeviceError
-from ...machine import usable_cores
 from ...memory.source import HOST_SOURCES, MemorySource
 from ...memory.space import Errand, MemorySpace
 from ...memory.system import MemorySystem
-from ...workers import Workers
+from ...runtime.completion import Completion
+from ...runtime.limits import usable_cores
+from ...runtime.workers import Workers
 from ...workloads.custom import Custom
 from ...workloads.product import Product
 from ...workloads.program import Launchable

@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ...completion import Completion, spawn
 from ...errors import ValidationError
 from ...memory.foreign import address_of
 from ...memory.space import View
+from ...runtime.completion import Completion, spawn
 from ...workloads.custom import Custom
 from ...workloads.program import Launchable
 from ..operations import Launch, Slots

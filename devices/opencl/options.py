@@ -7,7 +7,7 @@ import attrs
 
 from ...errors import ValidationError
 from ...memory.system import MemorySystem
-from ...validation import check_count
+from ...runtime.validation import check_count
 from ..device import Device, DeviceEntry
 
 

@@ -7,10 +7,10 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from ...completion import Completion
 from ...errors import ClosedError, DeviceError
-from ...meter import Meter, now
-from ...workers import Workers
+from ...runtime.completion import Completion
+from ...runtime.metrics import Meter, now
+from ...runtime.workers import Workers
 from .caches import create_kernel
 from .driver import build_program, cl, driver_errors
 from .driver_threads import step_back

@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ...completion import Completion
 from ...errors import MemoryExportError, MemoryImportError
 from ...memory.foreign import address_of
 from ...memory.host import Pages, lease_behind, leased_bytes
@@ -16,6 +15,7 @@ from ...memory.region import ADDRESSES
 from ...memory.source import MemorySource
 from ...memory.space import Block, Borrowed, DeviceSpace, Errand, Name, View
 from ...memory.system import MemorySystem
+from ...runtime.completion import Completion
 from ..operations import Slots, Transfer
 from .driver import cl, doze_until, driver_errors
 

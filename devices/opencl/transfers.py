@@ -9,7 +9,7 @@ from ...memory.info import Array, TensorInfo
 from ...memory.layout import element_strides
 from ...memory.space import Block, View, is_dense
 from ...memory.system import MemorySystem
-from ...meter import now
+from ...runtime.metrics import now
 from ...workloads.dataflow import Dataflow, apply
 from ...workloads.fusion import fuse
 from ...workloads.primitives import Input

@@ -7,8 +7,8 @@ from collections.abc import Awaitable, Callable, Hashable
 from contextlib import AbstractAsyncContextManager
 from typing import Any
 
-from ...completion import Completion
-from ...meter import now
+from ...runtime.completion import Completion
+from ...runtime.metrics import now
 
 # A task that submits without pause lets the others run this often. Doing so every time would cost
 # more than the submission, as each pass through the loop also hands the GIL to a worker.

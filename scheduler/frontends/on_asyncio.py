@@ -6,7 +6,7 @@ import functools
 from collections.abc import AsyncGenerator, Awaitable, Callable, Hashable
 from typing import Any
 
-from ...completion import Completion, carry_on
+from ...runtime.completion import Completion, carry_on
 from .frontend import LoopFrontend
 
 

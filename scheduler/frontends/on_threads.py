@@ -9,8 +9,8 @@ from queue import Empty, SimpleQueue
 from types import FrameType
 from typing import Any, TypeVar
 
-from ...completion import Completion
 from ...errors import ValidationError
+from ...runtime.completion import Completion
 from .frontend import Frontend
 
 T = TypeVar("T")

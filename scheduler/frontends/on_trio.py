@@ -8,7 +8,7 @@ from typing import Any
 import trio
 from trio.lowlevel import Abort, RaiseCancelT, current_task, reschedule, wait_task_rescheduled
 
-from ...completion import Completion
+from ...runtime.completion import Completion
 from .frontend import LoopFrontend
 
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from ...devices.cpu.device import CpuPool, quietly
 from ...memory.info import Array
-from ...meter import Meter, now
+from ...runtime.metrics import Meter, now
 from ...workloads.dataflow import Call, Dataflow
 from ..operands import as_array_at_hand
 from .placement import Placement

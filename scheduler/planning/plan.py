@@ -10,12 +10,12 @@ from typing import Any, NamedTuple
 
 import attrs
 
-from ...completion import Completion, spawn
 from ...devices.device import Device, Executable
 from ...devices.operations import Launch, Operation, Place
 from ...memory.info import Strides
 from ...memory.planner import Bin
 from ...memory.space import MemorySpace
+from ...runtime.completion import Completion, spawn
 
 
 class Port(NamedTuple):

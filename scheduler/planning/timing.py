@@ -7,7 +7,7 @@ import math
 
 import attrs
 
-from ...meter import now
+from ...runtime.metrics import now
 
 #: By how much a plan is given the benefit of the doubt, after no, one and two timed runs.
 _OPTIMISM = (3.0, 2.0, 1.4)

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Self
 
 from ...errors import ValidationError
-from ...meter import Event, Meter, now
+from ...runtime.metrics import Event, Meter, now
 from .busy import BusyTime
 from .perfetto import as_trace
 from .timeline import as_timeline

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Sequence
 
-from ...meter import Event
+from ...runtime.metrics import Event
 
 
 def lanes_by_device(events: Sequence[Event]) -> dict[str, dict[str, list[Event]]]:

@@ -5,7 +5,7 @@ import json
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from ...meter import Event
+from ...runtime.metrics import Event
 from .names import lanes_by_device
 
 

@@ -9,7 +9,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from xml.etree.ElementTree import Element, SubElement, tostring
 
-from ...meter import Event
+from ...runtime.metrics import Event
 from .busy import BusyTime
 from .names import lanes_by_device, legible
 

@@ -2,7 +2,7 @@
 
 import attrs
 
-from ...meter import Event
+from ...runtime.metrics import Event
 from .names import legible
 
 _MOST_ROWS = 1000

@@ -10,7 +10,7 @@ from treadle.memory import order
 from treadle.memory.failure import Failure
 from treadle.memory.order import AccessLog, Turn
 from treadle.memory.region import regions_of
-from treadle.priority import Priority
+from treadle.runtime.priority import Priority
 
 # Each byte holds its own position, so a view's values are the bytes that it touches.
 MEMORY = np.arange(240, dtype=np.uint8)

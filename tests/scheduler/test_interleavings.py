@@ -14,7 +14,7 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, pr
 
 import treadle as td
 from support.stepped import close_stepped, open_stepped
-from treadle.completion import Completion, spawn
+from treadle.runtime.completion import Completion, spawn
 
 LENGTH = 8
 NBYTES = LENGTH * 8

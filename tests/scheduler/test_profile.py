@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import treadle as td
-from treadle.meter import Meter, now
+from treadle.runtime.metrics import Meter, now
 from treadle.scheduler.profile.busy import BusyTime
 
 SVG = "{http://www.w3.org/2000/svg}"

@@ -4,11 +4,11 @@ import attrs
 import numpy as np
 
 import treadle as td
-from treadle.completion import Completion, finished
 from treadle.devices.cpu.windows import prepare
 from treadle.devices.device import Device, DeviceEntry, Speed, next_name
 from treadle.devices.operations import Slots, Transfer
 from treadle.memory.space import Block, DeviceSpace
+from treadle.runtime.completion import Completion, finished
 from treadle.scheduler.core import Core
 from treadle.scheduler.frontends.on_threads import ThreadFrontend, complete
 

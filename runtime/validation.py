@@ -3,7 +3,7 @@
 import numbers
 from typing import Any
 
-from .errors import ValidationError
+from ..errors import ValidationError
 
 
 def check_count(name: str, value: Any) -> None:

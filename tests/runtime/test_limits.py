@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import treadle as td
-from treadle import machine
+from treadle.runtime import limits
 
 PHYSICAL = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
 
@@ -18,8 +18,8 @@ def contain(tmp_path, monkeypatch):
             (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
             (tmp_path / name).write_text(text)
 
-    monkeypatch.setattr(machine, "_CGROUPS", tmp_path)
-    monkeypatch.setattr(machine, "_MEMBERSHIP", tmp_path / "membership")
+    monkeypatch.setattr(limits, "_CGROUPS", tmp_path)
+    monkeypatch.setattr(limits, "_MEMBERSHIP", tmp_path / "membership")
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(8)))
     return contain
 
@@ -44,7 +44,7 @@ V1 = {
 )
 def test_limits(contain, membership, files, cores, memory):
     contain(membership, files)
-    assert (machine.usable_cores(), machine.usable_memory()) == (cores, memory)
+    assert (limits.usable_cores(), limits.usable_memory()) == (cores, memory)
 
 
 async def test_a_small_container_makes_work_stream(contain):
