@@ -1,0 +1,58 @@
+"""The bounded cache, for what `functools.lru_cache` can't do: look without filling, count bytes."""
+
+import contextlib
+import math
+from collections import deque
+from typing import TypeVar
+
+K = TypeVar("K")
+V = TypeVar("V")
+
+
+class Cache(dict[K, V]):
+    """A dict that drops its oldest entries. Read it with `get`, and fill it only with `put`.
+
+    A hit is a plain dict lookup, and records nothing: an entry that is in constant use is made
+    again once in `max_entries` misses. The newest entry stays, however large it is.
+
+    Keys and values are held strongly, so a cache that outlives a user's function or array must
+    not refer to it.
+
+    Any thread may call. Each step is one call on a dict or a deque, which is atomic with or
+    without the GIL, so there is no lock for a fork or a signal to find held. A race drops one
+    entry too many at worst.
+    """
+
+    __slots__ = ("_max_bytes", "_max_entries", "_order", "_sizes")
+
+    def __init__(self, max_entries: int, max_bytes: float = math.inf) -> None:
+        self._max_entries = max_entries
+        self._max_bytes = max_bytes
+        self._order = deque[K]()
+        self._sizes: dict[K, int] = {}
+
+    def put(self, key: K, value: V, nbytes: int = 0) -> V:
+        """Returns the value that is kept: of threads that race, all get the first one's."""
+        kept = self.setdefault(key, value)
+        if kept is value:
+            if nbytes:
+                self._sizes[key] = nbytes
+            self._order.append(key)
+            while len(self._order) > 1 and self._is_overfull():
+                self._drop_oldest()
+        return kept
+
+    def clear(self) -> None:
+        while self._order:
+            self._drop_oldest()
+
+    def _is_overfull(self) -> bool:
+        if len(self._order) > self._max_entries:
+            return True
+        return bool(self._sizes) and sum(self._sizes.copy().values()) > self._max_bytes
+
+    def _drop_oldest(self) -> None:
+        with contextlib.suppress(IndexError):  # another thread took the last
+            key = self._order.popleft()
+            self._sizes.pop(key, None)
+            self.pop(key, None)
