@@ -94,16 +94,37 @@ def map_blocks(
 
     # Dask learns the result's type by calling the work on tiny arrays, which needs no scheduler.
     like = _dask_array.map_blocks(plainly, *args, **(options | {"name": False}))
-    pickled: bytes = _cloudpickle.dumps(work)
-    shipped = _dask.delayed(pickled, pure=True) if len(pickled) > _LARGEST_IN_A_TASK else pickled
+    shipped = _cloudpickle.dumps(work)
+    if len(shipped) > _LARGEST_IN_A_TASK:
+        name = f"treadle-work-{_dask.base.tokenize(shipped)}"
+        shipped = _dask.delayed(_LargeWork(shipped), name=name, traverse=False)
     if "name" not in options:
         options.setdefault("token", getattr(work, "__name__", "treadle"))
     options |= {"dtype": like.dtype, "meta": _dask_array.utils.meta_from_array(like)}
     return _dask_array.map_blocks(_run_block, *args, _work=shipped, _device=device, **options)
 
 
-def _run_block(*blocks: Any, _work: bytes, _device: Any, **keywords: Any) -> Any:
-    work = functools.partial(_unpickled(_work), **keywords)
+class _LargeWork:
+    """Pickled work, which is loaded once in each process and let go when Dask lets go of it."""
+
+    def __init__(self, pickled: bytes) -> None:
+        self._pickled = pickled
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _LargeWork, (self._pickled,)
+
+    def __sizeof__(self) -> int:
+        return len(self._pickled)
+
+    @functools.cached_property
+    def loaded(self) -> Callable[..., Any]:
+        """Kept, so that a model's weights stay on the device from one block to the next."""
+        return pickle.loads(self._pickled)
+
+
+def _run_block(*blocks: Any, _work: bytes | _LargeWork, _device: Any, **keywords: Any) -> Any:
+    loaded = _load_small(_work) if isinstance(_work, bytes) else _work.loaded
+    work = functools.partial(loaded, **keywords)
     return _only_output(current_scheduler().run(work, *blocks, device=_device))
 
 
@@ -120,6 +141,6 @@ def _only_output(result: Any) -> Any:
 
 
 @functools.lru_cache(maxsize=8)
-def _unpickled(pickled: bytes) -> Callable[..., Any]:
-    """Cached, so that a model's weights stay on the device from one block to the next."""
+def _load_small(pickled: bytes) -> Callable[..., Any]:
+    """Cached, so that the blocks share one plan."""
     return pickle.loads(pickled)

@@ -67,14 +67,34 @@ class Kernel:
 
 
 @attrs.frozen(eq=False)
-class Definition:
-    """What the user gave to `td.workload`."""
+class Functions:
+    """The user's code behind a workload, with all that it closes over.
 
-    name: str
+    It travels among a call's scalars, so no cached node, plan or executable keeps it alive.
+    """
+
     infer: Callable[..., Any]
     cpu: Callable[..., object] | None
+    #: With its sizes, which may be functions.
     opencl: Kernel | None
+
+
+@attrs.frozen(eq=False)
+class Definition:
+    """What planning and building need to know about a workload. It refers to no user's object."""
+
+    name: str
+    has_cpu: bool
+    #: Without its sizes.
+    opencl: Kernel | None
+    has_sizes: bool
     hints: Hints | None
+
+    @classmethod
+    def of(cls, name: str, functions: Functions, hints: Hints | None) -> "Definition":
+        kernel = functions.opencl
+        bare = kernel and Kernel(kernel.source, kernel.name)
+        return cls(name, functions.cpu is not None, bare, kernel != bare, hints)
 
 
 @attrs.frozen
@@ -94,6 +114,8 @@ class Custom(Workload):
     """One use of a user's workload. Its node holds no tensor: `Result` nodes pick the outputs."""
 
     definition: Definition
+    #: The index of its `Functions` in `Call.scalars`.
+    functions: int
     arguments: tuple[TensorArgument | ScalarArgument, ...]
     input_infos: tuple[TensorInfo, ...]
     output_infos: tuple[TensorInfo, ...]
@@ -109,15 +131,19 @@ class Custom(Workload):
 
     def work_sizes(self, scalars: Sequence[Any]) -> tuple[Shape, Shape | None]:
         """The global and local size of the OpenCL kernel. This may call the user's functions."""
-        assert self.definition.opencl is not None
         arguments = self.arrange(self.input_infos, scalars)
-        return self.definition.opencl.sizes(arguments, self.output_infos[0])
+        return scalars[self.functions].opencl.sizes(arguments, self.output_infos[0])
+
+    def run_cpu(
+        self, inputs: Sequence[Array], outputs: Sequence[Array], scalars: Sequence[Any]
+    ) -> None:
+        scalars[self.functions].cpu(*self.arrange(inputs, scalars), *outputs)
 
     def infer(self, *operands: TensorInfo) -> TensorInfo:
         return TensorInfo((0,), np.uint8)
 
     def evaluate(self, *operands: Any) -> Any:
-        if self.definition.cpu is None:
+        if not self.definition.has_cpu:
             raise UnsupportedError(
                 f"{self.name} has only an OpenCL kernel: run it on a scheduler, or give it cpu="
             )
@@ -126,7 +152,7 @@ class Custom(Workload):
         for array in inputs:
             array.flags.writeable = False
         outputs = [np.zeros(info.shape, info.dtype) for info in self.output_infos]
-        self.definition.cpu(*self.arrange(inputs, scalars), *outputs)
+        self.run_cpu(inputs, outputs, scalars)
         return outputs
 
     def cost(self, result: TensorInfo, *operands: TensorInfo) -> float:
@@ -137,7 +163,7 @@ class Custom(Workload):
             ScalarArgument(each.index + offset) if isinstance(each, ScalarArgument) else each
             for each in self.arguments
         )
-        return attrs.evolve(self, arguments=shifted)
+        return attrs.evolve(self, functions=self.functions + offset, arguments=shifted)
 
     @property
     def name(self) -> str:

@@ -10,6 +10,7 @@ import numpy as np
 
 from ..errors import ValidationError
 from ..memory.info import Array, TensorInfo
+from ..runtime.cache import Cache
 from .timings import BYTE_COST, CALL_COST
 
 #: The parts of a call that a workload may ask for, in `Workload.reads`.
@@ -63,9 +64,8 @@ class Node:
         return f"<{type(self.workload).__name__} -> {self.info}>"
 
 
-# Any thread may fill or clear this: a lost entry costs only a second plan.
-_nodes: dict[tuple[Workload, tuple[Node, ...]], Node] = {}
-_MAX_NODES = 200_000
+# A lost entry costs only a second plan.
+_nodes = Cache[tuple[Workload, tuple[Node, ...]], Node](200_000)
 
 
 def apply(workload: Workload, *operands: Node) -> Node:
@@ -73,12 +73,10 @@ def apply(workload: Workload, *operands: Node) -> Node:
     key = (workload, operands)
     node = _nodes.get(key)
     if node is None:
-        if len(_nodes) >= _MAX_NODES:
-            _nodes.clear()
         info = workload.infer(*[operand.info for operand in operands])
         if info.ndim > MAX_RANK:
             raise ValidationError(f"an array can have at most {MAX_RANK} axes, not {info.ndim}")
-        node = _nodes[key] = Node(workload, operands, info)
+        node = _nodes.put(key, Node(workload, operands, info))
     return node
 
 
@@ -201,7 +199,7 @@ class Call:
     dataflow: Dataflow
     #: One for each input: an array or `Tensor` among the arguments, or a `Constant`.
     tensors: Sequence[Any]
-    #: What `Scalar` nodes, and the non-array arguments of users' workloads, refer to.
+    #: What `Scalar` nodes, and users' workloads for their functions and other arguments, refer to.
     scalars: Sequence[Any]
     #: Arranges one value for each output as the pipeline returned them: alone, a tuple, a dict.
     assemble: Callable[[Sequence[Any]], Any]

@@ -13,7 +13,7 @@ from ..memory.info import Tensor, TensorInfo
 from .dataflow import Call, Check, Constant, Dataflow, Node, Workload, apply, in_order
 from .dtypes import native
 from .elementwise import CAST, ERF, SATURATE, UFUNCS, WHERE, Operation
-from .pipeline import Recordable
+from .pipeline import OWN_CALL, Recordable
 from .primitives import Input
 from .recorder import NotRecordable, Tracer, record
 from .recorder.recording import active, current, shared_dataflow
@@ -26,11 +26,13 @@ R = TypeVar("R")
 class Graph(Recordable, Generic[R]):
     """A frozen recording, made by `td.trace`. Called directly, it runs with NumPy."""
 
+    function = OWN_CALL
+
     def __init__(
         self, name: str, layout: tuple[tuple[Any, ...], dict[str, Any]], call: Call
     ) -> None:
         """`layout` is the arguments with a `Slot` for each array, and `call` has only constants."""
-        self.name, self.function = name, self.__call__
+        self.name = name
         self._layout, self._call = layout, call
         args, kwargs = layout
         #: Each argument's shape and dtype, where they are all arrays given by position.
@@ -42,6 +44,10 @@ class Graph(Recordable, Generic[R]):
     def record(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
         fits = not kwargs and array_types(args) == self._flat
         return self.bind(args if fits else self._match(args, kwargs))
+
+    @property
+    def constants(self) -> Sequence[Constant]:
+        return self._call.tensors
 
     def bind(self, tensors: Sequence[Any]) -> Call:
         """The call on tensors that are known to fit, in the order of the dataflow's inputs."""

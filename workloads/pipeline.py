@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import operator
 import pkgutil
 import types
 from collections.abc import Callable
@@ -11,11 +12,15 @@ from ..errors import ValidationError
 from .dataflow import Call
 from .recorder import NotRecordable, record
 
-__all__ = ["NotRecordable", "Pipeline", "Recordable", "pipeline"]
+__all__ = ["OWN_CALL", "NotRecordable", "Pipeline", "Recordable", "pipeline"]
 
 P = ParamSpec("P")
 Q = ParamSpec("Q")
 R = TypeVar("R")
+
+#: The `function` of work that is its own. Storing the bound method would make a cycle, and the
+#: work's weights would stay until the garbage collector came by.
+OWN_CALL: Any = property(operator.attrgetter("__call__"))
 
 
 class Recordable:

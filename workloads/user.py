@@ -7,11 +7,11 @@ import numpy as np
 
 from ..errors import ValidationError
 from ..memory.info import Tensor, TensorInfo
-from .custom import Custom, Definition, Kernel, Result, ScalarArgument, TensorArgument
+from .custom import Custom, Definition, Functions, Kernel, Result, ScalarArgument, TensorArgument
 from .dataflow import Constant, Node, apply
 from .dtypes import native
 from .hints import Hints
-from .pipeline import Pipeline
+from .pipeline import OWN_CALL, Pipeline
 from .recorder import Tracer
 from .recorder.opaque import Opaque, held_node
 from .recorder.recording import OPAQUE_DTYPES, active
@@ -22,9 +22,11 @@ from .recorder.tracer import fresh_array
 class UserWorkload(Pipeline[..., Any]):
     """Called on ordinary arrays, it runs `cpu`."""
 
-    def __init__(self, definition: Definition) -> None:
-        self.definition = definition
-        self.name, self.function = definition.name, self.__call__
+    def __init__(self, definition: Definition, functions: Functions) -> None:
+        self.name = definition.name
+        self._definition, self._functions = definition, functions
+
+    function = OWN_CALL
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if kwargs:
@@ -43,8 +45,10 @@ class UserWorkload(Pipeline[..., Any]):
         infos = tuple(
             t.info if isinstance(t, Node) else TensorInfo(t.shape, t.dtype) for t in tensors
         )
-        outputs, alone = self._infer(Custom(self.definition, tuple(arguments), infos, ()), scalars)
-        use = Custom(self.definition, tuple(arguments), infos, outputs)
+        known = self._definition, len(scalars), tuple(arguments), infos
+        scalars.append(self._functions)
+        outputs, alone = self._infer(Custom(*known, ()), scalars)
+        use = Custom(*known, outputs)
         if recording is None:
             results = use.evaluate(scalars, *tensors)
         else:
@@ -60,7 +64,7 @@ class UserWorkload(Pipeline[..., Any]):
         return results[0] if alone else tuple(results)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return UserWorkload, (self.definition,)
+        return UserWorkload, (self._definition, self._functions)
 
     def __repr__(self) -> str:
         return f"<workload {self.name}>"
@@ -78,16 +82,16 @@ class UserWorkload(Pipeline[..., Any]):
 
     def _infer(self, use: Custom, scalars: Sequence[Any]) -> tuple[tuple[TensorInfo, ...], bool]:
         """The outputs, and whether `infer` gave one by itself."""
-        answer: Any = self.definition.infer(*use.arrange(use.input_infos, scalars))
+        answer: Any = self._functions.infer(*use.arrange(use.input_infos, scalars))
         outputs: tuple[Any, ...] = tuple(answer) if type(answer) in (tuple, list) else (answer,)
         if not outputs or not all(isinstance(info, TensorInfo) for info in outputs):
             raise ValidationError(
                 f"{self.name}: infer must return a td.TensorInfo or a tuple of them, not {answer!r}"
             )
-        if self.definition.hints is not None:
-            self.definition.hints.axes(outputs[0].ndim)
-        if self.definition.opencl is not None:
-            self.definition.opencl.sizes(use.arrange(use.input_infos, scalars), outputs[0])
+        if self._definition.hints is not None:
+            self._definition.hints.axes(outputs[0].ndim)
+        if self._functions.opencl is not None:
+            self._functions.opencl.sizes(use.arrange(use.input_infos, scalars), outputs[0])
         return outputs, isinstance(answer, TensorInfo)
 
 
@@ -114,7 +118,8 @@ def workload(
     if cpu is None and opencl is None:
         raise ValidationError("a workload needs an implementation: give cpu=, opencl= or both")
     name = name or (opencl.name if opencl else getattr(cpu, "__name__", "workload"))
-    return UserWorkload(Definition(str(name), infer, cpu, opencl, hints))
+    functions = Functions(infer, cpu, opencl)
+    return UserWorkload(Definition.of(str(name), functions, hints), functions)
 
 
 def _require(option: str, value: object, wanted: str, fits: bool) -> None:

@@ -19,9 +19,9 @@ class CustomRoutine:
     scratch_bytes = 0
 
     def __init__(self, custom: Custom, threads: int) -> None:
-        if custom.definition.cpu is None:
+        if not custom.definition.has_cpu:
             raise UnsupportedError(f"{custom.name} has only an OpenCL kernel: give it cpu=")
-        self._custom, self._function = custom, custom.definition.cpu
+        self._custom = custom
         self._shape, hints = custom.output_infos[0].shape, custom.definition.hints
         #: The number of windows along each split axis.
         self._counts = {} if hints is None else _counts(hints, self._shape, threads)
@@ -48,7 +48,7 @@ class CustomRoutine:
             for part, own in zip(parts, is_own, strict=True):
                 if own:
                     part[...] = np.zeros((), part.dtype)
-            self._function(*self._custom.arrange(arguments, scalars), *parts)
+            self._custom.run_cpu(arguments, parts, scalars)
 
         def zero(number: int) -> None:
             shared[number][...] = np.zeros((), shared[number].dtype)

@@ -92,7 +92,7 @@ class CpuPool(Device):
         )
 
     def refusal(self, workload: Launchable) -> str | None:
-        if isinstance(workload, Custom) and workload.definition.cpu is None:
+        if isinstance(workload, Custom) and not workload.definition.has_cpu:
             return "it has no cpu= implementation"
         return None
 

@@ -7,22 +7,27 @@ from typing import Any
 import numpy as np
 
 from ...memory.info import Array, Tensor, TensorInfo
+from ...runtime.cache import Cache
 from ...workloads.dataflow import Call
 from ...workloads.graph import Graph, array_types, trace
-from ...workloads.pipeline import NotRecordable, Recordable
+from ...workloads.pipeline import OWN_CALL, NotRecordable, Recordable
 from ...workloads.recorder import Tracer
 from .network import Network
 from .signature import Signature
 from .weights import Weights
 
 _KEPT_GRAPHS = 256
+#: For the constants that depend on a shape, such as masks, of which each graph has its own.
+_KEPT_BYTES = 256 << 20
 
 
 class OnnxModel(Recordable):
     """Made by `td.load_onnx`. Called directly, it runs with NumPy. Any thread may use it."""
 
+    function = OWN_CALL
+
     def __init__(self, name: str, signature: Signature, network: Network) -> None:
-        self.name, self.function = name, self.__call__
+        self.name = name
         #: Each has a `name`, a `dtype` and a `shape`, in which a dynamic axis is a string.
         self.inputs, self.outputs = signature.inputs, signature.outputs
         self._signature, self._network = signature, network
@@ -32,8 +37,7 @@ class OnnxModel(Recordable):
         #: The inputs whose values decide a shape, an axis or a branch.
         self._plain = [number for number in range(len(self.inputs)) if number in plain]
         self.reads_values = bool(self._plain)
-        # Any thread may fill or trim this: a lost entry is only recorded again.
-        self._graphs: dict[Hashable, Graph[tuple[Array, ...]]] = {}
+        self._graphs = Cache[Hashable, Graph[tuple[Array, ...]]](_KEPT_GRAPHS, _KEPT_BYTES)
 
     def record(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
         if not kwargs and (graph := self._graphs.get((array_types(args),))):
@@ -63,9 +67,9 @@ class OnnxModel(Recordable):
         key = types, *[value.tobytes() for value in plain.values()]
         if (graph := self._graphs.get(key)) is None:
             graph = self._trace([TensorInfo(*each) for each in types], plain)
-            for oldest in list(self._graphs)[: 1 - _KEPT_GRAPHS]:
-                self._graphs.pop(oldest, None)
-            self._graphs[key] = graph
+            own = [each.array for each in graph.constants if each not in self._weights.packs]
+            nbytes = sum(array.nbytes for array in (*own, *plain.values()))
+            graph = self._graphs.put(key, graph, nbytes)
         return graph, tuple([each for number, each in enumerate(inputs) if number not in plain])
 
     def _value_of(self, number: int, given: Any) -> Array:

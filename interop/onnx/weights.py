@@ -19,10 +19,12 @@ class Weights:
         #: The pack and offset of each view, by its `id`.
         self._places: dict[int, tuple[Constant, int]] = {}
         self._views: list[Array] = []
+        self.packs: set[Constant] = set()
         moved: dict[int, Array] = {}
         distinct = {id(array): array for array in arrays.values() if _is_worth_packing(array)}
         for group in _groups(list(distinct.values())):
             pack = Constant(_aligned(sum(map(_padded, group)), group[0].dtype), lasting=True)
+            self.packs.add(pack)
             offset = 0
             for array in group:
                 view = pack.array[offset : offset + array.size].reshape(array.shape)

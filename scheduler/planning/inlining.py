@@ -1,6 +1,5 @@
 """Work that is too cheap to plan, and so runs on the spot with plain NumPy."""
 
-from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,6 +7,7 @@ import numpy as np
 
 from ...devices.cpu.device import CpuPool, quietly
 from ...memory.info import Array
+from ...runtime.cache import Cache
 from ...runtime.metrics import Meter, now
 from ...workloads.dataflow import Call, Dataflow
 from ..operands import as_array_at_hand
@@ -33,13 +33,13 @@ class Inlining:
         self._always = _BELOW_KERNEL if has_kernels else _BELOW_POOL
         self._placement = placement
         self._meter = meter
-        self._runs = Counter[Dataflow]()
+        self._runs = Cache[Dataflow, list[int]](_KEPT_COUNTS)
 
     def takes(self, call: Call, outs: Sequence[Any] = ()) -> bool:
         cost = call.dataflow.cost
         if cost > _BELOW_POOL or self.pool is None:
             return False
-        is_regular = cost > self._always and self._runs[call.dataflow] >= _REPEATS
+        is_regular = cost > self._always and self._runs.get(call.dataflow, (0,))[0] >= _REPEATS
         if is_regular and not self._placement.is_host_busy:
             return False
         for tensor in (*call.tensors, *outs):
@@ -56,7 +56,5 @@ class Inlining:
         if meter.listeners and self.pool:
             meter.report_since(start, name, self.pool.name, "compute", {"inline": "yes"})
         if dataflow.cost > self._always:
-            if len(self._runs) >= _KEPT_COUNTS:
-                self._runs.clear()
-            self._runs[dataflow] += 1
+            self._runs.put(dataflow, [0])[0] += 1
         return results

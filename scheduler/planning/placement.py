@@ -2,13 +2,14 @@
 
 import logging
 import threading
-from collections import Counter, OrderedDict, defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Hashable, Sequence
 
 import attrs
 
 from ...devices.device import HOST_CORES, Device, Help
 from ...errors import ClosedError
+from ...runtime.cache import Cache
 from .plan import Plan
 from .timing import FIRST_RUNS, Clock, Timing
 
@@ -125,7 +126,7 @@ class Placement:
         self._loads = defaultdict[Hashable, _Load](_Load, {HOST_CORES: _Load()})
         self._clocks: dict[Device, Clock] = {}
         self._busy = defaultdict[Hashable, list[Clock]](list)
-        self._timings = OrderedDict[Hashable, Timing]()
+        self._timings = Cache[Hashable, Timing](_KEPT_TIMINGS)
         self._bookings = 0
         self._failures = Counter[Device]()
         self._building: set[Plan] = set()
@@ -251,16 +252,8 @@ class Placement:
             burdens.append((cores, plan.host_share))
         is_built_in = all(each.workload.built_in for each in plan.executables)
         may_be_helped = is_built_in and all(task.device.allows_inline for task in plan.tasks)
-        return Entrant(
-            plan, self._timing(plan), clock, burdens, queues, may_be_helped, _brief_seconds(plan)
-        )
-
-    def _timing(self, plan: Plan) -> Timing:
-        if plan.kind not in self._timings:
-            if len(self._timings) >= _KEPT_TIMINGS:
-                self._timings.popitem(last=False)
-            self._timings[plan.kind] = Timing()
-        return self._timings[plan.kind]
+        timing = self._timings.put(plan.kind, Timing())
+        return Entrant(plan, timing, clock, burdens, queues, may_be_helped, _brief_seconds(plan))
 
 
 def _brief_seconds(plan: Plan) -> float:

@@ -8,6 +8,7 @@ from ...devices.cpu.device import CpuPool
 from ...devices.device import Device
 from ...errors import UnsupportedError, ValidationError
 from ...memory.system import MemorySystem
+from ...runtime.cache import Cache
 from ...workloads.dataflow import Dataflow
 from .builder import Site
 from .candidates import Preference, plan_candidates
@@ -54,8 +55,7 @@ class Planner:
         self._choose = functools.lru_cache(64)(self._choose_anew)
         self.free_choice = functools.lru_cache(16)(self._free_choice)
         self._anywhere = self.free_choice(frozenset[Device]())
-        # Any thread may fill or trim this: a lost entry costs only planning again.
-        self._plans: dict[tuple[Dataflow, tuple[Port, ...], Choice], Contest] = {}
+        self._plans = Cache[tuple[Dataflow, tuple[Port, ...], Choice], Contest](_KEPT_PLANS)
 
     def choice(self, device: Any) -> Choice:
         if device is None:
@@ -74,10 +74,7 @@ class Planner:
             plans = plan_candidates(self._site, budget, dataflow, ports, choice.preferences)
             for plan in plans:
                 _ = plan.scripts  # so that no loop has to prepare them
-            if len(self._plans) >= _KEPT_PLANS:
-                for key in list(self._plans)[: _KEPT_PLANS // 4]:
-                    self._plans.pop(key, None)
-            contest = self._plans[dataflow, ports, choice] = self._placement.enter(plans)
+            contest = self._plans.put((dataflow, ports, choice), self._placement.enter(plans))
         return contest
 
     def forget(self) -> None:

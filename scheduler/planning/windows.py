@@ -75,11 +75,12 @@ class Windowing:
             return attrs.evolve(workload, shape=info.shape)
         if not isinstance(workload, Custom):
             return workload
-        definition, kernel = workload.definition, workload.definition.opencl
-        if kernel is not None and (kernel.global_size, kernel.local_size) != (None, None):
+        definition = workload.definition
+        if definition.has_sizes:
             definition = attrs.evolve(definition, opencl=None)  # its sizes may be the whole's
         outputs = tuple(self.narrow_info(each, axis, units) for each in workload.output_infos)
-        return Custom(definition, workload.arguments, tuple(n.info for n in operands), outputs)
+        inputs = tuple(operand.info for operand in operands)
+        return Custom(definition, workload.functions, workload.arguments, inputs, outputs)
 
 
 def windowings(dataflow: Dataflow) -> Iterator[Windowing]:

@@ -22,7 +22,7 @@ from treadle.devices.cpu.windows import prepare
 from treadle.errors import UnsupportedError
 from treadle.memory.info import TensorInfo
 from treadle.workloads import primitives as p
-from treadle.workloads.custom import Custom, Definition, ScalarArgument, TensorArgument
+from treadle.workloads.custom import Custom, Definition, Functions, ScalarArgument, TensorArgument
 from treadle.workloads.dataflow import Dataflow, apply
 from treadle.workloads.elementwise import UFUNCS, WHERE
 from treadle.workloads.hints import Hints, Strategy
@@ -178,7 +178,8 @@ def test_a_small_product_is_shared_between_threads():
 def custom(function, hints, inputs, outputs):
     arguments = (*map(TensorArgument, range(len(inputs))), ScalarArgument(0))
     infos = [tuple(TensorInfo(x.shape, x.dtype) for x in side) for side in (inputs, outputs)]
-    return Custom(Definition("mine", print, function, None, hints), arguments, *infos)
+    functions = Functions(print, function, None)
+    return Custom(Definition.of("mine", functions, hints), 1, arguments, *infos), functions
 
 
 @pytest.mark.parametrize(
@@ -202,7 +203,8 @@ def test_hints_split_a_users_workload(hints, threads, expected):
         out += x + offset
 
     inputs, outputs = [np.arange(60).reshape(10, 6), np.ones(7)], [np.full((10, 6), 99)]
-    run_step(custom(add, hints, inputs, outputs), inputs, outputs, [5], threads)
+    workload, functions = custom(add, hints, inputs, outputs)
+    run_step(workload, inputs, outputs, [5, functions], threads)
     assert shapes == expected
     np.testing.assert_array_equal(outputs[0], inputs[0] + 5)
 
@@ -215,11 +217,12 @@ def test_an_output_that_windows_share_is_zeroed_once():
             calls += 1
 
     inputs, outputs = [np.ones(8)], [np.full(8, 99), np.full((), 99)]
-    run_step(custom(count, Hints(0), inputs, outputs), inputs, outputs, [None], threads=4)
+    workload, functions = custom(count, Hints(0), inputs, outputs)
+    run_step(workload, inputs, outputs, [None, functions], threads=4)
     assert not outputs[0].any()
     assert outputs[1] == 4
 
 
 def test_a_workload_without_a_cpu_function_is_refused():
     with pytest.raises(UnsupportedError, match="mine"):
-        prepare(custom(None, None, [], [np.ones(1)]), 2)
+        prepare(custom(None, None, [], [np.ones(1)])[0], 2)

@@ -67,10 +67,11 @@ async def test_by_position_by_name_pickled_and_inside_a_pipeline(configuration, 
                 size[:] = -1  # It is the receiver's own.
 
 
-def test_a_shape_is_recorded_once_and_all_share_the_folded_weights(affine, monkeypatch):
+def test_a_shape_is_recorded_once_and_all_share_the_folded_weights(request, monkeypatch):
     traced = []
     monkeypatch.setattr(model_module, "trace", lambda *a: traced.append(a) or td.trace(*a))
     monkeypatch.setattr(model_module, "_KEPT_GRAPHS", 2)
+    affine = request.getfixturevalue("affine")
     calls = [affine.record((np.zeros((n, 3), "f4"), [0] * 4), {}) for n in (1, 2, 1, 2, 3, 1)]
     assert [examples[0].shape[0] for _, *examples in traced] == [1, 2, 3, 1]
     (weights,) = {call.tensors[2] for call in calls}

@@ -10,6 +10,7 @@ from types import EllipsisType, NoneType
 from typing import Any, NamedTuple, TypeAlias
 
 from ...memory.info import COMPUTE_DTYPES
+from ...runtime.cache import Cache
 from ..dataflow import Check, Node
 from .recording import Recording
 from .structure import kind_of
@@ -27,7 +28,6 @@ _NUMBERS = frozenset(dtype.type for dtype in COMPUTE_DTYPES.built_in)
 _bits_of = struct.Struct("d").pack
 #: A longer sequence is data, and seldom comes again.
 _MAX_ITEMS = 64
-_MAX_MEMOS = 32_768
 
 
 class _Memo(NamedTuple):
@@ -38,8 +38,7 @@ class _Memo(NamedTuple):
     checks: list[Check]
 
 
-# Any thread may fill or clear this: a lost entry is only worked out again.
-_memos: dict[tuple[Any, ...], _Memo] = {}
+_memos = Cache[tuple[Any, ...], _Memo](32_768)
 
 
 def recall(
@@ -107,9 +106,7 @@ def _remember(
         and len(recording.inputs) == inputs
         and not (recording.doubtful or recording.refusal)
     ):
-        if len(_memos) >= _MAX_MEMOS:
-            _memos.clear()
         sight = result.sight if is_view else None
         added = recording.scalars[scalars:], recording.checks[checks:]
-        _memos[key] = _Memo(result.node, sight, *added)
+        _memos.put(key, _Memo(result.node, sight, *added))
     return result

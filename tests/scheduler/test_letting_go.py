@@ -1,0 +1,80 @@
+"""What a user's work holds goes when the work does, while the scheduler stays open."""
+
+import functools
+import gc
+import time
+import tracemalloc
+
+import numpy as np
+import onnx
+import pytest
+
+import treadle as td
+from support.frontends import PATIENCE
+
+X = np.ones(1000, np.float32)
+TABLE_BYTES = 8 << 20
+COPY = """__kernel void copy(__global const float *x, __global float *y) {
+    y[get_global_id(0)] = x[get_global_id(0)];
+}"""
+
+
+def workload(table):
+    def cpu(x, out):
+        out[...] = x * table[0]
+
+    kernel = td.Kernel(COPY, "copy", global_size=lambda x: x.size * int(table[0]))
+    return td.workload(infer=lambda x: td.TensorInfo(x.shape, table.dtype), cpu=cpu, opencl=kernel)
+
+
+def pipeline(table):
+    inner = workload(table)
+    return td.pipeline(lambda x: inner(x) * table[: len(x)])
+
+
+def graph(table):
+    return td.trace(pipeline(table), X)
+
+
+def graph_in_a_pipeline(table):
+    inner = td.trace(td.pipeline(lambda x: (x[:1] * table)[: len(x)]), X)
+    outer = graph(table)
+    return td.pipeline(lambda x: outer(inner(x * 1)))
+
+
+def partial(table):
+    return functools.partial(td.pipeline(lambda table, x: x * table[: len(x)]), table)
+
+
+def model(table):
+    proto = onnx.parser.parse_model("""<ir_version: 9, opset_import: ["": 18]>
+        m (float[N] x) => (float[N] y) { index = Cast <to = 7> (x)  y = Gather(table, index) }""")
+    proto.graph.initializer.append(onnx.numpy_helper.from_array(table, "table"))
+    return td.load_onnx(proto)
+
+
+@pytest.fixture
+def tables():
+    """Counts the large NumPy arrays that are alive, whoever copied them."""
+
+    def count():
+        only_numpy = [tracemalloc.DomainFilter(True, np.lib.tracemalloc_domain)]
+        traces = tracemalloc.take_snapshot().filter_traces(only_numpy).traces
+        return sum(trace.size >= TABLE_BYTES for trace in traces)
+
+    tracemalloc.start()
+    yield count
+    tracemalloc.stop()
+
+
+@pytest.mark.parametrize("make", [workload, pipeline, graph, graph_in_a_pipeline, partial, model])
+def test_what_work_holds_goes_with_it(configuration, make, tables):
+    with td.BlockingScheduler(configuration.devices) as s:
+        work = make(np.ones(TABLE_BYTES // 4, np.float32))
+        assert np.ravel(s.run(work, X, device=configuration.device)).tolist() == X.tolist()
+        assert tables()
+        del work
+        deadline = time.monotonic() + PATIENCE
+        while tables():  # a worker may still be on its way out of the job
+            assert time.monotonic() < deadline
+            gc.collect()
