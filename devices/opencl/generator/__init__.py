@@ -66,7 +66,7 @@ def refusal(workload: Fused | Product | Scan, target: Target) -> str | None:
             computed |= {given, value.dtype}
             if (
                 value.operation not in (CAST, SATURATE)
-                and working.kind not in value.operation.opencl
+                and working.kind not in value.operation.code
             ):
                 return f"{name} has no OpenCL version for {given}"
             if name in _DIVIDING and working == np.float32 and not target.rounds_correctly:

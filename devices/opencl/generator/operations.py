@@ -11,6 +11,7 @@ from ....workloads.elementwise import CAST, SATURATE, WHERE, Operation
 from .code import Term, innermost
 from .kernel import Kernel, ctype
 from .library import Function, Library
+from .spellings import SPELLINGS
 
 
 def widen(kernel: Kernel, text: str, dtype: DType) -> str:
@@ -57,7 +58,7 @@ def function_of(
 ) -> Function:
     """A row of the table as a C function of widened types."""
     given = widened(given)
-    spelling = operation.opencl[given.kind]
+    spelling = SPELLINGS[operation.name][given.kind]
     statements = spelling if "return" in spelling else f"return {spelling};"
     name = f"{operation.name}_{given.kind}_{ctype(given)}"
     parameters = ", ".join(f"T {letter}" for letter in "abc"[:arity])
