@@ -1,7 +1,6 @@
 """The one thing that Treadle waits on, and the driver for coroutines that wait on nothing else."""
 
 import functools
-import itertools
 import threading
 from collections.abc import Callable, Coroutine, Generator, Hashable, Sequence
 from typing import TYPE_CHECKING, Any, Generic, Protocol, TypeVar
@@ -12,17 +11,17 @@ T = TypeVar("T")
 class Completion(Generic[T]):
     """An outcome that arrives once, on any thread. Callbacks run on the thread that brings it.
 
-    It needs no lock. Only one thread can delete `_is_open`, and only one can pop each callback.
+    It needs no lock. Only one thread can pop the claim, or each callback, with or without the GIL.
     """
 
-    __slots__ = ("_callbacks", "_is_open", "done", "error", "value")
+    __slots__ = ("_callbacks", "_claim", "done", "error", "value")
 
     value: T
 
     def __init__(self) -> None:
         self.done = False
         self.error: BaseException | None = None
-        self._is_open = True
+        self._claim = [None]
         self._callbacks: list[Callable[[], object]] = []
 
     if not TYPE_CHECKING:
@@ -33,8 +32,8 @@ class Completion(Generic[T]):
     def finish(self, value: Any = None, error: BaseException | None = None) -> bool:
         """Sets the outcome. Returns false, and changes nothing, if there is one already."""
         try:
-            del self._is_open
-        except AttributeError:
+            self._claim.pop()
+        except IndexError:
             return False
         self.value = value
         self.error = error
@@ -93,10 +92,10 @@ def finished(value: T) -> Completion[T]:
 def all_of(completions: Sequence[Completion[Any]]) -> Completion[None]:
     """Done when they all are, however they end."""
     joined = Completion[None]()
-    arrivals = itertools.count()  # its `next` is atomic
+    is_last = [True] + [False] * len(completions)  # `pop` is atomic
 
     def arrive() -> None:
-        if next(arrivals) == len(completions):
+        if is_last.pop():
             joined.finish()
 
     for completion in completions:

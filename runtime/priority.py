@@ -1,7 +1,6 @@
 """Priorities, and the queue that serves them in shares."""
 
 import enum
-import itertools
 import sys
 from collections import deque
 from typing import Generic, TypeVar
@@ -21,11 +20,15 @@ _SHARES = (*(([Priority.HIGH] * 4 + [Priority.MEDIUM]) * 3), Priority.LOW)
 
 
 class ShareQueue(Generic[T]):
-    """First in, first out within a priority. Deques are atomic, so any thread may call."""
+    """First in, first out within a priority. Deques are atomic, so any thread may call.
+
+    Threads that race may take the same turn, which only bends the shares a little.
+    """
 
     def __init__(self) -> None:
         self._queues = low, medium, high = deque[T](), deque[T](), deque[T]()
-        self._turns = itertools.cycle([(self._queues[due], high, medium, low) for due in _SHARES])
+        self._turns = tuple((self._queues[due], high, medium, low) for due in _SHARES)
+        self._turn = 0
 
     def __bool__(self) -> bool:
         return any(self._queues)
@@ -47,7 +50,9 @@ class ShareQueue(Generic[T]):
         return True
 
     def pop(self) -> T | None:
-        for queue in next(self._turns):
+        turn = self._turn
+        self._turn = (turn + 1) % len(_SHARES)
+        for queue in self._turns[turn]:
             if queue:
                 try:
                     return queue.popleft()

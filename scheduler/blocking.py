@@ -1,7 +1,13 @@
 """The scheduler for plain threads: the same calls, without `await`."""
 
+import _thread
+import atexit
 import contextlib
-from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+import functools
+import threading
+import warnings
+import weakref
+from collections.abc import Callable, Coroutine, Generator, Iterable, Iterator, Sequence
 from contextlib import AbstractAsyncContextManager, AbstractContextManager
 from typing import Any, Generic, Literal, Self, TypeVar, Unpack, overload
 
@@ -11,7 +17,9 @@ from ..memory.handle import BaseHandle
 from ..memory.info import Array
 from ..memory.manager import WorkingMemoryManager
 from ..memory.source import MemorySource
+from ..runtime.completion import all_of
 from .api import DEFAULT_MAX_JOBS, Scheduler, SchedulerBase, open_core
+from .core import Core
 from .frontends.on_threads import ThreadFrontend, complete, interruptible
 from .job import BaseJob, ticket_of
 from .options import JobOptions
@@ -20,6 +28,9 @@ from .streams import Outcome, Stream
 
 T = TypeVar("T")
 T_co = TypeVar("T_co", covariant=True)
+
+#: The longest that an exit waits for a dropped scheduler that is in the middle of closing.
+_EXIT_SECONDS = 10.0
 
 
 class BlockingJob(BaseJob, Generic[T_co]):
@@ -64,6 +75,7 @@ class BlockingScheduler(SchedulerBase):
     """`Scheduler` for code without an event loop. Any thread may use it, except its own workers.
 
     Use it in a `with` block, or call `close`. Ctrl-C cancels a call, as cancelling a task would.
+    One that is dropped unclosed gives a `ResourceWarning`, and closes once its jobs have ended.
     """
 
     def __init__(
@@ -76,6 +88,7 @@ class BlockingScheduler(SchedulerBase):
         super().__init__(core)
         self._scheduler = Scheduler(core)
         self.memory = WorkingMemoryManager(core.system, core.select, BlockingHandle)
+        weakref.finalize(self, _close_dropped, core).atexit = False
 
     def run(self, work: Callable[..., T], /, *args: Any, **options: Unpack[JobOptions]) -> T:
         return complete(self._scheduler.run(work, *args, **options))
@@ -126,11 +139,11 @@ class BlockingScheduler(SchedulerBase):
         call = self._scheduler.batched(
             work, max_size=max_size, max_delay=max_delay, max_waiting=max_waiting, **options
         )
+        return functools.partial(self._call_and_wait, call)
 
-        def call_and_wait(*args: Any) -> T:
-            return complete(call(*args))
-
-        return call_and_wait
+    def _call_and_wait(self, call: Callable[..., Coroutine[Any, Any, T]], *args: Any) -> T:
+        """A method, so that whoever holds the batched callable keeps the scheduler open."""
+        return complete(call(*args))
 
     def explain(
         self, work: Callable[..., Any], /, *args: Any, **options: Unpack[JobOptions]
@@ -147,6 +160,26 @@ class BlockingScheduler(SchedulerBase):
 
     def __exit__(self, kind: type[BaseException] | None, *exception: object) -> None:
         complete(self._core.close(after_error=kind is not None))
+
+
+def _close_dropped(core: Core) -> None:
+    """A finalizer, so it may be on any thread and under any lock, and must wait for nothing."""
+    if core.system.closed_because is not None:
+        return
+    # An interpreter that exits takes this for good: a close has then ended, or will never begin.
+    closing = threading.Lock()
+    at_exit = atexit.register(functools.partial(closing.acquire, timeout=_EXIT_SECONDS))
+
+    def close() -> None:
+        all_of([ticket.completion for ticket in core.admission.pending.copy()]).block()
+        with closing:
+            complete(core.close(after_error=True))
+            atexit.unregister(at_exit)
+
+    # Even `Thread.start` waits, so a bare thread does that.
+    _thread.start_new_thread(threading.Thread(target=close, name="treadle", daemon=True).start, ())
+    message = "a td.BlockingScheduler was never closed: use it in a `with` block, or call close()"
+    warnings.warn(message, ResourceWarning, stacklevel=3)
 
 
 class _Results(Iterator[T]):

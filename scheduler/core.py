@@ -64,7 +64,7 @@ class Core:
         #: An entry for each caller whose work ended within `run`, while other tasks have a turn.
         self.pausing: list[None] = []
         self._warned: set[tuple[str, int]] = set()
-        self._closed = Completion[None]()
+        self._closing, self._closed = Completion[None](), Completion[None]()
         atexit.register(self._stop_at_exit)
 
     def check_caller(self) -> None:
@@ -174,7 +174,7 @@ class Core:
         system = self.system
         if system.is_forked:
             return
-        if system.closed_because is not None:  # another thread was first
+        if not self._closing.finish():  # another thread was first
             await self.frontend.wait(self._closed)
             return
         system.closed_because = "the scheduler is closed"
@@ -198,7 +198,7 @@ class Core:
 
         Users' functions aren't waited for, as they may never end.
         """
-        if self.system.closed_because is not None:
+        if self.system.is_forked or not self._closing.finish():
             return
         self.system.closed_because = "the interpreter is exiting"
         tickets = list(self.admission.pending)

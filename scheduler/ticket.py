@@ -20,13 +20,14 @@ T = TypeVar("T")
 # Guards what every ticket watches, and who depends on it. Nothing else is done under it.
 _lock = threading.Lock()
 _SETTLED = finished(None)
+_CLAIMED: list[None] = []
 
 
 class Ticket(Turn):
     """Whoever claims it first, to run it or to abort it, is the one who settles it."""
 
     __slots__ = (
-        "_is_unclaimed",
+        "_claim",
         "_watched",
         "completion",
         "core",
@@ -70,7 +71,7 @@ class Ticket(Turn):
         self.is_in_log = True
         #: Whether it has started on the caller's memory.
         self.has_written = False
-        self._is_unclaimed = True
+        self._claim = [None]
         self._watched: set[Stoppable] | None = None
 
     @property
@@ -86,9 +87,10 @@ class Ticket(Turn):
 
     def claim(self) -> bool:
         try:
-            del self._is_unclaimed  # which only one thread can do
-        except AttributeError:
+            self._claim.pop()  # which only one thread can do
+        except IndexError:
             return False
+        self._claim = _CLAIMED
         return True
 
     def add_dependent(self, dependent: "Ticket") -> None:

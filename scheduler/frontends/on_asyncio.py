@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import functools
+import sys
 from collections.abc import AsyncGenerator, Awaitable, Callable, Hashable
 from typing import Any
 
@@ -18,22 +19,29 @@ class AsyncioFrontend(LoopFrontend):
     async def wait(
         self, completion: Completion[Any], cancel: Callable[[], object] | None = None
     ) -> None:
-        cancellation = None
-        while not completion.done:
-            future: asyncio.Future[None] = asyncio.Future(loop=self._loop)
-            completion.on_done(
-                arrive := functools.partial(self.post, functools.partial(_wake, future))
-            )
-            try:
-                await future
-            except asyncio.CancelledError as raised:
-                completion.forget(arrive)
-                if cancel is None:
-                    raise
-                cancellation = raised
+        if completion.done:
+            return
+        future: asyncio.Future[None] = asyncio.Future(loop=self._loop)
+        completion.on_done(arrive := functools.partial(self.post, functools.partial(_wake, future)))
+        try:
+            await future
+        except asyncio.CancelledError:
+            completion.forget(arrive)
+            if cancel is not None:
                 cancel()
-        if cancellation is not None:
-            raise cancellation
+                await self._outlast_cancellation(completion)
+            raise
+
+    async def _outlast_cancellation(self, completion: Completion[Any]) -> None:
+        # Unless it is shielded from, an AnyIO scope cancels its task on every pass of the loop.
+        anyio = sys.modules.get("anyio")
+        with anyio.CancelScope(shield=True) if anyio else contextlib.nullcontext():
+            while not completion.done:
+                with contextlib.suppress(asyncio.CancelledError):
+                    await self.wait(completion)
+
+    def clock(self) -> float:
+        return self._loop.time()
 
     async def wait_at_most(self, completion: Completion[Any], seconds: float) -> None:
         with contextlib.suppress(TimeoutError):

@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import selectors
 import signal
 import subprocess
 import sys
@@ -9,6 +10,7 @@ import textwrap
 import threading
 import time
 
+import anyio
 import numpy as np
 import pytest
 import trio
@@ -173,3 +175,33 @@ async def test_closing_leaves_no_thread_and_an_idle_scheduler_does_nothing(confi
 
 def _cpu_seconds(threads):
     return [time.clock_gettime(time.pthread_getcpuclockid(each.ident)) for each in threads]
+
+
+def test_the_loop_sleeps_while_an_anyio_scope_waits_for_a_running_job():
+    class CountingSelector(selectors.DefaultSelector):
+        passes = 0
+
+        def select(self, timeout=None):
+            self.passes += 1
+            return super().select(timeout)
+
+    async def main():
+        gate, scope = Gate(), anyio.CancelScope()
+
+        async def doomed():
+            with scope:
+                await s.run(gate)
+
+        async with td.open_scheduler([td.Cpu()]) as s, anyio.create_task_group() as tasks:
+            tasks.start_soon(doomed)
+            await gate.entered()
+            scope.cancel()
+            before = selector.passes
+            await anyio.sleep(0.1)
+            passes = selector.passes - before
+            gate.open()
+        assert scope.cancelled_caught and passes < 20
+
+    selector = CountingSelector()
+    with asyncio.Runner(loop_factory=lambda: asyncio.SelectorEventLoop(selector)) as runner:
+        runner.run(main())

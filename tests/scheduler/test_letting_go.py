@@ -1,7 +1,10 @@
-"""What a user's work holds goes when the work does, while the scheduler stays open."""
+"""What a user drops is let go: work with all that it holds, and a scheduler itself."""
 
 import functools
 import gc
+import subprocess
+import sys
+import threading
 import time
 import tracemalloc
 
@@ -10,7 +13,7 @@ import onnx
 import pytest
 
 import treadle as td
-from support.frontends import PATIENCE
+from support.frontends import PATIENCE, Gate
 
 X = np.ones(1000, np.float32)
 TABLE_BYTES = 8 << 20
@@ -53,6 +56,13 @@ def model(table):
     return td.load_onnx(proto)
 
 
+def wait_until(condition):
+    deadline = time.monotonic() + PATIENCE
+    while not condition():
+        assert time.monotonic() < deadline
+        gc.collect()
+
+
 @pytest.fixture
 def tables():
     """Counts the large NumPy arrays that are alive, whoever copied them."""
@@ -74,7 +84,26 @@ def test_what_work_holds_goes_with_it(configuration, make, tables):
         assert np.ravel(s.run(work, X, device=configuration.device)).tolist() == X.tolist()
         assert tables()
         del work
-        deadline = time.monotonic() + PATIENCE
-        while tables():  # a worker may still be on its way out of the job
-            assert time.monotonic() < deadline
-            gc.collect()
+        wait_until(lambda: not tables())  # a worker may still be on its way out of the job
+
+
+def test_a_dropped_scheduler_warns_finishes_its_jobs_and_leaves_no_thread():
+    before, gate = set(threading.enumerate()), Gate()
+    s = td.BlockingScheduler([td.Cpu()])
+    job, negate = s.submit(gate, 5), s.batched(np.negative)
+    del s
+    assert negate(1) == -1
+    with pytest.warns(ResourceWarning, match="never closed"):
+        del negate
+    gate.open()
+    assert job.result() == 5
+    wait_until(lambda: before.issuperset(threading.enumerate()))
+
+
+def test_a_dropped_scheduler_does_not_hold_up_the_exit():
+    script = """import time, treadle as td
+td.BlockingScheduler([td.Cpu()]).submit(time.sleep, 3600)
+print(td.BlockingScheduler([td.Cpu()]).run(abs, -1))"""
+    command = [sys.executable, "-c", script]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=PATIENCE)
+    assert (done.returncode, done.stdout, done.stderr) == (0, "1\n", "")
