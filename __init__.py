@@ -27,6 +27,7 @@ from .scheduler.api import Scheduler, Stats, open_scheduler
 from .scheduler.blocking import BlockingHandle, BlockingJob, BlockingScheduler
 from .scheduler.job import Job
 from .scheduler.profile import Profile
+from .scheduler.rows import Each
 from .scheduler.streams import Outcome
 from .workloads.custom import Kernel
 from .workloads.functions import (
@@ -66,6 +67,7 @@ __all__ = [
     "Cpu",
     "Device",
     "DeviceError",
+    "Each",
     "Event",
     "ExportedDescriptor",
     "Graph",

@@ -161,7 +161,8 @@ class Scheduler(SchedulerBase):
     ) -> Batched[T]:
         """An async callable that runs concurrent calls of one shape as one job.
 
-        Their arrays are stacked along a new first axis, and each caller gets a copy of its row.
+        Their arrays are stacked along a new first axis, and each caller gets a copy of its row,
+        or its entry of a `td.Each`. Recorded work that mixes rows runs for each caller alone.
         A batch starts when it has `max_size` calls, or `max_delay` seconds after its first. Beyond
         `max_waiting` unanswered calls, more wait for room, or raise `Busy` with `wait=False`.
         """

@@ -1,7 +1,10 @@
 """`batched`: concurrent calls of one shape, stacked into one job."""
 
+import contextlib
+import contextvars
 import math
 import numbers
+import re
 import threading
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, Generic, TypeVar
@@ -14,13 +17,14 @@ from ..errors import ValidationError
 from ..memory.info import Array, Tensor, is_array
 from ..memory.region import regions_of
 from ..runtime.completion import Bell
-from ..runtime.metrics import now
 from ..runtime.validation import check_count
 from .admission import Admission
 from .core import Core, check_function, is_recordable
-from .leaves import Promised, leaves_of
+from .leaves import Promised, leaves_of, map_leaves
 from .operands import as_array_at_hand
 from .options import Options
+from .planning.independence import RowGuard
+from .rows import AmbiguousList, Picker, picker
 from .submission import abandon, run
 from .ticket import Ticket
 
@@ -30,6 +34,7 @@ _STACKABLE: Any = (np.ndarray, np.generic, numbers.Number, list, tuple, Tensor, 
 _BATCHES_WAITING = 32
 #: Copying more than this is left to the pool, as it would hold up a loop.
 _LARGEST_INLINE_COPY = 1 << 20
+_ABOUT_SHAPES = re.compile(r"shape|dimension|ax[ei]s|matmul|size|length|, but got")
 
 
 @attrs.define(eq=False)
@@ -42,12 +47,17 @@ class _Caller:
 @attrs.define(eq=False)
 class _Batch:
     key: Hashable
+    #: On the front end's clock.
     deadline: float
     #: The first is the leader, whose task submits the job. If it is cancelled, the next takes over.
     callers: list[_Caller] = attrs.field(factory=list[_Caller])
     #: Those who are in the job, by row, once there is one.
     rows: dict[_Caller, int] = attrs.field(factory=dict[_Caller, int])
     ticket: Ticket | None = None
+    #: Whether it can't be one job, so that each caller runs alone.
+    is_disbanded: bool = False
+    #: Made by the first caller to see the result. Two that race make equal ones.
+    picker: Picker | None = None
 
 
 class Batched(Generic[T]):
@@ -71,6 +81,8 @@ class Batched(Generic[T]):
         options.check_suits_many_jobs("batched")
         self._core = core
         self._work = work
+        self._rows = RowGuard(work)
+        self._context = contextvars.copy_context()
         self._options = options
         self._copying = attrs.evolve(options, choice=core.default_options.choice)
         self._max_size = max_size
@@ -98,7 +110,12 @@ class Batched(Generic[T]):
                 caller = _Caller(_copies(*args))
             else:
                 caller = _Caller(await run(core, _copies, args, self._copying))
-            return await self._share(self._join(caller), caller)
+            batch = self._join(caller)
+            try:
+                return await self._share(batch, caller)
+            except (ValueError, IndexError, RuntimeError) as error:
+                _explain_shapes(error, caller.arrays, self._rows.are_mixed(batch.key))
+                raise
         finally:
             self._room.leave()
 
@@ -112,46 +129,56 @@ class Batched(Generic[T]):
 
     def _join(self, caller: _Caller) -> _Batch:
         key = tuple((array.shape, array.dtype) for array in caller.arrays)
+        if self._rows.are_mixed(key):
+            return _Batch(key, 0.0, [caller])
+        deadline = self._core.frontend.clock() + self._max_delay
         with self._lock:
             if (batch := self._open.get(key)) is None:
-                batch = self._open[key] = _Batch(key, now() + self._max_delay)
+                batch = self._open[key] = _Batch(key, deadline)
             batch.callers.append(caller)
             if len(batch.callers) >= self._max_size:
                 self._seal(batch)
                 batch.callers[0].news.ring()
         return batch
 
+    def _is_open(self, batch: _Batch) -> bool:
+        return self._open.get(batch.key) is batch
+
     def _seal(self, batch: _Batch) -> None:
-        if self._open.get(batch.key) is batch:
+        if self._is_open(batch):
             del self._open[batch.key]
 
     async def _share(self, batch: _Batch, caller: _Caller) -> Any:
+        """The caller's part of the batch's result, or else the result of a batch of its own."""
+        await self._wait_for(batch, caller)
+        if (ticket := batch.ticket) is not None:
+            if ticket.failure is not None:
+                error = ticket.failure.take()
+                if len(batch.rows) == 1:
+                    raise error
+            else:
+                with contextlib.suppress(AmbiguousList):
+                    return await self._row(batch, ticket.value, caller)
+        # The work may mix rows, or any one of the inputs may be to blame.
+        return await self._share(_Batch(batch.key, 0.0, [caller]), caller)
+
+    async def _wait_for(self, batch: _Batch, caller: _Caller) -> None:
+        """Until the batch's job has ended, or the batch is disbanded."""
         frontend = self._core.frontend
         try:
             while True:
                 news = caller.news.next()
-                if batch.ticket is not None:
-                    if batch.ticket.completion.done:
-                        break
+                if batch.is_disbanded or (batch.ticket and batch.ticket.completion.done):
+                    return
+                if batch.ticket is not None or batch.callers[0] is not caller:
                     await frontend.wait(news)
-                elif batch.callers[0] is not caller:
-                    await frontend.wait(news)
-                elif self._open.get(batch.key) is batch and (delay := batch.deadline - now()) > 0:
+                elif self._is_open(batch) and (delay := batch.deadline - frontend.clock()) > 0:
                     await frontend.wait_at_most(news, delay)
                 else:
                     await self._submit(batch)
         except BaseException:
             await self._leave(batch, caller)
             raise
-        ticket = batch.ticket
-        if ticket.failure is None:
-            return await self._row(ticket.value, batch.rows[caller], len(batch.rows))
-        error = ticket.failure.take()
-        if len(batch.rows) == 1:
-            raise error
-        # Any one of the inputs may be to blame, so each is tried alone.
-        alone = await run(self._core, self._work, _stack([caller]), self._options)
-        return await self._row(alone, 0, 1)
 
     async def _submit(self, batch: _Batch) -> None:
         """If this raises, the leader leaves with the error, and the next one tries again."""
@@ -167,7 +194,18 @@ class Batched(Generic[T]):
         except BaseException:
             core.admission.leave()
             raise
-        ticket = core.submit(self._work, stacked, self._options, keeps=False, waits=False)
+        work = self._work if len(callers) == 1 else self._rows.guarded(batch.key, len(stacked))
+        try:
+            ticket = self._context.copy().run(
+                core.submit, work, stacked, self._options, keeps=False, waits=False
+            )
+        except Exception:
+            if len(callers) == 1:
+                raise
+            batch.is_disbanded = True
+            for caller in callers:
+                caller.news.ring()
+            return
         batch.rows = {caller: row for row, caller in enumerate(callers)}
         batch.ticket = ticket
         for caller in callers:
@@ -183,9 +221,14 @@ class Batched(Generic[T]):
         if batch.ticket is not None:
             await abandon(self._core, [batch.ticket])
 
-    async def _row(self, result: Any, row: int, size: int) -> Any:
-        nbytes = sum(leaf.nbytes for leaf in leaves_of(result) if is_array(leaf)) // size
-        return await self._copy(nbytes, _row_of, result, row, size, is_recordable(self._work))
+    async def _row(self, batch: _Batch, result: Any, caller: _Caller) -> Any:
+        size = len(batch.rows)
+        pick = batch.picker = batch.picker or picker(result, size)
+        part = pick(batch.rows[caller])
+        nbytes = sum(leaf.nbytes for leaf in leaves_of(part) if is_array(leaf))
+        if size == 1 and nbytes > _LARGEST_INLINE_COPY and is_recordable(self._work):
+            return part  # the result is fresh, and all this caller's
+        return await self._copy(nbytes, map_leaves, part, _copied)
 
     async def _copy(self, nbytes: int, function: Callable[..., Any], *args: Any) -> Any:
         if nbytes <= _LARGEST_INLINE_COPY:
@@ -215,24 +258,24 @@ def _stack(callers: Sequence[_Caller]) -> tuple[Array, ...]:
     return tuple(map(np.stack, zip(*(caller.arrays for caller in callers), strict=True)))
 
 
-def _row_of(result: Any, row: int, size: int, is_pipeline: bool) -> Any:
-    """A function's list has an entry for each call; a pipeline's is just more outputs."""
-    kind: Any = result.__class__
-    if is_array(result):
-        if result.shape[:1] == (size,):
-            is_all_its_own = size == 1 and is_pipeline and result.nbytes > _LARGEST_INLINE_COPY
-            return result[row, ...] if is_all_its_own else result[row, ...].copy()
-    elif issubclass(kind, dict):
-        return {key: _row_of(each, row, size, is_pipeline) for key, each in result.items()}
-    elif issubclass(kind, tuple) or (kind is list and is_pipeline):
-        rows = [_row_of(each, row, size, is_pipeline) for each in result]
-        return rows if kind is list else getattr(result, "_make", tuple[Any, ...])(rows)
-    elif kind is list and len(result) == size:
-        return result[row].copy() if is_array(result[row]) else result[row]
-    elif result is None:
-        return None
-    found = f"shape {result.shape}" if is_array(result) else f"this {kind.__name__}"
-    raise ValidationError(
-        f"batched work must return one row for each call, in arrays or lists, but for {size} calls"
-        f" it returned {found}"
+def _copied(leaf: Any) -> Any:
+    return leaf.copy() if is_array(leaf) else leaf
+
+
+def _explain_shapes(error: Exception, arrays: Sequence[Array], is_apart: bool) -> None:
+    """Adds to a lone call's error about shapes what the user can't see: how it was batched."""
+    shapes = " and ".join(str((1, *array.shape)) for array in arrays)
+    if not _ABOUT_SHAPES.search(str(error)) or "functools.partial" in str(error):
+        return
+    hint = (
+        f"Every argument of a batched call is stacked, so the work got {shapes}:"
+        " bind any that the callers share with functools.partial"
     )
+    if is_apart:
+        hint += ". Each call runs alone, as the work may mix the rows of a batch"
+    elif len(arrays) == 1:
+        return
+    if error.args == (str(error),):
+        error.args = (f"{error}\n{hint}",)
+    else:
+        error.add_note(hint)

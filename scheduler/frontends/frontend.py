@@ -29,6 +29,10 @@ class Frontend(abc.ABC):
     ) -> None:
         """See `Waiter.wait`."""
 
+    def clock(self) -> float:
+        """The seconds that `wait_at_most` counts."""
+        return now()
+
     @abc.abstractmethod
     async def wait_at_most(self, completion: Completion[Any], seconds: float) -> None: ...
 

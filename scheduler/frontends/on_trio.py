@@ -41,6 +41,9 @@ class TrioFrontend(LoopFrontend):
         if postponed is not None:
             postponed()
 
+    def clock(self) -> float:
+        return trio.current_time()
+
     async def wait_at_most(self, completion: Completion[Any], seconds: float) -> None:
         with trio.move_on_after(seconds):
             await self.wait(completion)

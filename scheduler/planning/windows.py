@@ -104,6 +104,19 @@ def fold_windowings(dataflow: Dataflow) -> Iterator[Windowing]:
     return _workable(dataflow, ([axis] for axis in root.workload.axes if shape[axis] > 1))
 
 
+def row_axes(dataflow: Dataflow, rows: int) -> dict[int, Axis] | None:
+    """How each input that is used must be cut, if the outputs can be computed a row at a time."""
+    outputs = dataflow.outputs
+    if any(output.info.shape[:1] != (rows,) for output in outputs):
+        return None
+    try:
+        found = _along(Dataflow(dataflow.inputs, outputs), [0] * len(outputs))
+    except _Inseparable:
+        return None
+    used = [node.workload.index for node in in_order(outputs) if isinstance(node.workload, Input)]
+    return {index: found.axes[index] for index in used} if found.units == rows else None
+
+
 def _workable(dataflow: Dataflow, choices: Iterable[Sequence[Axis]]) -> Iterator[Windowing]:
     for root_axes in choices:
         try:

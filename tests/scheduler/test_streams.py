@@ -1,4 +1,4 @@
-"""`map` and `batched`."""
+"""`map`."""
 
 import itertools
 import math
@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import treadle as td
-from support.frontends import Gate, eventually, on_every_frontend
+from support.frontends import Gate, on_every_frontend
 
 POOL = [td.Cpu(threads=4)]
 on_both_loops = pytest.mark.parametrize("backend", ["trio", "asyncio"])
@@ -112,95 +112,3 @@ def test_an_async_source_that_waits_holds_back_no_result(backend):
                     assert sorted([each async for each in results]) == list(range(30))
 
     anyio.run(main, backend=backend)
-
-
-async def gather(call, inputs):
-    results = [None] * len(inputs)
-
-    async def one(index):
-        try:
-            results[index] = await call(inputs[index])
-        except Exception as error:
-            results[index] = error
-
-    async with anyio.create_task_group() as tasks:
-        for index in range(len(inputs)):
-            tasks.start_soon(one, index)
-    return results
-
-
-@on_every_frontend
-async def test_calls_of_one_shape_share_a_job(open_scheduler):
-    shapes = []
-
-    def work(batch):
-        shapes.append(batch.shape)
-        return batch * 2, {"total": batch.sum(axis=1)}
-
-    inputs = [np.full(2 + index % 2, index) for index in range(16)]
-    async with open_scheduler(POOL) as s:
-        results = await gather(s.batched(work, max_size=4, max_delay=60), inputs)
-    assert sorted(shapes) == [(4, 2), (4, 2), (4, 3), (4, 3)]
-    for given, (doubled, rest) in zip(inputs, results, strict=True):
-        assert doubled.tolist() == (given * 2).tolist() and rest["total"] == given.sum()
-        assert doubled.base is None
-
-
-@on_every_frontend
-async def test_a_lone_call_runs_after_the_delay(open_scheduler, configuration):
-    async with open_scheduler(configuration.devices) as s:
-        call = s.batched(square, max_size=8, max_delay=0.001, device=configuration.device)
-        assert (await call(np.float32([3]))).tolist() == [9]
-        with pytest.raises(td.ValidationError, match="one row for each call"):
-            await s.batched(np.ravel, max_delay=0)(np.ones(3))
-
-
-@on_every_frontend
-async def test_a_bad_input_spares_the_rest_of_its_batch(open_scheduler):
-    tenfold_below_nine = td.pipeline(lambda index: index * 10 ** (1 - index // 9 * 2))
-    async with open_scheduler(POOL) as s:
-        results = await gather(
-            s.batched(tenfold_below_nine, max_size=4, max_delay=60), [1, 9, 2, 3]
-        )
-    assert isinstance(results.pop(1), ValueError) and results == [10, 20, 30]
-
-
-@on_every_frontend
-async def test_waiting_calls_are_bounded(open_scheduler):
-    gate = Gate()
-    async with open_scheduler(POOL) as s, anyio.create_task_group() as tasks:
-        call = s.batched(gate, max_size=2, max_delay=60, max_waiting=2, wait=False)
-        tasks.start_soon(gather, call, [1, 2])
-        await gate.entered()
-        with pytest.raises(td.Busy, match="max_waiting"):
-            await call(3)
-        gate.open()
-
-
-@on_both_loops
-@pytest.mark.parametrize("is_running", [False, True])
-def test_a_cancelled_caller_spares_the_others(backend, is_running):
-    async def main():
-        gate, results, scope = Gate(), [], anyio.CancelScope()
-
-        async def doomed():
-            with scope:
-                await call(1)
-
-        async def other(number):
-            results.append(await call(number))
-
-        async with td.open_scheduler(POOL) as s, anyio.create_task_group() as tasks:
-            call = s.batched(gate, max_size=2 if is_running else 3, max_delay=60)
-            tasks.start_soon(doomed)
-            await anyio.wait_all_tasks_blocked()
-            tasks.start_soon(other, 2)
-            await (gate.entered() if is_running else anyio.wait_all_tasks_blocked())
-            scope.cancel()
-            await eventually(lambda: scope.cancelled_caught)
-            gate.open()
-            for number in () if is_running else (3, 4):
-                tasks.start_soon(other, number)
-        return sorted(results)
-
-    assert anyio.run(main, backend=backend) == ([2] if is_running else [2, 3, 4])

@@ -66,7 +66,10 @@ def test_sizes_may_be_functions_of_the_arguments():
     kernel = Kernel("…", "k", global_size=lambda x, n: x.shape, local_size=lambda x, n: (n, 1))
     rows = workload(infer=lambda x, n: x, opencl=kernel)
     call = rows.record((X, 3), {})
-    assert call.dataflow.outputs[0].operands[0].workload.work_sizes(call.scalars) == ((6, 4), (3, 1))
+    assert call.dataflow.outputs[0].operands[0].workload.work_sizes(call.scalars) == (
+        (6, 4),
+        (3, 1),
+    )
     with pytest.raises(ValidationError, match="doesn't divide"):
         rows.record((X, 4), {})
     with pytest.raises(UnsupportedError, match="only an OpenCL kernel"):
