@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: run test lint package kernels dma-buf
+.PHONY: run test lint package kernels drivers dma-buf
 
 # Installs an extra into the virtual environment, again whenever the dependencies change.
 .PRECIOUS: .venv/.has-%
@@ -29,6 +29,11 @@ package: .venv/.has-lint
 # Looks for races and overruns in generated kernels. It needs Oclgrind, or apt and root to get it.
 kernels: .venv/.has-test
 	tests/oclgrind/run.sh
+
+# Runs the value tests and `treadle stress` on Intel's CPU runtime and on Mesa's Rusticl. It needs
+# Debian on x86-64, micromamba, and root to install the libraries that Rusticl uses.
+drivers: .venv/.has-test
+	tests/drivers/run.sh
 
 # Tests real dma-bufs in a virtual machine. It needs Debian on x86-64, and root to install QEMU.
 dma-buf: .venv/.has-test

@@ -66,7 +66,8 @@ def copy_bandwidth() -> float:
 async def bare_launch() -> float:
     """Seconds for an empty kernel in plain pyopencl, on the best device, and a turn of trio."""
     from treadle.devices.opencl.discovery import choose
-    from treadle.devices.opencl.driver import cl, spin_until
+    from treadle.devices.opencl.driver import cl
+    from treadle.devices.opencl.quirks.waiting import spin_until
 
     context = cl.Context([choose(None)[0].device])
     queue = cl.CommandQueue(context)

@@ -21,6 +21,8 @@ def main(options: argparse.Namespace) -> int:
                 sources = ", ".join(each.name or "" for each in MemorySource(device.import_flags))
                 print(f"{device.name:<10}{device.description}")
                 print(f"{'':<10}uses in place: {sources}")
+                for work in device.refused_work:
+                    print(f"{'':<10}refuses: {work}")
     for description, reason in roster.left_out:
         print(f"{'left out':<10}{description}\n{'':<10}{reason}")
     return 0

@@ -81,6 +81,8 @@ class Device(abc.ABC):
     allows_inline = True
     #: The most bytes that one operand of a launch may span.
     largest_operand: float = math.inf
+    #: The kinds of built-in work that it refuses, in words.
+    refused_work: Sequence[str] = ()
 
     def __repr__(self) -> str:
         return f"<{self.name}: {self.description}>"

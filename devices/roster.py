@@ -10,6 +10,7 @@ from ..memory.system import MemorySystem
 from .cpu.device import CpuPool
 from .cpu.options import Cpu
 from .device import Device, DeviceEntry, LeftOut
+from .opencl.quirks import fork  # noqa: F401  # pyright: ignore[reportUnusedImport]
 
 logger = logging.getLogger("treadle")
 

@@ -47,6 +47,17 @@ class Burst:
         self._ranges: dict[tuple[int, int], tuple[int, int]] = {}
         #: For each slot of a buffer, the registers of offsets into it, and their values.
         self._offsets: dict[int, list[tuple[int, int]]] = {}
+        #: The host memory to write back, last written last: a register, an offset and a size.
+        self._written: dict[tuple[int, int, int], None] = {}
+
+    @classmethod
+    def of(cls, space: BufferSpace, operation: Launch) -> "Burst":
+        """All the launches of one operation."""
+        burst = cls(space)
+        for stage in operation.executable.recipe.stages:
+            for launch in stage:
+                burst.add(operation, launch)
+        return burst
 
     def add(self, operation: Launch, launch: recipe.Launch) -> None:
         numbers, buffers, places = list[int](), list[int](), operation.places
@@ -56,7 +67,8 @@ class Burst:
 
         for argument in launch.arguments:
             if isinstance(argument, recipe.Pointer):
-                buffer, offset = self._pointer(places[argument.operand])
+                is_written = argument.operand >= len(operation.inputs)
+                buffer, offset = self._pointer(places[argument.operand], is_written)
                 pass_as(buffers, buffer)
                 pass_as(numbers, offset)
             elif isinstance(argument, recipe.CallScalar):
@@ -91,8 +103,10 @@ class Burst:
         chain.meter.count_launch(self.operation_count)
         for kernels, source, numbers, buffers, sizes, label in self._calls:
             chain.launch(kernels[source], numbers(registers), buffers(registers), sizes, label)
+        for register, offset, nbytes in self._written:
+            chain.write_back(registers[register], offset, nbytes)
 
-    def _pointer(self, place: Place) -> tuple[int, int]:
+    def _pointer(self, place: Place, is_written: bool) -> tuple[int, int]:
         """The registers of a buffer that holds the tensor, and of its offset there."""
         slot, space, offset, info, strides = place
         if not info.size:
@@ -103,6 +117,9 @@ class Burst:
             start = 0 if low >= 0 and high <= self._space.largest_block else low
             register, stop = self._ranges.get((slot, start)) or (self._new_register(), high)
             self._ranges[slot, start] = register, max(stop, high)
+            if is_written and self._space.needs_write_back:
+                part = register, low - start, high - low
+                self._written[part] = self._written.pop(part, None)
             return register, self._constant(_pack_offset(offset - start))
         register = self._new_register(_pack_offset(offset))
         self._offsets.setdefault(slot, []).append((register, offset))

@@ -5,10 +5,13 @@ import threading
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias
 
+import numpy as np
+
 from ...runtime.metrics import Event, Kind, Meter, now
 from ..operations import Slots
-from .driver import cl, doze_until, driver_errors, is_cpu, spin_until
+from .driver import cl, driver_errors, is_cpu
 from .programs import BuiltKernel, Sizes
+from .quirks.waiting import doze_until, spin_until
 
 
 class Queue:
@@ -109,13 +112,17 @@ class Chain:
 
     def upload(self, array: Any, buffer: Any, offset: int, label: Label) -> None:
         after = self._follow(self._queues.upload)
-        event = cl._enqueue_write_buffer(self._driven, buffer, array, offset, after, False)
+        event = cl.enqueue_copy(
+            self._driven, buffer, array, dst_offset=offset, wait_for=after, is_blocking=False
+        )
         self._note(event, label)
         self._driven.flush()
 
     def download(self, buffer: Any, offset: int, array: Any, label: Label) -> None:
         after = self._follow(self._queues.download)
-        event = cl._enqueue_read_buffer(self._driven, buffer, array, offset, after, False)
+        event = cl.enqueue_copy(
+            self._driven, array, buffer, src_offset=offset, wait_for=after, is_blocking=False
+        )
         self._note(event, label)
 
     def move(
@@ -123,16 +130,31 @@ class Chain:
     ) -> None:
         self.held += (source, target)
         after = self._follow(self._compute)
-        offsets = (source[1], target[1])
-        event = cl._enqueue_copy_buffer(self._driven, source[0], target[0], size, *offsets, after)
+        extent = {"byte_count": size, "src_offset": source[1], "dst_offset": target[1]}
+        event = cl.enqueue_copy(self._driven, target[0], source[0], wait_for=after, **extent)
         self._note(event, label)
 
     def clear(self, buffer: Any, offset: int, nbytes: int) -> None:
         self.held.append(buffer)
         width = (lowest := nbytes | offset | 4) & -lowest
         after = self._follow(self._compute)
-        event = cl._enqueue_fill_buffer(self._driven, buffer, bytes(width), offset, nbytes, after)
+        event = cl.enqueue_fill_buffer(self._driven, buffer, bytes(width), offset, nbytes, after)
         self._note(event, _UNLISTED)
+
+    def write_back(self, buffer: Any, offset: int, nbytes: int) -> None:
+        """Maps and unmaps part of a buffer over host memory, to bring that memory up to date."""
+        after = self._follow(self._compute)
+        mapped, _ = cl.enqueue_map_buffer(
+            self._driven,
+            buffer,
+            cl.map_flags.READ,
+            offset,
+            (nbytes,),
+            np.uint8,
+            wait_for=after,
+            is_blocking=False,
+        )
+        self._note(mapped.base.release(self._driven), _UNLISTED)
 
     def ends_within(self, seconds: float) -> bool:
         """Watches for the end without sleeping, since waking takes as long as a brief chain."""

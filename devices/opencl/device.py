@@ -1,6 +1,5 @@
 """An OpenCL device."""
 
-import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,6 +7,7 @@ from ...errors import DeviceError
 from ...memory.source import HOST_SOURCES, MemorySource
 from ...memory.space import Errand, MemorySpace
 from ...memory.system import MemorySystem
+from ...runtime.cache import Cache
 from ...runtime.completion import Completion
 from ...runtime.limits import usable_cores
 from ...runtime.workers import Workers
@@ -17,15 +17,17 @@ from ...workloads.program import Launchable
 from ..batch import Batch
 from ..device import HOST_CORES, Device, Help, Speed
 from ..operations import Operation, Slots, Transfer
-from . import turnstile
+from .abilities import refused_work, target_of
 from .chain import Chain, Queues
 from .conveyor import Conveyor
 from .discovery import Found
-from .driver import driver_errors, target_of
+from .driver import driver_errors
 from .executables import Generated, UsersKernel, Workshop
 from .generator import refusal, warm_up
 from .options import OpenCL
+from .probe_results import ProbeResult
 from .programs import Programs
+from .quirks import host_memory, turnstile
 from .script import Script
 from .space import BufferSpace
 from .transfers import Transfers
@@ -47,19 +49,21 @@ class OpenCLDevice(Device):
         options: OpenCL,
         context: Any,
         found: Found,
-        is_coherent: bool,
+        probed: ProbeResult,
         system: MemorySystem,
     ) -> None:
-        if options.unified and not is_coherent:
-            raise DeviceError(f"unified=True, but {found.label} doesn't share the host's memory")
         device = found.device
-        self._target = target = target_of(device)
-        unified = is_coherent if options.unified is None else options.unified
+        can_share = probed.is_coherent and host_memory.has_host_memory(device)
+        if options.unified and not can_share:
+            raise DeviceError(f"unified=True, but {found.label} doesn't share the host's memory")
+        self._target = target = target_of(device, probed.divides_exactly)
+        unified = can_share if options.unified is None else options.unified
         queue_count = options.queues or (2 if target.is_cpu else 4)
         # Ordinary memory reaches a GPU only as fast as threads can stage it.
         lanes = queue_count if unified else max(min(usable_cores(), _MOST_LANES), queue_count)
         self.name = name
         self.description = f"{found.label}, {'shared' if unified else 'separate'} memory"
+        self.refused_work = refused_work(target)
         self.hardware = HOST_CORES if target.is_cpu else device.int_ptr
         self.pieces_in_flight = max(lanes, 3)
         self.speed = _first_guess(target.is_cpu, target.compute_units)
@@ -80,7 +84,7 @@ class OpenCLDevice(Device):
         self._workshop = Workshop(
             target, self._programs, self._queues, self._buffers, turnstile.is_needed_on(device)
         )
-        self._compile = functools.lru_cache(1024)(self._compile_anew)
+        self._executables = Cache[Launchable, Generated | UsersKernel](1024)
         self._transfers = Transfers(self._buffers, system, self.compile)  # pyright: ignore
         warm_up(target)
         system.device_spaces.append(self._buffers)
@@ -103,7 +107,8 @@ class OpenCLDevice(Device):
         return seconds
 
     def compile(self, workload: Launchable) -> Generated | UsersKernel:
-        return self._compile(workload)
+        known = self._executables.get(workload)
+        return known or self._executables.put(workload, self._compile_anew(workload))
 
     def prepare(self, operations: Sequence[Operation]) -> Script:
         return Script(operations, self._workshop, self._transfers, self._lanes.count)
@@ -111,6 +116,8 @@ class OpenCLDevice(Device):
     def launch(
         self, script: Script, slots: Slots, errand: Errand, help: Help = Help.NONE
     ) -> Completion[None]:
+        if script.revision is not self._workshop.revision:
+            script = script.revised()
         if script.is_one_chain:
             if help is Help.FINISH and not script.may_build:
                 return self._express.run(script, slots, errand)
@@ -135,7 +142,7 @@ class OpenCLDevice(Device):
         self._express.close()
         self._freight.close()
         self._programs.close()
-        self._compile.cache_clear()
+        self._executables.clear()
 
     def _compile_anew(self, workload: Launchable) -> Generated | UsersKernel:
         if isinstance(workload, Custom):

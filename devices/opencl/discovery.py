@@ -1,22 +1,19 @@
 """Finds the OpenCL devices, and says why any is left out."""
 
 import functools
-import os
 import re
 import threading
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
-from ...errors import ClosedError, DeviceError
-from .caches import private_pocl_cache
-from .driver import cl, driver_errors, is_cpu
-from .driver_threads import spread, step_back, stepped_back
-from .unknown_cpu import name_the_processor
-from .verdicts import Verdict, verdict_on
+from ...errors import DeviceError
+from .abilities import target_of
+from .driver import cl, driver_errors, identity_of, is_cpu, label_of
+from .probe_results import ProbeResult, probe_result
+from .quirks.fork import claim_drivers
+from .quirks.pocl_folder import private_pocl_folder
+from .quirks.unknown_cpu import name_the_processor
 
-# The process that first used a driver: drivers' threads and state don't survive a fork.
-_first_user = os.getpid()
 _listing = threading.Lock()  # the environment is changed meanwhile
 
 
@@ -27,20 +24,17 @@ class Found(NamedTuple):
 
     @property
     def label(self) -> str:
-        platform = self.device.platform.name.strip()
-        return f"{self.device.name.strip()} ({platform} {self.device.driver_version})"
+        return label_of(self.device)
 
-    def verdict(self, fresh: bool = False) -> Verdict:
-        return verdict_on(f"{self.label} {self.device.platform.version}", self.position, fresh)
+    def probe(self, fresh: bool = False) -> ProbeResult:
+        return probe_result(identity_of(self.device), self.position, fresh)
 
 
 def list_devices() -> list[Found]:
     """Every device, the most promising first."""
-    if os.getpid() != _first_user:
-        raise ClosedError('OpenCL does not survive a fork: use the "spawn" start method')
-    # On a thread of its own, since a raised niceness can't be lowered again.
-    with _listing, private_pocl_cache(), ThreadPoolExecutor(1, initializer=step_back) as thread:
-        found = thread.submit(_ask_the_drivers).result()
+    claim_drivers()
+    with _listing, private_pocl_folder():
+        found = _ask_the_drivers()
     if not found:
         raise DeviceError("no OpenCL driver has a device")
     for each in found:
@@ -48,22 +42,22 @@ def list_devices() -> list[Found]:
     return sorted(found, key=_promise, reverse=True)
 
 
-def survey(found: list[Found], fresh: bool = False) -> Iterator[tuple[Found, Verdict]]:
+def survey(found: list[Found], fresh: bool = False) -> Iterator[tuple[Found, ProbeResult]]:
     """Tries each physical device under one driver after another, until one works."""
     drivers: dict[str, Found] = {}
     for each in found:
         hardware = "the CPU" if is_cpu(each.device) else each.device.name
         other = drivers.get(hardware)
         if other is not None and other.position[0] != each.position[0]:
-            yield each, Verdict(f"it is the same hardware as {other.label}")
+            yield each, ProbeResult(f"it is the same hardware as {other.label}")
             continue
-        verdict = each.verdict(fresh)
-        if verdict.fault is None:
+        result = each.probe(fresh)
+        if result.fault is None:
             drivers[hardware] = each
-        yield each, verdict
+        yield each, result
 
 
-def choose(match: Any) -> tuple[Found, Verdict]:
+def choose(match: Any) -> tuple[Found, ProbeResult]:
     """The device for one `td.OpenCL` entry."""
     found = list_devices()
     if isinstance(match, str):
@@ -73,10 +67,10 @@ def choose(match: Any) -> tuple[Found, Verdict]:
     else:
         matching = [each for each in found if each.device in match.devices]
     faults: list[str] = []
-    for each, verdict in survey(matching):
-        if verdict.fault is None:
-            return each, verdict
-        faults.append(f"{each.label}: {verdict.fault}")
+    for each, result in survey(matching):
+        if result.fault is None:
+            return each, result
+        faults.append(f"{each.label}: {result.fault}")
     reason = "; ".join(faults) or "there are only " + ", ".join(each.label for each in found)
     raise DeviceError(f"no working OpenCL device fits match={match!r}: {reason}")
 
@@ -105,17 +99,15 @@ def _ask_the_drivers() -> list[Found]:
 
 
 def _devices_of(platform: Any) -> list[Any]:
-    earlier = stepped_back()
     try:
-        devices = platform.get_devices()
+        return platform.get_devices()
     except cl.Error:
         return []
-    if all(map(is_cpu, devices)):
-        spread(stepped_back() - earlier)
-    return devices
 
 
-def _promise(found: Found) -> tuple[bool, int, list[int]]:
-    device = found.device
-    version = [int(number) for number in re.findall(r"\d+", device.driver_version)]
-    return not is_cpu(device), device.max_compute_units, version
+def _promise(found: Found) -> tuple[Any, ...]:
+    """GPUs first, then by what they can do. Versions only tell copies of one driver apart."""
+    target = target_of(found.device)
+    abilities = target.has_subnormals, target.rounds_correctly, target.has_float64
+    version = [int(number) for number in re.findall(r"\d+", found.device.driver_version)]
+    return not target.is_cpu, abilities, target.compute_units, version

@@ -1,12 +1,13 @@
 """Workloads made ready for an OpenCL device: generated kernels, and users' own."""
 
 import functools
+import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
-import numpy as np
+import attrs
 
-from ...errors import ValidationError
+from ...errors import DeviceError, ValidationError
 from ...memory.foreign import address_of
 from ...memory.space import View
 from ...runtime.completion import Completion, spawn
@@ -14,15 +15,16 @@ from ...workloads.custom import Custom
 from ...workloads.program import Launchable
 from ..operations import Launch, Slots
 from .chain import Chain, Label, Queues
-from .generator import build_options, generate, recipe
+from .generator import build_options, generate, recipe, refusal
 from .generator.recipe import ENTRY, Target
-from .programs import BuiltKernel, Programs, sort_arguments
+from .programs import BuiltKernel, KernelSource, Programs, sort_arguments
+from .quirks.turnstile import turnstile_of
 from .signature import Signature
 from .space import BufferSpace
-from .turnstile import turnstile_of
 
 
-class Workshop(NamedTuple):
+@attrs.define(eq=False, on_setattr=attrs.setters.NO_OP)
+class Workshop:
     """The parts of a device that its executables use."""
 
     target: Target
@@ -30,19 +32,21 @@ class Workshop(NamedTuple):
     queues: Queues
     space: BufferSpace
     needs_turnstile: bool
+    #: Replaced whenever a build changes a recipe, which scripts that were prepared must notice.
+    revision: object = None
 
 
 class Generated:
+    """One build runs at a time, and only it changes the recipe."""
+
     def __init__(self, workload: Launchable, workshop: Workshop, seconds: float) -> None:
         self.workload = workload
-        self.recipe = generate(workload, workshop.target)  # pyright: ignore[reportArgumentType]
-        self.scratch_bytes = self.recipe.scratch_bytes
-        self.launch_seconds = seconds / sum(map(len, self.recipe.stages))
         #: By source, once they are built.
         self.kernels: dict[str, BuiltKernel] = {}
         self._workshop = workshop
+        self._seconds = seconds
         self._built: Completion[None] | None = None
-        self._examples = {each.source: each for stage in self.recipe.stages for each in stage}
+        self._generate(workshop.target)
 
     @property
     def is_built(self) -> bool:
@@ -53,16 +57,33 @@ class Generated:
             self._built = spawn(self._build())
         return self._built
 
-    async def _build(self) -> None:
-        target, programs = self._workshop.target, self._workshop.programs
-        for source, launch in self._examples.items():
-            rehearse = functools.partial(self._rehearse, launch) if target.is_cpu else None
-            options = build_options(target)
-            name = self.workload.name
-            self.kernels[source] = await programs.kernel(source, ENTRY, options, name, rehearse)
+    def _generate(self, target: Target) -> None:
+        self.recipe = generate(self.workload, target)  # pyright: ignore[reportArgumentType]
+        self.scratch_bytes = self.recipe.scratch_bytes
+        self.launch_seconds = self._seconds / sum(map(len, self.recipe.stages))
+        self._examples = {each.source: each for stage in self.recipe.stages for each in stage}
+        self._target = target
 
-    def _rehearse(self, launch: recipe.Launch, kernel: BuiltKernel) -> None:
+    async def _build(self) -> None:
+        """Generates again, for smaller work-groups, if a kernel turns out not to fit its own."""
+        name, target = self.workload.name, self._target
+        for text, launch in self._examples.items():
+            warm_up = functools.partial(self._warm_up, launch) if target.is_cpu else None
+            source = KernelSource(text, ENTRY, build_options(target), name, warm_up=warm_up)
+            self.kernels[text] = kernel = await self._workshop.programs.kernel(source)
+            if math.prod(launch.local_size) > (most := kernel.max_group_size):
+                smaller = attrs.evolve(target, max_group_size=1 << most.bit_length() - 1)
+                if most >= target.max_group_size or refusal(self.workload, smaller):  # pyright: ignore[reportArgumentType]
+                    raise DeviceError(f"{name} doesn't fit in work-groups of {most} work-items")
+                self._generate(smaller)
+                self._workshop.revision = object()
+                return await self._build()
+        return None
+
+    def _warm_up(self, launch: recipe.Launch, kernel: BuiltKernel) -> None:
         """A CPU driver makes its machine code at the first launch, which no job should wait for."""
+        if math.prod(launch.local_size) > kernel.max_group_size:
+            return
         zeros = [
             None if each.is_buffer else bytes(each.alignment)
             for each in Signature(kernel.kernel).parameters
@@ -91,10 +112,10 @@ class UsersKernel:
         return self._built
 
     async def _build(self) -> None:
-        kernel = self._definition
+        text, name = self._definition.source, self._definition.name
         options = build_options(self._workshop.target)
-        programs = self._workshop.programs
-        self._kernel = await programs.kernel(kernel.source, kernel.name, options, kernel.name)
+        source = KernelSource(text, name, options, name, needs_signature=True)
+        self._kernel = await self._workshop.programs.kernel(source)
         self._signature = Signature(self._kernel.kernel)
 
     def enqueue(self, launch: Launch, chain: Chain, slots: Slots) -> None:
@@ -126,6 +147,8 @@ class UsersKernel:
                     )
                 else:
                     chain.move(place, (buffer, 0), nbytes, _ALIGN)
+            if is_output and space.needs_write_back and view.block.space is not space:
+                returns.append(functools.partial(chain.write_back, *place, nbytes))
             if is_output:  # it may leave bytes unset, which must not show an earlier job's
                 chain.clear(buffer, 0, nbytes)
             arguments[position] = buffer
@@ -148,9 +171,12 @@ class UsersKernel:
         return space.sub_buffer(buffer, offset, view.info.nbytes) if offset else buffer
 
     def _check_group(self, local_size: tuple[int, ...] | None) -> None:
-        most = self._workshop.target.max_group_size
-        if local_size is not None and np.prod(local_size) > most:
-            raise ValidationError(f"local_size {local_size} exceeds the device's {most} work-items")
+        most = self._kernel.max_group_size
+        if local_size is not None and math.prod(local_size) > most:
+            raise ValidationError(
+                f"local_size {local_size} exceeds the {most} work-items that the device allows"
+                f" for the kernel {self._definition.name}"
+            )
 
 
 _ALIGN: Label = ("copy", "copy", lambda: {"reason": "a user's kernel needs it aligned"})

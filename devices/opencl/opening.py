@@ -11,10 +11,10 @@ from .options import OpenCL
 
 
 def open_entry(entry: OpenCL, system: MemorySystem, earlier: Sequence[Device]) -> OpenCLDevice:
-    name, (found, verdict) = next_name("opencl", earlier), choose(entry.match)
+    name, (found, result) = next_name("opencl", earlier), choose(entry.match)
     is_named = isinstance(entry.match, str | None)
     context = context_of(found.device, name) if is_named else entry.match
-    return OpenCLDevice(name, entry, context, found, verdict.is_coherent, system)
+    return OpenCLDevice(name, entry, context, found, result, system)
 
 
 def open_working(
@@ -23,12 +23,12 @@ def open_working(
     fresh: bool,
     leave_out: Callable[[LeftOut], object],
 ) -> Iterator[OpenCLDevice]:
-    for found, verdict in survey(list_devices(), fresh):
-        if verdict.fault is not None:
-            leave_out(LeftOut(found.label, verdict.fault))
+    for found, result in survey(list_devices(), fresh):
+        if result.fault is not None:
+            leave_out(LeftOut(found.label, result.fault))
             continue
         try:
             context = context_of(found.device, name := next_name("opencl", earlier))
-            yield OpenCLDevice(name, OpenCL(), context, found, verdict.is_coherent, system)
+            yield OpenCLDevice(name, OpenCL(), context, found, result, system)
         except DeviceError as error:
             leave_out(LeftOut(found.label, str(error)))

@@ -1,21 +1,33 @@
-"""Builds kernels off the caller's thread, and keeps the recent ones."""
+"""Builds kernels off the caller's thread, and keeps them in memory and in the kernel store."""
 
-import functools
+import contextlib
+import re
 import threading
 from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
 from ...errors import ClosedError, DeviceError
+from ...runtime.cache import Cache
 from ...runtime.completion import Completion
 from ...runtime.metrics import Meter, now
 from ...runtime.workers import Workers
-from .caches import create_kernel
-from .driver import build_program, cl, driver_errors
-from .driver_threads import step_back
+from .. import kernel_store
+from .driver import cl, driver_errors, identity_of
+from .installed import driver_environment
+from .quirks.division import allowed_options
+from .quirks.pyopencl_private import (
+    binary_of,
+    build_program,
+    create_kernel,
+    set_buffers,
+    set_numbers,
+)
 
 _KEPT = 512
+#: The store's key doesn't cover the files that such a source reads.
+_INCLUDE = re.compile(r"#\s*include")
 
 
 #: A launch's global and local sizes.
@@ -34,8 +46,12 @@ def sort_arguments(values: Sequence[Any]) -> tuple[tuple[Any, ...], tuple[Any, .
 class BuiltKernel:
     """A kernel's arguments are shared state, so setting them and enqueueing happen under a lock."""
 
-    def __init__(self, kernel: Any) -> None:
+    def __init__(self, kernel: Any, device: Any) -> None:
         self.kernel = kernel
+        #: Less than the device's limit, if the kernel needs many registers.
+        self.max_group_size: int = kernel.get_work_group_info(
+            cl.kernel_work_group_info.WORK_GROUP_SIZE, device
+        )
         self._lock = threading.Lock()
 
     def enqueue(
@@ -46,15 +62,24 @@ class BuiltKernel:
         sizes: Sizes,
         wait_for: Sequence[Any] | None = None,
     ) -> Any:
-        """The arguments are positions and values in turn, as pyopencl takes them all at once.
-
-        Its `set_arg` learns that a number is no buffer from C++ exceptions, which takes 7 µs.
-        """
+        """The arguments are positions and values in turn, as pyopencl takes them all at once."""
         kernel = self.kernel
         with self._lock:
-            kernel._set_arg_buf_multi(numbers)
-            kernel._set_arg_multi(buffers)
+            set_numbers(kernel, numbers)
+            set_buffers(kernel, buffers)
             return cl.enqueue_nd_range_kernel(queue, kernel, sizes[0], sizes[1], None, wait_for)
+
+
+class KernelSource(NamedTuple):
+    text: str
+    entry: str
+    options: Sequence[str]
+    #: Its name in profiles and errors.
+    label: str
+    #: Whether its parameters will be asked for. Some drivers' binaries leave them out.
+    needs_signature: bool = False
+    #: The last step of a build from source, before the binary is taken.
+    warm_up: Callable[[BuiltKernel], object] | None = None
 
 
 class Programs:
@@ -63,62 +88,65 @@ class Programs:
         self._context = context
         self._device = device
         self._meter = meter
-        self._builder = Workers(f"{name} build", 1, step_back)  # the pool runs the job meanwhile
+        self._identity = identity_of(device), driver_environment()
+        self._builder = Workers(f"{name} build", 1)
         self._is_closed = False
         self._lock = threading.Lock()  # so that two callers don't start one build twice
-        self._entries = functools.lru_cache(_KEPT)(_empty_entry)
+        self._builds = Cache[tuple[str, str], Completion[BuiltKernel]](_KEPT)
 
-    def kernel(
-        self,
-        source: str,
-        entry: str,
-        options: Sequence[str],
-        label: str,
-        finish: Callable[[BuiltKernel], object] | None = None,
-    ) -> Completion[BuiltKernel]:
-        """The kernel, built once. `finish` is the last step of a fresh build."""
+    def kernel(self, source: KernelSource) -> Completion[BuiltKernel]:
+        """The kernel, built once."""
+        key = source.text, source.entry
         with self._lock:
-            builds = self._entries(source, entry)
-            if not builds or builds[0].error is not None:  # it may have been a passing fault
-                builds.clear()
-                builds.append(
-                    self._builder.call(self._build, source, entry, options, label, finish)
-                )
-            return builds[0]
+            build = self._builds.get(key)
+            if build is None or build.error is not None:  # it may have been a passing fault
+                self._builds.pop(key, None)
+                build = self._builds.put(key, self._builder.call(self._build, source))
+            return build
 
-    def has(self, source: str, entry: str) -> bool:
-        return any(build.done and build.error is None for build in self._entries(source, entry))
+    def has(self, text: str, entry: str) -> bool:
+        build = self._builds.get((text, entry))
+        return build is not None and build.done and build.error is None
 
     def close(self) -> None:
         self._is_closed = True
         self._builder.close()
-        self._entries.cache_clear()
+        self._builds.clear()
 
-    def _build(
-        self,
-        source: str,
-        entry: str,
-        options: Sequence[str],
-        label: str,
-        finish: Callable[[BuiltKernel], object] | None,
-    ) -> BuiltKernel:
+    def _build(self, source: KernelSource) -> BuiltKernel:
         if self._is_closed:
-            raise ClosedError(f"{self._name} closed before {label} was built")
+            raise ClosedError(f"{self._name} closed before {source.label} was built")
         start = now()
-        with driver_errors(f"building {label} on {self._name}"):
-            options = [*options, "-cl-kernel-arg-info"]
-            program = build_program(self._context, self._device, source, options)
-            names = program.get_info(cl.program_info.KERNEL_NAMES).split(";")
-            if entry not in names:
-                found = ", ".join(filter(None, names)) or "none"
-                raise DeviceError(f"the source has no kernel named {entry!r}; it has: {found}")
-            built = BuiltKernel(create_kernel(program, entry))
-            if finish is not None:
-                finish(built)
+        with driver_errors(f"building {source.label} on {self._name}"):
+            options = [*allowed_options(self._device, source.options), "-cl-kernel-arg-info"]
+            key = repr(("opencl", self._identity, options, source.entry, source.text))
+            built = self._load(key, source, options) or self._compile(key, source, options)
         self._meter.count_build()
-        self._meter.report_since(start, label, self._name, "build", {})
+        self._meter.report_since(start, source.label, self._name, "build", {})
         return built
 
+    def _load(self, key: str, source: KernelSource, options: list[str]) -> BuiltKernel | None:
+        if not (binary := kernel_store.load(key)):
+            return None
+        try:
+            program = build_program(self._context, self._device, binary, options)
+            kernel = create_kernel(program, source.entry)
+            if source.needs_signature and not kernel.get_arg_info(0, cl.kernel_arg_info.TYPE_NAME):
+                return None
+            return BuiltKernel(kernel, self._device)
+        except (cl.Error, DeviceError):
+            return None
 
-def _empty_entry(source: str, entry: str) -> list[Completion[BuiltKernel]]:
-    return []
+    def _compile(self, key: str, source: KernelSource, options: list[str]) -> BuiltKernel:
+        program = build_program(self._context, self._device, source.text, options)
+        names = program.get_info(cl.program_info.KERNEL_NAMES).split(";")
+        if source.entry not in names:
+            found = ", ".join(filter(None, names)) or "none"
+            raise DeviceError(f"the source has no kernel named {source.entry!r}; it has: {found}")
+        built = BuiltKernel(create_kernel(program, source.entry), self._device)
+        if source.warm_up is not None:
+            source.warm_up(built)
+        if not _INCLUDE.search(source.text):
+            with contextlib.suppress(cl.Error):
+                kernel_store.save(key, binary_of(program, self._device))
+        return built

@@ -4,7 +4,8 @@ import functools
 from collections.abc import Callable, Generator, Sequence
 from typing import NamedTuple
 
-from ...memory.space import is_dense
+from ...memory.info import TensorInfo
+from ...memory.space import View, is_dense
 from ..copying import CHUNK_BYTES, chunks, copy_on_host
 from ..operations import Copy, Launch, Operation, Slots, Transfer
 from ..stage import Stage
@@ -40,6 +41,9 @@ class Script:
     def __init__(
         self, operations: Sequence[Operation], workshop: Workshop, transfers: Transfers, lanes: int
     ) -> None:
+        self.revision = workshop.revision
+        self._operations = operations
+        self._revised: Script | None = None
         self._workshop = workshop
         self._transfers = transfers
         self._lanes = lanes
@@ -62,12 +66,24 @@ class Script:
         for operation in operations:
             if isinstance(operation, Transfer):
                 self._add_transfer(operation)
-            elif isinstance(operation.executable, Generated):
-                self._add_generated(operation, operation.executable)
+            elif isinstance(executable := operation.executable, Generated):
+                planned = operation.scratch.info.nbytes if operation.scratch else 0
+                if executable.recipe.scratch_bytes > planned:
+                    self._add_link(functools.partial(self._run_with_own_scratch, operation))
+                else:
+                    self._add_generated(operation, executable)
             else:
                 self._add_link(functools.partial(operation.executable.enqueue, operation))
                 self._end_chain()
         self.is_one_chain = not self._stages
+
+    def revised(self) -> "Script":
+        """The same operations, with the recipes that their executables have now."""
+        script = self._revised
+        if script is None or script.revision is not self._workshop.revision:
+            script = Script(self._operations, self._workshop, self._transfers, self._lanes)
+            self._revised = script
+        return script
 
     def stages(self, slots: Slots) -> Generator[Stage]:
         slots.begin()
@@ -95,7 +111,7 @@ class Script:
                 if self._seconds > _CHAIN_SECONDS:
                     self._end_chain()
                 if not (self.links and isinstance(burst := self.links[-1], Burst)):
-                    self.links.append(burst := Burst(self._workshop.space))
+                    self._add_link(burst := Burst(self._workshop.space))
                 burst.add(operation, launch)
                 bursts.append(burst)
                 self._seconds += executable.launch_seconds
@@ -118,7 +134,8 @@ class Script:
             self._add_stage(functools.partial(self._copy_in_chunks, transfer, share))
 
     def _add_link(self, link: Link) -> None:
-        if self._seconds > _CHAIN_SECONDS:
+        # A link makes its buffers over host memory as it is enqueued, before earlier ones have run.
+        if self._seconds > _CHAIN_SECONDS or self._workshop.space.needs_write_back:
             self._end_chain()
         self.links.append(link)
 
@@ -130,6 +147,15 @@ class Script:
         if self.links:
             self._stages.append(functools.partial(self._side_by_side, [self.links]))
         self.links, self._seconds = [], 0.0
+
+    def _run_with_own_scratch(self, operation: Launch, chain: Chain, slots: Slots) -> None:
+        """For a recipe that was generated again, and needs more scratch than the plan set aside."""
+        info = TensorInfo(operation.executable.recipe.scratch_bytes, "u1")
+        space, own = self._workshop.space, Slots(slots.scalars)
+        chain.held.append(own)
+        operation = operation._replace(scratch=None).moved(lambda each: own.hold(slots.view(each)))
+        scratch = own.hold(View.dense(space.allocate(info.nbytes), info))
+        Burst.of(space, operation._replace(scratch=scratch))(chain, own)
 
     def _copy_on_host(self, transfer: Transfer, slots: Slots) -> Stage:
         queues = self._workshop.queues

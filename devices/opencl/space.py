@@ -17,7 +17,9 @@ from ...memory.space import Block, Borrowed, DeviceSpace, Errand, Name, View
 from ...memory.system import MemorySystem
 from ...runtime.completion import Completion
 from ..operations import Slots, Transfer
-from .driver import cl, doze_until, driver_errors
+from .driver import cl, driver_errors
+from .quirks import host_memory
+from .quirks.waiting import doze_until
 
 # Pinning is so slow that it pays to keep such memory for longer.
 _PINNED_LINGER_SECONDS = 20.0
@@ -51,6 +53,8 @@ class BufferSpace(DeviceSpace):
     ) -> None:
         self.name = name
         self.shares_host = shares_host
+        #: Whether what kernels write to host memory gets there only by `Chain.write_back`.
+        self.needs_write_back = shares_host and host_memory.may_keep_copies(device)
         # The rest is for idle pooled buffers, the driver, and other programs.
         self.capacity = device.global_mem_size * 3 // 4
         self.largest_block = device.max_mem_alloc_size

@@ -93,12 +93,9 @@ class Transfers:
         (step,) = fuse(identity, layouts).steps
         executable = self._compile(step.workload)
         executable.build().block()
-        slots, burst = Slots(), Burst(self._space)
+        slots = Slots()
         operation = Launch(executable, (slots.hold(source),), (slots.hold(target),), None)
-        for stage in executable.recipe.stages:
-            for launch in stage:
-                burst.add(operation, launch)
-        burst(chain, slots)
+        Burst.of(self._space, operation)(chain, slots)
 
     def _dense_for(self, view: View, chain: Chain) -> View:
         if is_dense(view.info, view.strides):

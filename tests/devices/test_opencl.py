@@ -13,7 +13,7 @@ import trio
 import treadle as td
 from support.configurations import OPENCL, SEPARATE
 from support.frontends import PATIENCE, Gate, eventually
-from treadle.devices.opencl import turnstile
+from treadle.devices.opencl.quirks import turnstile
 
 on_opencl = pytest.mark.parametrize("configuration", [OPENCL, SEPARATE], ids=lambda c: c.name)
 
@@ -206,8 +206,9 @@ async def test_new_sizes_and_scalars_build_nothing():
 def treadle_devices(tmp_path, **environment):
     """The command's output, after checking that a default scheduler works there too."""
     script = (
-        "import numpy as np, treadle as td, treadle.cli, treadle.devices.opencl.verdicts as v\n"
-        "v._TRIAL_SECONDS = 8\n"
+        "import numpy as np, treadle as td, treadle.cli\n"
+        "import treadle.devices.opencl.probe_results as v\n"
+        "v.PROBE_SECONDS = 8\n"
         "treadle.cli.main(['devices'])\n"
         "with td.BlockingScheduler() as s:\n"
         "    print(s.run(td.pipeline(np.sum), np.ones(1 << 20)), len(s.devices))"

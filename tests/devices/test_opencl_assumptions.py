@@ -47,6 +47,7 @@ def test_names_and_values_never_become_source(monkeypatch, tmp_path):
         return build(context, device, source, options)
 
     monkeypatch.setattr(programs, "build_program", spy)
+    monkeypatch.setattr(programs.kernel_store, "load", lambda key: None)
     with td.BlockingScheduler([td.OpenCL()]) as s:
         run_all_named(s, NAME, 7919.5, tmp_path)
         first = built.copy()

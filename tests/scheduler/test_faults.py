@@ -45,8 +45,8 @@ SITES = {
     "device allocation": (cl, "Buffer", driver_error),
     "pinning": (cl, "enqueue_map_buffer", driver_error),
     "build": (programs, "build_program", driver_error),
-    "upload": (cl, "_enqueue_write_buffer", driver_error),
-    "download": (cl, "_enqueue_read_buffer", driver_error),
+    "upload": (chain.Chain, "upload", driver_error),
+    "download": (chain.Chain, "download", driver_error),
     "launch": (cl, "enqueue_nd_range_kernel", driver_error),
     "completion": (chain.Chain, "conclude", driver_error),
 }

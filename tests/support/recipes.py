@@ -12,6 +12,7 @@ from treadle.devices.opencl import driver
 from treadle.devices.opencl.discovery import list_devices
 from treadle.devices.opencl.generator import build_options, generate, refusal
 from treadle.devices.opencl.generator.recipe import ENTRY, CallScalar, Pointer, Target
+from treadle.devices.opencl.quirks.pyopencl_private import build_program
 from treadle.memory.info import TensorInfo
 from treadle.workloads import primitives as p
 from treadle.workloads.dataflow import Dataflow, apply
@@ -32,7 +33,7 @@ def _queue(is_cpu):
 def _kernel(queue, source, options):
     if queue.device.type == cl.device_type.CPU:  # There a GPU's hints only slow the build.
         source = re.sub(r'"unroll \d+"', '"unroll 1"', source)
-    program = driver.build_program(queue.context, queue.device, source, list(options))
+    program = build_program(queue.context, queue.device, source, list(options))
     return cl.Kernel(program, ENTRY)
 
 

@@ -23,6 +23,8 @@ class Target:
     rounds_correctly: bool
     #: Whether float32 subnormals survive arithmetic.
     has_subnormals: bool
+    #: The most bytes that one kernel's arguments may take. OpenCL promises 1,024.
+    max_parameter_size: int = 1024
 
 
 @attrs.frozen

@@ -10,7 +10,7 @@ import threading
 from collections import deque
 from typing import Any
 
-from .programs import Sizes
+from ..programs import Sizes
 
 _KEPT = 4096
 

@@ -3,7 +3,7 @@
 There LLVM calls the processor "generic", PoCL hands that name to Clang, and Clang rejects it, so
 every build fails (pocl/pocl#1049). The PoCL of pyopencl's wheel does this on AMD's Zen 5, and has
 no setting for the name. So we change it where this process's PoCL keeps it: in a string that its
-device record points to. The device must still pass its trial afterwards.
+device record points to. The device must still pass its probe afterwards.
 """
 
 import contextlib
@@ -12,7 +12,7 @@ import os
 import struct
 from typing import Any
 
-from .generator.host import HAS_AVX2, HAS_AVX512
+from ..generator.host import HAS_AVX2, HAS_AVX512
 
 _UNKNOWN = b"generic\0"
 # No longer than the name that it replaces. It has the vector width of the library of built-ins
