@@ -51,7 +51,8 @@ class Extent(NamedTuple):
 
     def storage_regions(self) -> list[Region]:
         nbytes = self.storage.nbytes
-        return [Region(name, start, start + nbytes) for name, start in self.storage.names if nbytes]
+        names = self.storage.names if nbytes else ()
+        return [region_at(identity, start, (nbytes,), (1,), 1) for identity, start in names]
 
     def part(self, index: Any) -> "Extent":
         indices: tuple[Any, ...] = np.index_exp[index]

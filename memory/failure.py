@@ -1,9 +1,9 @@
 """An error on its way to whoever looks at it."""
 
-import contextlib
-import inspect
+import gc
 import traceback
 from collections.abc import Callable
+from types import FrameType
 from typing import NoReturn
 
 
@@ -22,7 +22,11 @@ class Failure:
     def take(self) -> BaseException:
         """The error, now seen, without the frames of whoever raised it last."""
         self.if_unseen = None
-        return self.error.with_traceback(self._traceback)
+        error = self.error.with_traceback(self._traceback)
+        if self._traceback is not None:  # those that were still running when the job failed
+            for frame, _ in traceback.walk_stack(self._traceback.tb_frame):
+                _clear(frame, keeps_users=True)
+        return error
 
     def raise_(self) -> NoReturn:
         raise self.take()
@@ -34,17 +38,18 @@ class Failure:
     __del__ = report_if_unseen
 
 
-def clear_locals(error: BaseException | None) -> None:
-    """Lets go of the arrays in a traceback's frames. Its lines stay."""
+def clear_locals(error: BaseException | None, keeps_users: bool = False) -> None:
+    """Lets go of the arrays in a traceback's frames, or only in Treadle's. Its lines stay."""
     seen: set[int] = set()
     while error is not None and id(error) not in seen:
         seen.add(id(error))
         for frame, _ in traceback.walk_tb(error.__traceback__):
-            # Clearing would end a generator or coroutine that is only suspended.
-            if not frame.f_code.co_flags & _SUSPENDS:
-                with contextlib.suppress(RuntimeError):  # it is still running
-                    frame.clear()
+            _clear(frame, keeps_users)
         error = error.__context__
 
 
-_SUSPENDS = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
+def _clear(frame: FrameType, keeps_users: bool) -> None:
+    is_ours = str(frame.f_globals.get("__name__")).startswith("treadle.")
+    # The collector tracks a frame once it has ended. Clearing would end a suspended one.
+    if gc.is_tracked(frame) and (is_ours or not keeps_users):
+        frame.clear()

@@ -72,7 +72,7 @@ def _map_pages(nbytes: int) -> Pages:
     """Pages straight from the kernel, so that freeing them really gives them back."""
     slack = _HUGE_PAGE if nbytes >= _HUGE_PAGE else 0
     try:
-        mapping = mmap.mmap(-1, nbytes + slack, flags=mmap.MAP_PRIVATE)
+        mapping = mmap.mmap(-1, nbytes + slack, access=mmap.ACCESS_COPY)
     except OSError as error:
         raise OutOfMemoryError(f"the host has no {nbytes:,} bytes to spare: {error}") from error
     if slack:

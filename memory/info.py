@@ -11,6 +11,7 @@ import numpy as np
 import numpy.typing as npt
 
 from ..errors import ValidationError
+from ..runtime.pytree import Leaf
 
 Array: TypeAlias = npt.NDArray[Any]
 DType: TypeAlias = np.dtype[Any]
@@ -61,7 +62,7 @@ def as_dtype(dtype: npt.DTypeLike) -> DType:
 
 
 @attrs.frozen(cache_hash=True, repr=False)
-class TensorInfo:
+class TensorInfo(Leaf):
     """A tensor's shape and dtype."""
 
     shape: Shape = attrs.field(converter=as_shape)
@@ -90,7 +91,7 @@ def known_info(shape: Shape, dtype: DType) -> TensorInfo:
     return TensorInfo(shape, dtype)
 
 
-class Tensor:
+class Tensor(Leaf):
     """Something that goes where an array goes, though its bytes may be elsewhere or yet to come."""
 
     __slots__ = ()

@@ -84,6 +84,10 @@ class AccessLog:
     def is_empty(self) -> bool:
         return not (self._writers.grids or self._readers.grids)
 
+    @property
+    def has_writers(self) -> bool:
+        return bool(self._writers.grids)
+
     def enter(self, turn: Turn, after: Iterable[Turn] = ()) -> bool:
         """Gives a turn its place. If true, it may begin now; if not, `begin` will be called."""
         with self._lock:

@@ -1,6 +1,5 @@
 """Regions: the bytes that a tensor touches, under every name that those bytes have."""
 
-import contextlib
 import functools
 import math
 import mmap
@@ -11,12 +10,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ..errors import ValidationError
 from .foreign import Origin, Span, address_of, phantom
 from .info import Array, Shape, Strides, reach
 
-#: The identity of this process's address space. A file's is its inode, without the device:
-#: overlay file systems report two for one file, and a false match only adds an ordering.
+#: The identity of this process's address space. A file's is its device and inode.
 ADDRESSES = "addresses"
+#: That of every file, where there is no /proc to tell them apart. All its regions overlap.
+SOME_FILE = "some file"
 
 # Enough for any slices that people write; beyond it, doubt means overlap.
 _OVERLAP_EFFORT: Any = 2000  # NumPy's stubs allow only its two presets
@@ -62,6 +63,8 @@ class Region(NamedTuple):
 
 def region_at(identity: Hashable, first: int, shape: Shape, strides: Strides, size: int) -> Region:
     """The region of a layout whose first element is at `first`, and whose elements are `size`."""
+    if identity is SOME_FILE:
+        return Region(identity, 0, 1)
     low, high, width, period = _runs(shape, strides, size)
     if not period:
         return Region(identity, first + low, first + high)
@@ -108,6 +111,19 @@ def owner_of(array: Array) -> object:
     return owner
 
 
+def export_behind(array: Array) -> memoryview | None:
+    """Keeps the buffer under an array open, which `np.ndarray(buffer=...)` itself doesn't."""
+    owner: Any = owner_of(array)
+    if isinstance(owner, np.ndarray):
+        return None
+    try:
+        return memoryview(owner)
+    except TypeError:
+        return None
+    except ValueError as error:
+        raise ValidationError(f"the memory under an array is gone: {error}") from None
+
+
 def _base_of(owner: object) -> object:
     if isinstance(owner, Span):
         return None if owner.origin else owner.owner
@@ -134,15 +150,35 @@ def _file_behind(mapping: mmap.mmap) -> Origin | None:
     return known[1]
 
 
-def identity_of_file(fd: int) -> Hashable:
-    return os.fstat(fd).st_ino
+# Devices that `fstat` numbers as /proc does. Any thread may add one.
+_plain_devices: set[int] = set()
+
+
+def identity_of_file(fd: int, address: int | None = None) -> Hashable:
+    """As /proc has it: on overlayfs and btrfs, `fstat` may differ. It is mapped at `address`."""
+    status = os.fstat(fd)
+    identity = status.st_dev, status.st_ino
+    if status.st_dev in _plain_devices:
+        return identity
+    if address is None:
+        with mmap.mmap(fd, 1, access=mmap.ACCESS_READ) as page:
+            return identity_of_file(fd, address_of(np.frombuffer(page, np.uint8)))
+    if (origin := _find_mapping(address)) is None:
+        return identity
+    if origin.identity == identity:
+        _plain_devices.add(status.st_dev)
+    return origin.identity
 
 
 def _find_mapping(address: int) -> Origin | None:
-    with contextlib.suppress(FileNotFoundError), open("/proc/self/maps", "rb") as maps:
-        for line in maps:
-            extent, _, offset, _, inode = line.split(None, 5)[:5]
-            start, stop = (int(bound, 16) for bound in extent.split(b"-"))
-            if start <= address < stop and int(inode):
-                return Origin(int(inode), start - int(offset, 16))
+    try:
+        with open("/proc/self/maps", "rb") as maps:
+            for line in maps:
+                extent, _, offset, device, inode = line.split(None, 5)[:5]
+                start, stop = (int(bound, 16) for bound in extent.split(b"-"))
+                if start <= address < stop and int(inode):
+                    major, minor = (int(part, 16) for part in device.split(b":"))
+                    return Origin((os.makedev(major, minor), int(inode)), start - int(offset, 16))
+    except OSError:
+        return Origin(SOME_FILE, address)
     return None

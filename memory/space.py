@@ -155,6 +155,8 @@ class Borrowed(NamedTuple):
     fence: Fence | None = None
     #: Gives a new descriptor of the memory, and the block's offset in that.
     reopen: Callable[[], tuple[int, int]] | None = None
+    #: Keeps the owner from closing the buffer under an array.
+    export: memoryview | None = None
 
 
 class DeviceSpace(MemorySpace):

@@ -33,7 +33,8 @@ def _disown_after_fork() -> None:
         )
 
 
-os.register_at_fork(after_in_child=_disown_after_fork)
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_disown_after_fork)
 
 
 class MemorySystem:

@@ -162,6 +162,7 @@ def drive(
         awaited.on_done(functools.partial(drive, coroutine, end))
         return
     end(value, error)
+    del error  # its traceback holds this frame
 
 
 class _Worklist(threading.local):

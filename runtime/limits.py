@@ -2,6 +2,7 @@
 
 import math
 import os
+import sys
 from pathlib import Path
 
 _CGROUPS = Path("/sys/fs/cgroup")
@@ -17,7 +18,9 @@ def usable_cores() -> int:
 
 def usable_memory() -> int:
     """The machine's bytes of memory, or its container's limit if that is less."""
-    physical = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    physical = sys.maxsize  # where the system doesn't say, its allocator is the limit
+    if hasattr(os, "sysconf"):
+        physical = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
     limits = _settings("", "memory.max") + _settings("memory", "memory.limit_in_bytes")
     return min([physical, *(limit for (limit,) in limits)])
 

@@ -123,3 +123,4 @@ def _complete(completion: Completion[Any], call: list[Any]) -> None:
         error = raised
     call.clear()  # whoever wakes may expect the arguments to have been let go
     completion.finish(value, error)
+    del error  # its traceback holds this frame

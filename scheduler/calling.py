@@ -3,7 +3,7 @@
 import contextlib
 import contextvars
 import functools
-import operator
+import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -13,11 +13,15 @@ import numpy as np
 from ..devices.cpu.device import CpuPool
 from ..errors import ValidationError
 from ..memory.info import Array, is_array
+from ..memory.sources.producers import copy_of, is_producer, memory_of
+from ..runtime import pytree
 from ..runtime.metrics import now
-from .intake import match_outs, resolve
-from .leaves import ATOMS, leaves_of, map_leaves, members_of
+from .intake import Intake, match_outs, resolve
+from .leaves import ATOMS, LEAVES, leaves_of, map_leaves
 from .tensors import Held
 from .ticket import Ticket
+
+_READ_ONLY = re.compile(r"read-?only|writ(e?)able", re.IGNORECASE)
 
 
 @attrs.define(eq=False, weakref_slot=False, on_setattr=attrs.setters.NO_OP)
@@ -27,9 +31,8 @@ class FunctionCall:
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     context: contextvars.Context
-    #: The arrays and `Held` tensors that it may write, and those that take its results.
-    written: Sequence[Any] = ()
-    outs: Sequence[Any] = ()
+    #: `None` if the arguments are atoms, and no option names memory.
+    intake: Intake | None
     #: Whether it stands in for a pipeline, and so must return what a pipeline would.
     is_fallback: bool = False
 
@@ -56,51 +59,110 @@ def call_plainly(ticket: Ticket, call: FunctionCall, args: Sequence[Any], kwargs
 
 
 def held_by(call: FunctionCall) -> list[Held]:
-    leaves = leaves_of((*resolve_arguments(call.args, call.kwargs), call.outs))
+    outs = call.intake.outs if call.intake else ()
+    leaves = leaves_of((*resolve_arguments(call.args, call.kwargs), outs))
     return [leaf for leaf in leaves if type(leaf) is Held]
+
+
+class _Loan:
+    """The memory that one call is given."""
+
+    def __init__(self, intake: Intake, hosted: dict[Held, Array]) -> None:
+        self._hosted, self._snapshot = hosted, intake.snapshot
+        self._written = set(map(id, intake.written))
+        self._tensors: list[Any] = []
+        #: Each masked array that is lent read-only, and the caller's.
+        self._masked: list[tuple[Any, Any]] = []
+        self.has_read_only = False
+
+    def lend(self, leaf: Any) -> Any:
+        lent = self._lend_value(leaf) if is_array(leaf) else self._lend_resolved(leaf)
+        return self._snapshot.stand_in(leaf, lent) if self._snapshot else lent
+
+    def check_masks(self, name: str) -> None:
+        for lent, given in self._masked:
+            if not np.array_equal(np.ma.getmaskarray(lent), np.ma.getmaskarray(given)):
+                raise ValidationError(
+                    f"{name} changed the mask of an argument, which is read-only unless writes="
+                    " names it"
+                )
+
+    def detach(self, leaf: Any) -> Any:
+        """A leaf of the result, on memory that no argument has."""
+        if is_array(leaf):
+            could_alias = leaf.base is not None or id(leaf) in self._written
+            return leaf.copy() if could_alias and self._is_lent(leaf) else leaf
+        if is_producer(leaf) and self._is_lent(leaf):
+            return copy_of(leaf)
+        return leaf
+
+    def _is_lent(self, tensor: Any) -> bool:
+        lent = [memory for each in self._tensors for memory in _memories(each)]
+        return any(np.may_share_memory(own, each) for own in _memories(tensor) for each in lent)
+
+    def _lend_resolved(self, leaf: Any) -> Any:
+        return pytree.map_leaves(resolve(leaf), self._lend_value)
+
+    def _lend_value(self, leaf: Any) -> Any:
+        if type(leaf) is Held:
+            self.has_read_only |= not leaf.is_written
+            leaf = self._hosted[leaf]
+        elif is_array(leaf):
+            leaf = leaf if id(leaf) in self._written else self._read_only(leaf)
+        elif not is_producer(leaf):
+            return leaf
+        self._tensors.append(leaf)
+        return leaf
+
+    def _read_only(self, array: Array) -> Array:
+        view: Any = array.view()
+        view.flags.writeable, self.has_read_only = False, True
+        if hasattr(view, "unshare_mask"):  # the flag doesn't cover a mask
+            self._masked.append((view.unshare_mask(), array))
+        return view
+
+
+def _memories(tensor: Any) -> list[Array]:
+    if not is_array(tensor):
+        return [] if (memory := memory_of(tensor)) is None else [memory]
+    mask: Any = getattr(tensor, "_mask", None)
+    return [tensor, mask] if is_array(mask) else [tensor]
 
 
 def call_with_arrays(ticket: Ticket, call: FunctionCall, hosted: dict[Held, Array]) -> Any:
     """On a worker of the pool. `hosted` has the array for each `Held` tensor."""
-    lent: list[Array] = []
-    written = set(map(id, call.written))
-
-    def lend(leaf: Any) -> Any:
-        if type(leaf) is Held:
-            leaf = hosted[leaf]
-        elif not is_array(leaf):
-            return leaf
-        elif id(leaf) not in written:
-            leaf = leaf.view()
-            leaf.flags.writeable = False
-        lent.append(leaf)
-        return leaf
-
-    def lend_resolved(leaf: Any) -> Any:
-        return map_leaves(resolve(leaf), lend)
-
-    def detach(leaf: Any) -> Any:
-        if not is_array(leaf):
-            return leaf
-        could_alias = leaf.base is not None or id(leaf) in written
-        if call.is_fallback or (could_alias and any(np.may_share_memory(leaf, a) for a in lent)):
-            return leaf.copy()
-        return leaf
-
-    copies: list[Any] = []
-    args, kwargs = map_leaves((call.args, dict(call.kwargs)), lend_resolved, copies)
-    before = [(copy, list(members_of(copy))) for copy in copies]
-    result = call_plainly(ticket, call, args, kwargs)
-    _check_no_change_is_lost(ticket.name, before, result)
-    if call.is_fallback or call.outs:
-        result = _scalars_as_arrays(result)
+    intake = call.intake
+    assert intake is not None
+    loan, snapshot = _Loan(intake, hosted), intake.snapshot
+    if snapshot:
+        snapshot.catch_up()
+    walk = pytree.Walk(loan.lend)
+    args = list(map(walk.map, call.args))
+    kwargs = {name: walk.map(each) for name, each in call.kwargs.items()}
+    if snapshot:
+        snapshot.lend(walk.mapped)
+    try:
+        result = call_plainly(ticket, call, args, kwargs)
+    except BaseException as error:
+        if loan.has_read_only:
+            _explain_read_only(error, ticket.name)
+        if snapshot:
+            with contextlib.suppress(ValidationError):  # the work's own error says more
+                snapshot.write_back(ticket.name, None)
+        raise
+    loan.check_masks(ticket.name)
+    if snapshot:
+        snapshot.write_back(ticket.name, result)
+    if call.is_fallback or intake.outs:
+        result = pytree.map_leaves(result, _as_array if intake.outs else _scalar_as_array)
+    if call.is_fallback:
+        result = map_leaves(result, lambda leaf: leaf.copy() if is_array(leaf) else leaf)
     if type(result) not in ATOMS:
-        result = map_leaves(result, detach)
-    if not call.outs:
+        result = pytree.map_leaves(result, loan.detach)
+    if not intake.outs:
         return result
-    for out, array in zip(
-        match_outs(ticket.out, call.outs, result), leaves_of(result), strict=True
-    ):
+    outs = match_outs(intake.out, intake.outs, result)
+    for out, array in zip(outs, leaves_of(result), strict=True):
         np.copyto(hosted[out] if isinstance(out, Held) else out, array)
         ticket.core.system.meter.count_copy(array.nbytes)
     return ticket.out
@@ -117,30 +179,31 @@ async def call_with_handles(ticket: Ticket, call: FunctionCall) -> Any:
         try:
             return await call.pool.call(ticket, call_with_arrays, ticket, call, hosted)
         finally:
-            hosted.clear()
+            hosted.clear()  # a traceback may keep what the pool was given
+            call.args, call.kwargs, call.intake = (), {}, None
 
 
-def _check_no_change_is_lost(name: str, before: list[tuple[Any, list[Any]]], result: Any) -> None:
-    """A container is copied to make its arrays read-only, so the caller's wouldn't change."""
-    returned: list[Any] = [result, *(members_of(result) if result.__class__ is tuple else ())]
-    if any(copy is each for copy, _ in before for each in returned):
+def _explain_read_only(error: BaseException, name: str) -> None:
+    """Adds to the message of an error that is about read-only memory. Its type stays."""
+    if not isinstance(error, ValueError | TypeError | BufferError | RuntimeError):
         return
-    for copy, members in before:
-        if len(copy) != len(members) or any(map(operator.is_not, members_of(copy), members)):
-            raise ValidationError(
-                f"{name} changed a {type(copy).__name__} among its arguments, but one that holds"
-                " read-only arrays is passed as a copy, so the change would be lost. Return it, or"
-                " name all its arrays in writes="
+    match error.args:
+        case [str() as message] if _READ_ONLY.search(message) and "writes=" not in message:
+            error.args = (
+                f"{message} ({name} gets its arrays read-only, as other jobs may be reading them."
+                " Name in writes= those that it changes or wants writable, or have it copy them)",
             )
+        case _:
+            pass
 
 
-def _scalars_as_arrays(result: Any) -> Any:
+def _scalar_as_array(leaf: Any) -> Any:
     """A pipeline's results are arrays, even those of shape ()."""
-    untyped: Any = result  # narrowing `result` leaves the types of its members unknown
-    if isinstance(result, np.generic):
-        return np.asarray(untyped)
-    if type(result) is tuple:
-        return tuple(map(_scalars_as_arrays, untyped))
-    if type(result) is dict:
-        return {key: _scalars_as_arrays(value) for key, value in untyped.items()}
-    return result
+    return np.asarray(leaf) if issubclass(pytree.kind_of(leaf), np.generic) else leaf
+
+
+def _as_array(leaf: Any) -> Any:
+    """What is to be copied into `out`."""
+    if isinstance(leaf, LEAVES) or not is_producer(leaf):
+        return _scalar_as_array(leaf)
+    return np.asarray(leaf)

@@ -17,6 +17,7 @@ from ..devices.roster import open_devices
 from ..errors import UnsupportedError, ValidationError
 from ..memory.system import MemorySystem
 from ..runtime.completion import Completion, all_of, carry_on, spawn
+from ..runtime.pytree import kind_of
 from ..workloads.pipeline import Recordable
 from .admission import Admission
 from .calling import FunctionCall
@@ -107,7 +108,7 @@ class Core:
             ticket.is_in_log = keeps
             ticket.begin()
             return ticket
-        ticket.has_imports = intake.has_imports
+        ticket.exports = intake.exports
         log = self.system.log
         if type(ticket) is not PipelineJob:
             if self._enter(ticket, intake):
@@ -148,7 +149,7 @@ class Core:
         if not is_bare or (args and not ATOMS.issuperset(map(type, args))):
             intake = Intake(self.system, options)
             args = intake.take_all(args)
-            kwargs = kwargs and intake.take(kwargs)
+            kwargs = kwargs and {name: intake.take(each) for name, each in kwargs.items()}
             intake.check_writes()
             if records:
                 return PipelineJob(self, work, args, kwargs, intake, options, keeps), intake
@@ -159,11 +160,12 @@ class Core:
                 f"{name} is a plain function, which only the CPU pool (td.Cpu) runs, and this job"
                 f" may only use {allowed}. If it is made of NumPy calls, mark it @td.pipeline"
             )
-        written, outs = (intake.written, intake.outs) if intake else ((), ())
         function: Any = work
-        call = FunctionCall(pool, function, args, kwargs, contextvars.copy_context(), written, outs)
+        call = FunctionCall(pool, function, args, kwargs, contextvars.copy_context(), intake)
         ticket = FunctionJob(self, name, options.priority, call)
-        ticket.out = options.out
+        ticket.keeps_locals = not keeps  # a `Job` would be in a cycle with them
+        if intake is not None:
+            ticket.out, ticket.out_at_submit = options.out, intake.out
         return ticket, intake
 
     def cancel_all(self) -> None:
@@ -246,11 +248,14 @@ async def in_thread(
 
 
 def unwrap_partial(work: Any, args: tuple[Any, ...]) -> tuple[Any, tuple[Any, ...], dict[str, Any]]:
-    return work.func, (*work.args, *args), work.keywords
+    keywords: dict[str, Any] = {}
+    while kind_of(work) is functools.partial:
+        work, args, keywords = work.func, (*work.args, *args), work.keywords | keywords
+    return work, args, keywords
 
 
 def is_recordable(work: Any) -> bool:
-    return isinstance(work.func if type(work) is functools.partial else work, Recordable)
+    return isinstance(unwrap_partial(work, ())[0], Recordable)
 
 
 def check_function(work: Any) -> str:

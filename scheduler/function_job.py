@@ -66,9 +66,10 @@ class FunctionJob(Ticket):
         args, kwargs = (
             resolve_arguments(call.args, call.kwargs) if self.needs else (call.args, call.kwargs)
         )
-        if not (kwargs or call.outs) and (not args or ATOMS.issuperset(map(type, args))):
+        if not (kwargs or self.out is not None) and ATOMS.issuperset(map(type, args)):
             return call_plainly(self, call, args, kwargs)
         if held_by(call):
+            self.keeps_locals = False  # the owner of imported memory may want to close it at once
             drive(call_with_handles(self, call), self.conclude)
             return _LATER
         return call_with_arrays(self, call, {})

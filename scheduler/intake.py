@@ -1,71 +1,93 @@
 """Takes in a job's arguments: what it reads and writes, and which jobs it depends on."""
 
 import contextlib
-import copy
-from collections.abc import Hashable, Iterable, Sequence
-from typing import Any, cast
+import itertools
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
 from ..errors import ValidationError
 from ..memory.foreign import address_of
-from ..memory.handle import BaseHandle, ITensorHandle, extent_of
-from ..memory.info import Tensor, TensorInfo, is_array, known_info
+from ..memory.handle import BaseHandle, extent_of
+from ..memory.info import Array, Tensor, TensorInfo, is_array, known_info
 from ..memory.layout import overlaps_itself
-from ..memory.region import Region, any_overlap, regions_of
+from ..memory.region import SOME_FILE, Region, any_overlap, export_behind, regions_of
+from ..memory.sources import malloc
+from ..memory.sources.producers import is_producer, memory_of, regions_of_producer
 from ..memory.system import MemorySystem
-from .job import BaseJob, Job, follow, ticket_of
-from .leaves import leaves_of, map_leaves, members_of
+from ..runtime import pytree
+from .job import BaseJob, follow, ticket_of
+from .leaves import ATOMS, LEAVES, leaves_of, map_leaves
 from .options import Options
+from .snapshot import Snapshot
 from .tensors import Held, Pending
 from .ticket import Ticket
-
-_COMMON = frozenset([np.ndarray, Job, ITensorHandle])
 
 
 class Intake:
     """After `take`, handles are `Held`, and a job is its result or `Pending` outputs, if known."""
 
     __slots__ = (
+        "_live",
         "_system",
         "_unmatched",
         "_written",
-        "has_imports",
+        "exports",
         "is_known",
         "needs",
+        "out",
         "outs",
         "read",
+        "snapshot",
         "written",
     )
 
     def __init__(self, system: MemorySystem, options: Options) -> None:
         self._system = system
-        #: Arrays, and `Held` tensors.
+        #: Arrays, `Held` tensors, buffers and DLPack producers.
         self.read: list[Any] = []
         self.written: list[Any] = []
         self.outs: Sequence[Any] = ()
+        #: The option, in containers of its own.
+        self.out: Any = None
         self.needs: list[Ticket] = []
+        #: They keep the buffers under its arrays from being closed.
+        self.exports: list[memoryview] = []
+        #: `None` if no argument is a container.
+        self.snapshot: Snapshot | None = None
+        self._live: dict[int, Any] | tuple[()] = ()
         #: Whether the types of all the arguments are known yet.
         self.is_known = True
-        self.has_imports = False
         self._written: set[Hashable] | None = None
         for job in options.after:
             if not isinstance(job, BaseJob):
                 raise ValidationError(f"after must list jobs from submit, not {job!r}")
             self._depend_on(job)
         if options.writes:
-            targets = [self._target("writes", each) for each in options.writes]
-            self._written = {_layout_of(each) for each in targets}
-            self._unmatched = set(self._written)
+            self._take_writes(options.writes)
         if options.out is not None:
-            self.outs = self._check_outs(options.out)
+            self.out = pytree.copy_tree(options.out)
+            self.outs = self._check_outs(self.out)
 
     def take(self, value: Any) -> Any:
-        return map_leaves(value, self._take_member)
+        kind = pytree.kind_of(value)
+        if kind in ATOMS:
+            return value
+        if kind is np.ndarray or pytree.node_for(kind) is None:
+            return self._take_leaf(value)
+        if self.snapshot is None:
+            self.snapshot = Snapshot(self._live)
+        return self.snapshot.take(value, self._take_leaf)
 
     def take_all(self, args: tuple[Any, ...]) -> tuple[Any, ...]:
-        take = self._take_leaf
-        return tuple([take(a) if type(a) in _COMMON else self.take(a) for a in args])
+        return tuple(map(self.take, args))
+
+    def add_read(self, tensor: Any) -> None:
+        """Orders the job by a tensor that isn't among its arguments."""
+        self.read.append(tensor)
+        if is_array(tensor):
+            self._hold_export(tensor)
 
     def check_writes(self) -> None:
         if self._written and self._unmatched:
@@ -79,19 +101,29 @@ class Intake:
         writes = [region for tensor in (*self.written, *self.outs) for region in regions(tensor)]
         return reads, writes
 
-    def _take_member(self, leaf: Any) -> Any:
-        """A new object, so that its container is copied: the caller may refill theirs at once."""
-        written_count = len(self.written)
-        taken = self._take_leaf(leaf)
-        if taken is not leaf or len(self.written) > written_count:
-            return taken
-        return leaf.view() if is_array(leaf) else copy.copy(leaf)
+    def _take_writes(self, writes: Sequence[Any]) -> None:
+        """A container stands for all that it holds, and is passed itself."""
+        walk = pytree.Walk(lambda leaf: leaf)
+        targets: list[Any] = []
+        for each in writes:
+            if pytree.contents_of(walk.map(each)) is None:
+                targets.append(each)
+            else:
+                targets += filter(_is_tensor, pytree.leaves_of(each))
+        self._live = walk.mapped
+        self._written = {_layout_of(self._target("writes", each)) for each in targets}
+        self._unmatched = set(self._written)
 
     def _take_leaf(self, leaf: Any) -> Any:
-        if isinstance(leaf, BaseHandle):
+        if is_array(leaf):
+            if leaf.base is not None:
+                self._hold_export(leaf)
+        elif isinstance(leaf, BaseHandle):
             leaf = self._hold(leaf)
         elif isinstance(leaf, BaseJob):
             return self._take_job(leaf)
+        elif not (isinstance(leaf, Held) or is_producer(leaf)):
+            return leaf
         self.read.append(leaf)
         if self._written and (layout := _layout_of(leaf)) in self._written:
             self._unmatched.discard(layout)
@@ -100,15 +132,17 @@ class Intake:
                 leaf.is_written = True
         return leaf
 
+    def _hold_export(self, array: Array) -> None:
+        if (export := export_behind(array)) is not None:
+            self.exports.append(export)
+
     def _hold(self, handle: BaseHandle, is_written: bool = False) -> Held:
-        extent = extent_of(handle, self._system)
-        self.has_imports |= extent.storage.borrowed is not None
-        return Held(extent, is_written)
+        return Held(extent_of(handle, self._system), is_written)
 
     def _take_job(self, job: BaseJob) -> Any:
         ticket, path = self._depend_on(job)
         if ticket.out is not None:
-            return self.take(_pick(job, ticket.out, path))
+            return self.take(_pick(job, ticket.out_at_submit, path))
         if ticket.is_delivered:
             return self.take(_pick(job, ticket.received, path))
         if ticket.preview is not None:
@@ -130,7 +164,13 @@ class Intake:
             tensor = self._hold(target, is_written=True)
             writable = tensor.extent.storage.writable
         elif is_array(target):
+            self._hold_export(target)
             tensor, writable = target, target.flags.writeable
+        elif is_producer(target) and option == "writes":
+            memory = memory_of(target)
+            tensor, writable = target, memory is None or memory.flags.writeable
+        elif is_producer(target):
+            return self._target(option, _imported(target, self._system))
         else:
             raise ValidationError(f"{option} takes arrays and handles, not {type(target).__name__}")
         if not writable:
@@ -138,7 +178,7 @@ class Intake:
         return tensor
 
     def _check_outs(self, out: Any) -> list[Any]:
-        outs = [self._target("out", each) for each in _members(out)]
+        outs = [self._target("out", each) for each in _outs_in(out)]
         taken: list[Region] = []
         for each in outs:
             if hasattr(each, "mask"):
@@ -147,7 +187,8 @@ class Intake:
             if overlaps_itself(info_of(each), strides):
                 raise ValidationError("out has elements that share memory, as a broadcast's do")
             if len(outs) > 1:
-                if any_overlap(own := regions(each), taken):
+                own = [region for region in regions(each) if region.identity is not SOME_FILE]
+                if any_overlap(own, taken):
                     raise ValidationError("the arrays in out overlap each other")
                 taken += own
         return outs
@@ -158,7 +199,9 @@ def info_of(tensor: Any) -> TensorInfo:
 
 
 def regions(tensor: Any) -> list[Region]:
-    return tensor.extent.regions() if isinstance(tensor, Held) else regions_of(tensor)
+    if isinstance(tensor, Held):
+        return tensor.extent.regions()
+    return regions_of(tensor) if is_array(tensor) else regions_of_producer(tensor)
 
 
 def resolve(leaf: Any) -> Any:
@@ -175,25 +218,64 @@ def resolve(leaf: Any) -> Any:
 def match_outs(out: Any, outs: Sequence[Any], results: Any) -> list[Any]:
     """The tensors of `out` in the order of the results, each of which it must fit."""
     leaves = [results] if type(results) is Pending else leaves_of(results)
-    if (given := _keys_of(out)) and (keys := _keys_of(results)):
-        if set(given) != set(keys):
-            raise ValidationError(f"out has keys {given}, but the result has {keys}")
-        outs = [outs[given.index(key)] for key in keys]
     if len(outs) != len(leaves):
         raise ValidationError(f"out has {len(outs)} arrays, but the work returns {len(leaves)}")
+    if pytree.node_for(pytree.kind_of(out)) is not None:
+        places = dict(_pair(_numbered(results, LEAVES), _numbered(out, object)))
+        outs = [outs[places.get(index, index)] for index in range(len(outs))]
     for target, result in zip(map(info_of, outs), map(info_of, leaves), strict=True):
         if target.shape != result.shape or not np.can_cast(result.dtype, target.dtype, "equiv"):
             raise ValidationError(f"out is {target}, but the result's shape and dtype are {result}")
     return list(outs)
 
 
-def _members(out: Any) -> Iterable[Any]:
-    several: Any = (dict, tuple, list)
-    return members_of(out) if isinstance(out, several) else [out]
+def _numbered(tree: Any, kinds: Any) -> Any:
+    numbers = itertools.count()
+    return pytree.map_leaves(
+        tree, lambda leaf: pytree.Slot(next(numbers)) if isinstance(leaf, kinds) else None
+    )
 
 
-def _keys_of(value: Any) -> list[Any]:
-    return list(cast("dict[Any, Any]", value)) if isinstance(value, dict) else []
+def _pair(result: Any, out: Any) -> Iterator[tuple[int, int]]:
+    """The numbers of each result and its place: by name where both have names, else in order."""
+    wanted, given = _parts(result), _parts(out)
+    if isinstance(wanted, dict) and isinstance(given, dict):
+        if wanted.keys() != given.keys():
+            raise ValidationError(f"out has keys {list(given)}, but the result has {list(wanted)}")
+        given = [given[key] for key in wanted]
+    parts = [list(pytree.members_of(each or [])) for each in (wanted, given)]
+    sizes = [[len(pytree.leaves_of(part)) for part in each] for each in parts]
+    if sizes[0] and sizes[0] == sizes[1]:
+        for pair in zip(*parts, strict=True):
+            yield from _pair(*pair)
+    elif isinstance(wanted, dict) and isinstance(_parts(out), dict):
+        raise ValidationError(f"out and the result have different arrays under {list(wanted)}")
+    else:
+        for one, other in zip(pytree.leaves_of(result), pytree.leaves_of(out), strict=True):
+            yield one.index, other.index
+
+
+def _parts(tree: Any) -> pytree.Contents | None:
+    """Those that hold a leaf."""
+    untyped: Any = tree  # narrowing `tree` leaves the types of its members unknown
+    parts = dict(untyped) if isinstance(tree, Mapping) else pytree.contents_of(tree)
+    if isinstance(parts, dict):
+        return {key: part for key, part in parts.items() if pytree.leaves_of(part)}
+    return parts and [part for part in parts if pytree.leaves_of(part)]
+
+
+def _outs_in(out: Any) -> list[Any]:
+    return pytree.leaves_of(out) or [out]
+
+
+def _is_tensor(leaf: Any) -> bool:
+    return isinstance(leaf, np.ndarray | BaseHandle) or is_producer(leaf)
+
+
+def _imported(producer: Any, system: MemorySystem) -> Array:
+    borrowed = malloc.borrow(system, producer, None)
+    assert borrowed is not None and borrowed.view is not None
+    return borrowed.view.array(borrowed.writable)
 
 
 def _pick(job: BaseJob, value: Any, path: tuple[Any, ...]) -> Any:
@@ -206,4 +288,8 @@ def _pick(job: BaseJob, value: Any, path: tuple[Any, ...]) -> Any:
 def _layout_of(tensor: Any) -> Hashable:
     if isinstance(tensor, Held):
         return tensor.extent
+    if not is_array(tensor):
+        if (memory := memory_of(tensor)) is None:
+            return id(tensor)
+        tensor = memory
     return address_of(tensor), tensor.shape, tensor.strides, tensor.dtype

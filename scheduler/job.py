@@ -3,7 +3,9 @@
 from typing import Any, Generic, NoReturn, TypeVar
 
 from ..memory.info import is_array
+from ..memory.sources.producers import copy_of, is_producer
 from ..runtime.completion import spawn
+from ..runtime.pytree import Walk
 from .leaves import ATOMS, Promised, leaves_of, map_leaves
 from .tensors import Held
 from .ticket import Ticket
@@ -103,7 +105,7 @@ async def _deliver(ticket: Ticket) -> Any:
             fetch.unwrap()
         value = map_leaves(value, _as_array)
     if ticket.dependents and type(value) not in ATOMS:  # they must not see those changes
-        await core.frontend.wait(copying := core.system.chores.call(map_leaves, value, _copied))
+        await core.frontend.wait(copying := core.system.chores.call(_copy, value))
         value = copying.unwrap()
     if not ticket.is_delivered:
         ticket.received, ticket.is_delivered = value, True
@@ -112,8 +114,14 @@ async def _deliver(ticket: Ticket) -> Any:
     return ticket.received
 
 
+def _copy(value: Any) -> Any:
+    return Walk(_copied, must_copy=lambda _: True).map(value)
+
+
 def _copied(leaf: Any) -> Any:
-    return leaf.copy(order="K") if is_array(leaf) else leaf
+    if is_array(leaf):
+        return leaf.copy(order="K")
+    return copy_of(leaf) if is_producer(leaf) else leaf
 
 
 def _as_array(leaf: Any) -> Any:

@@ -1,6 +1,8 @@
 """The job of a pipeline: record, fuse, plan, place, dispatch."""
 
 import contextvars
+import functools
+import itertools
 import logging
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
@@ -12,13 +14,18 @@ from ..devices.device import Device, Help
 from ..errors import DeviceError, OutOfMemoryError, UnsupportedError, ValidationError
 from ..memory.extent import Extent
 from ..memory.info import Array
+from ..memory.region import Region, any_overlap, regions_of
+from ..runtime import pytree
 from ..runtime.completion import drive
 from ..workloads.custom import Custom
 from ..workloads.dataflow import Call, in_order
 from ..workloads.pipeline import NotRecordable, Recordable
+from ..workloads.recorder.captures import Captures
+from ..workloads.recorder.recording import capture_check
 from .calling import FunctionCall, call_with_handles, resolve_arguments
 from .dispatch import dispatch
-from .intake import Intake, match_outs, resolve
+from .intake import Intake, match_outs, regions, resolve
+from .leaves import LEAVES
 from .operands import Operands, as_array_at_hand
 from .options import Options
 from .planning.inlining import Inlining
@@ -36,7 +43,16 @@ _NO_DEVICES = frozenset[Device]()
 
 
 class PipelineJob(Ticket):
-    __slots__ = ("_call", "_fallback", "_keeps_results", "_offered", "_options", "_outs", "_source")
+    __slots__ = (
+        "_call",
+        "_captures",
+        "_fallback",
+        "_keeps_results",
+        "_offered",
+        "_options",
+        "_outs",
+        "_source",
+    )
 
     def __init__(
         self,
@@ -50,17 +66,28 @@ class PipelineJob(Ticket):
     ) -> None:
         """With `keeps_results`, they stay on their device until someone asks for them."""
         Ticket.__init__(self, core, work.name, options.priority)
-        self.out = options.out
+        self.out, self.out_at_submit = options.out, intake.out
         self._options: Any = options
         self._keeps_results = keeps_results
         #: What the thread that starts it may do for a device.
         self._offered = Help.CARRY
         self._outs = intake.outs
-        self._source: Any = (work, args, kwargs, contextvars.copy_context(), intake.written)
+        self._source: Any = (work, args, kwargs, contextvars.copy_context(), intake)
         self._call: Call | None = None
         self._fallback: tuple[FunctionCall, str] | None = None
-        if intake.is_known and not work.reads_values:
-            self._record(args, kwargs)
+        #: What the body can reach, if it is put off until an array among that has been written.
+        self._captures: Captures | None = None
+        is_late = work.reads_values or not intake.is_known
+        log, captures = core.system.log, None
+        if log.has_writers and (captures := self._find_captures()).tensors:
+            captured = [region for tensor in captures.tensors for region in regions(tensor)]
+            if not is_late and log.is_being_written(captured):
+                is_late, self._captures = True, captures
+        if not is_late:
+            self._record(args, kwargs, is_late)
+        if self._call is None:  # the body has yet to run, so it reads what it captures
+            for tensor in (captures or self._find_captures()).tensors:
+                intake.add_read(tensor)
 
     @property
     def recording(self) -> Call | None:
@@ -75,7 +102,7 @@ class PipelineJob(Ticket):
         self.start()
 
     def let_go(self) -> None:
-        self._call = self._fallback = self._source = self._options = None
+        self._call = self._fallback = self._source = self._options = self._captures = None
         self._outs = ()
 
     def run(self) -> None:
@@ -108,15 +135,50 @@ class PipelineJob(Ticket):
             self.settle(self._cancellation())
             raise
         self.conclude(value, error)
+        del error  # its traceback holds this frame
 
     def survey(self) -> Operands:
         assert self._call is not None
         return self.core.surveyor.survey(self._call, self._outs, self._keeps_results)
 
-    def _record(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        work, _, _, context, written = self._source
+    def _find_captures(self) -> Captures:
+        work, args, kwargs, _, intake = self._source
+        others = pytree.leaves_of((args, kwargs))
+        # Containers' classes have methods too, but the arrays in them get stand-ins.
+        roots = [each for each in others if not isinstance(each, LEAVES)]
+        copies = intake.snapshot.types() if intake.snapshot else ()
+        return Captures([work.function, *roots, *copies])
+
+    def _check_capture(self, ordered: list[Region], array: Array) -> None:
+        """For an array that the search missed, and that the job therefore hasn't waited for."""
+        captured = regions_of(array)
+        if not any_overlap(captured, ordered) and self.core.system.log.is_being_written(captured):
+            raise ValidationError(
+                f"{self.name} captures an array that a pending job writes, in a way that can't be"
+                " followed: pass the array as an argument, or wait for that job first"
+            )
+
+    def _run_body(self, args: tuple[Any, ...], kwargs: dict[str, Any], is_late: bool) -> Call:
+        work, _, _, _, intake = self._source
+        token = None
+        if self.core.system.log.has_writers:
+            ordered = list[Region](itertools.chain(*intake.regions()) if is_late else ())
+            token = capture_check.set(functools.partial(self._check_capture, ordered))
+        if snapshot := intake.snapshot:
+            snapshot.lend({})
         try:
-            self._call = call = work.record(args, kwargs)
+            call = work.record(args, kwargs)
+        finally:
+            if token is not None:
+                capture_check.reset(token)
+        if snapshot:
+            snapshot.write_back(self.name, None)
+        return call
+
+    def _record(self, args: tuple[Any, ...], kwargs: dict[str, Any], is_late: bool) -> None:
+        work, _, _, context, intake = self._source
+        try:
+            self._call = call = self._run_body(args, kwargs, is_late)
         except NotRecordable as refusal:
             why = f"{refusal.filename}:{refusal.lineno}: {refusal.reason}"
             refusal.__traceback__ = refusal.__context__ = None  # their frames hold the arguments
@@ -130,18 +192,16 @@ class PipelineJob(Ticket):
                 refusal.filename,
                 refusal.lineno,
             )
-            plain = FunctionCall(
-                pool, work.function, args, kwargs, context, written, self._outs, True
-            )
+            plain = FunctionCall(pool, work.function, args, kwargs, context, intake, True)
             self._fallback = plain, why
             return
         outputs = call.dataflow.outputs
-        if written and any(isinstance(node.workload, Custom) for node in in_order(outputs)):
+        if intake.written and any(isinstance(node.workload, Custom) for node in in_order(outputs)):
             raise ValidationError("a td.workload can't change its arguments: use out=, not writes=")
         if self._keeps_results or self._outs:
             preview = call.assemble([Pending(node.info, i) for i, node in enumerate(outputs)])
             if self._outs:
-                self._outs = match_outs(self.out, self._outs, preview)
+                self._outs = match_outs(intake.out, self._outs, preview)
             else:
                 self.preview = preview
 
@@ -163,8 +223,15 @@ class PipelineJob(Ticket):
         return await self._place_and_dispatch(call)
 
     def record_late(self) -> None:
-        _, args, kwargs, context, _ = self._source
-        context.run(self._record, *resolve_arguments(args, kwargs))
+        _, args, kwargs, context, intake = self._source
+        if self._captures and (name := self._captures.reassigned()):
+            raise ValidationError(
+                f"{self.name} had to wait for an array that it captures, and {name!r}, which it"
+                " uses too, was assigned meanwhile: pass them as arguments"
+            )
+        if intake.snapshot:
+            intake.snapshot.catch_up()
+        context.run(self._record, *resolve_arguments(args, kwargs), is_late=True)
 
     def _evaluate(self) -> Any:
         call = self._call

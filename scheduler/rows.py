@@ -8,7 +8,7 @@ import numpy as np
 
 from ..errors import ValidationError
 from ..memory.info import is_array
-from .leaves import ATOMS, members_of
+from ..runtime.pytree import ATOMS, members_of
 
 T = TypeVar("T", covariant=True)
 

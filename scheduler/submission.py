@@ -76,7 +76,7 @@ async def _run_as_job(core: Core, work: Any, args: tuple[Any, ...], options: Opt
         await abandon(core, [ticket])
         raise
     if ticket.failure is not None:
-        ticket.failure.raise_()
+        raise ticket.take_error()
     return ticket.value
 
 

@@ -32,16 +32,18 @@ class Ticket(Turn):
         "completion",
         "core",
         "dependents",
+        "exports",
         "failure",
         "has_held",
-        "has_imports",
         "has_written",
         "is_cancelled",
         "is_delivered",
         "is_in_log",
+        "keeps_locals",
         "name",
         "needs",
         "out",
+        "out_at_submit",
         "preview",
         "received",
         "value",
@@ -55,7 +57,11 @@ class Ticket(Turn):
         #: The jobs that it depends on, by argument or `after`; and those that wait on it so.
         self.needs: Sequence[Ticket] = ()
         self.dependents: set[Ticket] | None = None
+        #: The option as it was given, and a copy that the caller can't refill.
         self.out: Any = None
+        self.out_at_submit: Any = None
+        #: They keep the buffers under its arrays open.
+        self.exports: Sequence[memoryview] = ()
         #: Stand-ins for its outputs, arranged like them, if their types are known beforehand.
         self.preview: Any = None
         #: Its result as dependents get it, with tensors that stay on a device `Held`.
@@ -63,7 +69,8 @@ class Ticket(Turn):
         self.has_held = False
         #: Its result as the user has it, once it is delivered.
         self.received: Any = None
-        self.has_imports = False
+        #: Whether an error keeps the variables of the work's frames, for a debugger.
+        self.keeps_locals = False
         self.failure: Failure | None = None
         self.is_delivered = False
         self.is_cancelled = False
@@ -168,13 +175,21 @@ class Ticket(Turn):
         if error is None or (self.is_cancelled and isinstance(error, JobCancelled)):
             self.settle(self._cancellation())
         else:
-            if self.has_imports:  # or the owner couldn't close its memory until a collection
-                clear_locals(error)
+            # Frames and tickets form cycles, which would keep the arguments until a collection.
+            clear_locals(error, self.keeps_locals)
             self.settle(self.core.failures.add(self.name, error))
+
+    def take_error(self) -> BaseException:
+        """For the only one who will ask. The job forgets it, as its traceback leads back here."""
+        failure, self.failure = self.failure, None
+        assert failure is not None
+        return failure.take()
 
     def settle(self, failure: Failure | None) -> None:
         self.failure = failure
         self.let_go()
+        for export in self.exports:
+            export.release()
         if self.needs:
             self._leave_needs()
         core = self.core

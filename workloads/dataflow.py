@@ -11,6 +11,7 @@ import numpy as np
 from ..errors import ValidationError
 from ..memory.info import Array, TensorInfo
 from ..runtime.cache import Cache
+from ..runtime.pytree import Leaf
 from .timings import BYTE_COST, CALL_COST
 
 #: The parts of a call that a workload may ask for, in `Workload.reads`.
@@ -214,7 +215,7 @@ class Call:
 
 
 @attrs.define(eq=False)
-class Constant:
+class Constant(Leaf):
     """A private, dense, native copy of an array that a pipeline captured. It never changes."""
 
     array: Array

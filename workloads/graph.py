@@ -9,7 +9,8 @@ import attrs
 import numpy as np
 
 from ..errors import UnsupportedError, ValidationError
-from ..memory.info import Tensor, TensorInfo
+from ..memory.info import Tensor, TensorInfo, is_array
+from ..runtime.pytree import Contents, Slot, contents_of, copy_tree, kind_of
 from .dataflow import Call, Check, Constant, Dataflow, Node, Workload, apply, in_order
 from .dtypes import native
 from .elementwise import CAST, ERF, SATURATE, UFUNCS, WHERE, Operation
@@ -17,7 +18,6 @@ from .pipeline import OWN_CALL, Recordable
 from .primitives import Input
 from .recorder import NotRecordable, Tracer, record
 from .recorder.recording import active, current, shared_dataflow
-from .recorder.structure import Slot, items_of, kind_of, replace_leaves
 from .recorder.tracer import fresh, node_of
 
 R = TypeVar("R")
@@ -95,16 +95,14 @@ class Graph(Recordable, Generic[R]):
             if info != expected:
                 self._reject(place, str(expected), str(info or type(given).__name__))
             tensors.append(given)
-        elif (parts := items_of(traced)) is None or given is traced:
+        elif (parts := contents_of(traced)) is None:
             if given is not traced and not _same_value(traced, given):
                 self._reject(place, repr(traced), repr(given))
-        elif (others := items_of(given)) is None or _keys(given) != _keys(traced):
+        elif (others := contents_of(given)) is None or _form(given, others) != _form(traced, parts):
             self._reject(place, f"a {type(traced).__name__} of {len(parts)}", "something else")
         else:
-            if kind_of(given) is dict:
-                others = [given[key] for key in traced]
-            for part, other in zip(parts, others, strict=True):
-                self._collect(place, part, other, tensors)
+            for key in parts if isinstance(parts, dict) else range(len(parts)):
+                self._collect(place, parts[key], others[key], tensors)
 
     def _reject(self, place: int | str, traced: str, given: str) -> NoReturn:
         raise ValidationError(
@@ -124,8 +122,10 @@ def array_types(args: Sequence[Any]) -> tuple[object, ...]:
     return types
 
 
-def _keys(container: Any) -> object:
-    return container.keys() if kind_of(container) is dict else len(container)
+def _form(container: Any, contents: Contents) -> object:
+    """A list may take a tuple's place, and one dict another's, but a class has methods."""
+    kind = None if isinstance(container, list | tuple | dict) else kind_of(container)
+    return kind, contents.keys() if isinstance(contents, dict) else len(contents)
 
 
 def _same_value(traced: Any, given: Any) -> bool:
@@ -166,7 +166,10 @@ def trace(pipeline: Callable[..., R], /, *examples: Any, **keywords: Any) -> Gra
     count = 0
 
     def example(value: Any) -> Any:
-        return _Example(value) if isinstance(value, TensorInfo) else value
+        """A new object for each tensor, so that a tuple given twice becomes two."""
+        if isinstance(value, TensorInfo | Tensor):
+            return _Example(value.info if isinstance(value, Tensor) else value)
+        return value.view() if is_array(value) and not isinstance(value, Tracer) else value
 
     def slot(value: Any) -> Any:
         nonlocal count
@@ -176,8 +179,8 @@ def trace(pipeline: Callable[..., R], /, *examples: Any, **keywords: Any) -> Gra
         return Slot(count - 1)
 
     def each_argument(replace: Callable[[Any], Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
-        positional = tuple(replace_leaves(each, replace) for each in examples)
-        return positional, replace_leaves(keywords, replace)
+        positional = tuple(copy_tree(each, replace) for each in examples)
+        return positional, copy_tree(keywords, replace)
 
     examples, keywords = each_argument(example)
     try:

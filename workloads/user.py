@@ -7,6 +7,7 @@ import numpy as np
 
 from ..errors import ValidationError
 from ..memory.info import Tensor, TensorInfo
+from ..runtime.pytree import copy_tree
 from .custom import Custom, Definition, Functions, Kernel, Result, ScalarArgument, TensorArgument
 from .dataflow import Constant, Node, apply
 from .dtypes import native
@@ -15,7 +16,6 @@ from .pipeline import OWN_CALL, Pipeline
 from .recorder import Tracer
 from .recorder.opaque import Opaque, held_node
 from .recorder.recording import OPAQUE_DTYPES, active
-from .recorder.structure import replace_leaves
 from .recorder.tracer import fresh_array
 
 
@@ -41,7 +41,7 @@ class UserWorkload(Pipeline[..., Any]):
                 tensors.append(self._as_array(value) if recording is None else held_node(value))
             else:
                 arguments.append(ScalarArgument(len(scalars)))
-                scalars.append(replace_leaves(value, self._require_no_tracer))
+                scalars.append(value if recording is None else copy_tree(value, self._check_leaf))
         infos = tuple(
             t.info if isinstance(t, Node) else TensorInfo(t.shape, t.dtype) for t in tensors
         )
@@ -75,7 +75,7 @@ class UserWorkload(Pipeline[..., Any]):
         array = value.array if isinstance(value, Constant) else np.asarray(value)
         return array.astype(native(array.dtype), copy=False)
 
-    def _require_no_tracer(self, value: Any) -> Any:
+    def _check_leaf(self, value: Any) -> Any:
         if isinstance(value, Tracer):
             value.recording.refuse(f"it passes arrays to {self.name} inside a container")
         return value

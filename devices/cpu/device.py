@@ -114,16 +114,24 @@ class CpuPool(Device):
         self, errand: Errand, function: Callable[..., T], *args: Any, soon: bool = False
     ) -> Completion[T]:
         """Calls a function of ours on a worker, unless the errand is cancelled first."""
-        outcome, values = Completion[T](), list[T]()
+        outcome, ends = Completion[T](), list[tuple[Any, BaseException | None]]()
 
         def run(window: int) -> None:
-            values.append(function(*args))
+            try:
+                ends.append((function(*args), None))
+            except BaseException as error:  # kept by the batch, it would be in a cycle with that
+                ends.append((None, error))
 
         def stages() -> Generator[Stage]:
             yield Stage(1, run)
 
         batch = Batch(self.workers, stages(), errand, soon=soon).completion
-        batch.on_done(lambda: outcome.finish(values.pop() if values else None, batch.error))
+
+        def finish() -> None:
+            value, error = ends.pop() if ends else (None, None)
+            outcome.finish(value, error or batch.error)
+
+        batch.on_done(finish)
         return outcome
 
     def close(self) -> None:

@@ -1,18 +1,17 @@
 """Memory behind a file descriptor: files, memfds, POSIX shared memory and dma-bufs."""
 
 import ctypes
-import fcntl
 import mmap
 import numbers
 import os
 import stat
 import sys
 import weakref
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
-from ...errors import ClosedError, MemoryImportError, OutOfMemoryError
+from ...errors import ClosedError, MemoryImportError, OutOfMemoryError, UnsupportedError
 from ..export import ExportedDescriptor
 from ..foreign import Origin, Span, address_of
 from ..info import Array
@@ -69,7 +68,12 @@ def allocate(system: MemorySystem, nbytes: int) -> Borrowed:
 
 def create_memfd(name: str, flags: int = _CLOSE_ON_EXEC) -> int:
     """From the C library, since conda's builds of Python have no `os.memfd_create`."""
-    fd = ctypes.CDLL(None, use_errno=True).memfd_create(name.encode(), flags)
+    libc = ctypes.CDLL(None, use_errno=True) if sys.platform == "linux" else None
+    if not hasattr(libc, "memfd_create"):
+        raise UnsupportedError(
+            "allocating SHARED memory needs Linux's memfd_create: import a SharedMemory or a file"
+        )
+    fd = cast(Any, libc).memfd_create(name.encode(), flags)
     if fd < 0:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
     return fd
@@ -80,7 +84,7 @@ def _open(obj: Any) -> int | None:
         return os.dup(int(obj))
     if isinstance(obj, str) or hasattr(obj, "__fspath__"):
         mode = os.O_RDWR if os.access(obj, os.W_OK) else os.O_RDONLY
-        return os.open(obj, mode | os.O_NONBLOCK)  # or a named pipe would block
+        return os.open(obj, mode | getattr(os, "O_NONBLOCK", 0))  # or a named pipe would block
     if _is_shared_memory(obj):
         # A mapping of our own lets the owner close theirs whenever they like.
         return os.dup(obj._fd)
@@ -105,13 +109,15 @@ def _map(system: MemorySystem, descriptor: _Descriptor, source: MemorySource | N
         kind = _KINDS.get(stat.S_IFMT(status.st_mode), "device")
         wanted = "is no dma-buf" if source is MemorySource.DMA_BUF else "has no memory to map"
         raise MemoryImportError(f"the descriptor is a {kind}, which {wanted}")
+    if source is MemorySource.DMA_BUF and sys.platform != "linux":
+        raise MemoryImportError("only Linux has dma-bufs")
     is_dma_buf = dma_buf.is_dma_buf(fd)
     if source is MemorySource.DMA_BUF and not is_dma_buf:
         raise MemoryImportError("the descriptor is no dma-buf: import it as SHARED")
     nbytes = dma_buf.size_of(fd) if is_dma_buf else status.st_size
     mapped = _map_whole(fd, nbytes)
     span = Span(address := address_of(mapped), nbytes, mapped, mapped.flags.writeable)
-    span.origin = Origin(identity_of_file(fd), address)
+    span.origin = Origin(identity_of_file(fd, address), address)
     return Borrowed(
         Block(system.host, np.asarray(span)),
         nbytes,
@@ -128,13 +134,10 @@ _KINDS = {stat.S_IFIFO: "pipe", stat.S_IFSOCK: "socket", stat.S_IFDIR: "director
 def _map_whole(fd: int, nbytes: int) -> Array:
     if not nbytes:
         return np.empty(0, np.uint8)
-    writable = fcntl.fcntl(fd, fcntl.F_GETFL) & os.O_ACCMODE != os.O_RDONLY
     try:
         try:
-            mapping = mmap.mmap(
-                fd, nbytes, access=mmap.ACCESS_WRITE if writable else mmap.ACCESS_READ
-            )
-        except PermissionError:  # sealed against writing
+            mapping = mmap.mmap(fd, nbytes, access=mmap.ACCESS_WRITE)
+        except PermissionError:  # opened for reading, or sealed against writing
             mapping = mmap.mmap(fd, nbytes, access=mmap.ACCESS_READ)
     except (OSError, ValueError) as error:
         raise MemoryImportError(f"the descriptor can't be mapped for reading: {error}") from error

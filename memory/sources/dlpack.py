@@ -69,6 +69,13 @@ def _tensor_in(capsule: object) -> _Tensor | None:
 
 
 def as_array(producer: Any) -> Array:
+    if getattr(producer, "is_neg", bool)():  # PyTorch exports the bytes without their sign
+        raise BufferError("it is negated lazily, which DLPack can't say: import its resolve_neg()")
+    return bytes_of(producer)
+
+
+def bytes_of(producer: Any) -> Array:
+    """An array on the producer's memory, whatever the producer takes that to mean."""
     array = np.from_dlpack(disguise := _Disguise(producer))
     if not disguise.is_bfloat16:
         return array

@@ -1,14 +1,17 @@
 """Linux's dma-buf protocol, as in <linux/dma-buf.h>."""
 
+import ctypes
 import errno
-import fcntl
+import functools
 import os
 import struct
+import sys
 from typing import Protocol
 
 from ...errors import DeviceError
 
 _IOCTL_SYNC = 0x40086200  # _IOW('b', 0, struct dma_buf_sync)
+_MAGIC = 0x444D4142  # DMA_BUF_MAGIC, in <linux/magic.h>
 _READ, _WRITE, _START, _END = 1, 2, 0, 4
 
 
@@ -17,12 +20,15 @@ class _File(Protocol):
 
 
 def is_dma_buf(fd: int) -> bool:
-    """Asks for a sync in no direction: a dma-buf rejects the flags, and any other file the call."""
-    try:
-        fcntl.ioctl(fd, _IOCTL_SYNC, struct.pack("Q", 0))
-    except OSError as error:
-        return error.errno == errno.EINVAL
-    return False
+    if sys.platform != "linux":
+        return False
+    statfs = (ctypes.c_long * 32)()  # more than the struct takes; the type comes first
+    return _libc().fstatfs(fd, statfs) == 0 and statfs[0] == _MAGIC
+
+
+@functools.cache
+def _libc() -> ctypes.CDLL:
+    return ctypes.CDLL(None)
 
 
 def size_of(fd: int) -> int:
@@ -44,6 +50,8 @@ class Sync:
         self._sync(_END, write)
 
     def _sync(self, edge: int, write: bool) -> None:
+        import fcntl  # not every system has it
+
         flags = struct.pack("Q", edge | _READ | (_WRITE if write else 0))
         while True:
             try:

@@ -9,7 +9,7 @@ import numpy as np
 from ...errors import MemoryExportError, MemoryImportError
 from ..foreign import address_of
 from ..info import Array, is_array
-from ..region import identity_of_file, origin_of
+from ..region import SOME_FILE, export_behind, identity_of_file, origin_of
 from ..source import MemorySource
 from ..space import Borrowed, View
 from ..system import MemorySystem
@@ -24,6 +24,7 @@ def borrow_array(system: MemorySystem, array: Any, source: MemorySource | None) 
     view = View.of(array, system.host)
     memory = view.block.memory
     borrowed = Borrowed(view.block, memory.size, MemorySource.MALLOC, array.flags.writeable, view)
+    borrowed = borrowed._replace(export=export_behind(array))
     filename, mode = getattr(array, "filename", None), getattr(array, "mode", None)
     if filename and mode != "c" and source is not MemorySource.MALLOC:  # a memmap shows its file
         reopen = functools.partial(_reopen, filename, memory)
@@ -53,7 +54,11 @@ def _reopen(filename: str, memory: Array) -> tuple[int, int]:
     except OSError as error:
         raise MemoryExportError(f"can't open the memmap's file again: {error}") from error
     origin = origin_of(memory)
-    if origin is None or origin.identity != identity_of_file(fd):
-        os.close(fd)
-        raise MemoryExportError(f"{filename} is no longer the file that the memmap shows")
-    return fd, address_of(memory) - origin.address
+    if origin and origin.identity == SOME_FILE:
+        reason = "only Linux's /proc says which part of its file a memmap shows: import the file"
+    elif origin is None or origin.identity != identity_of_file(fd):
+        reason = f"{filename} is no longer the file that the memmap shows"
+    else:
+        return fd, address_of(memory) - origin.address
+    os.close(fd)
+    raise MemoryExportError(reason)

@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 
 from ...memory.info import Array, Tensor, TensorInfo, is_array
+from ...runtime.pytree import Slot, Template, copy_tree, kind_of, map_leaves
 from ..dataflow import Call, Constant, Node
 from .opaque import Opaque, held_node
 from .recording import Recording, active
 from .refusals import NotRecordable, definition_line, users_line
-from .structure import Slot, Template, kind_of, replace_leaves
 from .tracer import ORDINARY_TRACERS, ReadOnlyTracer, Tracer, node_of
 
 _ONLY = operator.itemgetter(0)
@@ -62,7 +62,7 @@ def _with_tracers(recording: Recording, argument: Any) -> Any:
             return _tracer_for(recording, value, value)
         return value
 
-    return replace_leaves(argument, stand_in)
+    return map_leaves(argument, stand_in)
 
 
 def _outputs(
@@ -80,7 +80,7 @@ def _outputs(
         outputs.append(_delivered(value))
         return Slot(len(outputs) - 1)
 
-    layout = replace_leaves(result, slot)
+    layout = copy_tree(result, slot)
     if not outputs:
         recording.refuse("it returns no array")
     return tuple(outputs), Template(layout)

@@ -9,13 +9,13 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
 from ...memory.info import DType, Shape
+from ...runtime.pytree import kind_of
 from ..dataflow import Node
 from ..primitives import View
 from . import nodes
 from .dispatch import implements
 from .recording import current
 from .selections import Selection
-from .structure import kind_of
 from .tracer import ReadOnlyTracer, Tracer, as_tracer, fresh, node_of
 from .ufuncs import require, store
 

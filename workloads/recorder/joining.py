@@ -9,6 +9,7 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from ...memory.info import Array, as_shape
+from ...runtime.pytree import kind_of
 from ..dataflow import Node
 from ..primitives import View
 from . import nodes
@@ -17,7 +18,6 @@ from .indexing import assigned, take
 from .pointwise import computable
 from .recording import current
 from .refusals import BadType
-from .structure import kind_of
 from .tracer import Tracer, as_tracer, fresh, fresh_array
 from .views import along
 

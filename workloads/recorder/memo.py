@@ -11,9 +11,9 @@ from typing import Any, NamedTuple, TypeAlias
 
 from ...memory.info import COMPUTE_DTYPES
 from ...runtime.cache import Cache
+from ...runtime.pytree import kind_of
 from ..dataflow import Check, Node
 from .recording import Recording
-from .structure import kind_of
 from .tracer import ORDINARY_TRACERS, Sight, Tracer, ViewTracer
 
 #: Records a function, given its arguments and keywords.

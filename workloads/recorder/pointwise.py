@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from ...memory.info import FLOAT_DTYPES, DType, as_shape
+from ...runtime.pytree import kind_of
 from ..dataflow import Node
 from ..primitives import Reshape
 from . import nodes
@@ -14,7 +15,6 @@ from .indexing import assigned
 from .promotion import SCALAR_TYPES, promotes_as
 from .recording import current
 from .refusals import BadType
-from .structure import kind_of
 from .tracer import Tracer, as_tracer, fresh, fresh_array, node_of
 from .ufuncs import call
 

@@ -26,6 +26,10 @@ _LEAKED = (
 )
 
 active: ContextVar["Recording | None"] = ContextVar("treadle_recording", default=None)
+#: Set by a scheduler with pending writes. It raises if an array's values aren't ready to be read.
+capture_check: ContextVar[Callable[[Array], None] | None] = ContextVar(
+    "treadle_capture_check", default=None
+)
 
 
 @functools.lru_cache(maxsize=16_384)
@@ -120,6 +124,8 @@ class Recording:
 
     def capture(self, array: Array) -> Node:
         """What an ordinary array holds at this moment."""
+        if (check := capture_check.get()) is not None:
+            check(array)
         dtype = array.dtype
         if dtype not in COMPUTE_DTYPES.built_in:
             self.require_dtype(dtype := native(dtype))

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from ...memory.info import FLOAT_DTYPES, DType, is_bfloat16
+from ...runtime.pytree import kind_of
 from ..dataflow import apply
 from ..dtypes import widened
 from ..elementwise import UFUNCS
@@ -16,7 +17,6 @@ from . import nodes
 from .dispatch import HANDLERS, Handler, dispatch, implements
 from .pointwise import computable
 from .recording import current
-from .structure import kind_of
 from .tracer import Tracer, as_tracer, fresh, node_of
 from .ufuncs import require
 from .views import along

@@ -6,12 +6,12 @@ import numpy as np
 
 from ...errors import ValidationError
 from ...memory.info import DType, Shape, Tensor
+from ...runtime.pytree import kind_of
 from ..dataflow import Constant, Node
 from ..primitives import Reshape, View
 from . import nodes
 from .overwriting import overwrite
 from .recording import Recording, active, current
-from .structure import kind_of
 
 _VIEW_OR_COPY = "it writes to memory that a reshape may or may not share, depending on the layout"
 

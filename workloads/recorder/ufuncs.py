@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from ...memory.info import FLOAT_DTYPES, DType, Shape, as_dtype
+from ...runtime.pytree import kind_of
 from ..dataflow import Check, Node
 from ..elementwise import UFUNCS
 from . import nodes
@@ -13,7 +14,6 @@ from .dispatch import HANDLERS, dispatch, implements
 from .promotion import COMPARISONS, SCALAR_TYPES, Operand, promotes_as, resolve
 from .recording import Recording, current
 from .refusals import MISTAKES, BadType, as_validation_error
-from .structure import kind_of
 from .tracer import ORDINARY_TRACERS, Tracer, as_tracer, fresh, node_of
 
 _NEGATIVE_POWER = "Integers to negative integer powers are not allowed."

@@ -1,0 +1,293 @@
+"""The one walker of nested arguments and results.
+
+It enters tuples, lists, deques, sets and dicts with their subclasses, and partials. It enters
+dataclasses, attrs classes, namespaces, and mappings and sequences that are written in Python
+through their attributes, so none of their own code runs. Anything else is a leaf.
+"""
+
+import contextlib
+import dataclasses
+import enum
+import functools
+import itertools
+import types
+from collections import OrderedDict, defaultdict, deque
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any, TypeAlias, cast
+
+import attrs
+
+#: Immutable types that hold nothing. A walk passes over them.
+ATOMS = frozenset([int, float, str, bytes, bool, complex, type(None)])
+#: What a container holds, by position or by name.
+Contents: TypeAlias = list[Any] | dict[Any, Any]
+#: `type`, without the type checker's guesses about the value.
+kind_of: Callable[[Any], Any] = cast(Any, type)
+
+# Far beyond real arguments, and well within the interpreter's stack.
+_MAX_DEPTH = 100
+# More rows than this are a table: data, like an array, whose rows aren't walked one by one.
+_MAX_ROWS = 1000
+# Their channels and scopes are dataclasses, but a copy of one is of no use.
+_EVENT_LOOPS = ("trio", "anyio")
+
+
+class Leaf:
+    """The base of attrs classes that a walk doesn't enter."""
+
+    __slots__ = ()
+
+
+class Node:
+    """How to read and rebuild one type of container, around its constructor and setters."""
+
+    def __init__(self, kind: Any, base: Any, is_mutable: bool = True) -> None:
+        self.kind, self.base, self.is_mutable = kind, base, is_mutable
+        self._slots: dict[str, Any] = {
+            name: slot
+            for each in kind.__mro__
+            if "__slots__" in each.__dict__
+            for name, slot in each.__dict__.items()
+            if isinstance(slot, types.MemberDescriptorType)
+        }
+
+    def contents(self, container: Any) -> Contents:
+        """A new list or dict."""
+        raise NotImplementedError
+
+    def build(self, like: Any, contents: Any) -> Any:
+        """A container like this one, with other contents."""
+        raise NotImplementedError
+
+    def put(self, container: Any, key: Any, member: Any) -> None:
+        """Sets one member of a container whose contents are a dict."""
+        raise NotImplementedError
+
+    def drop(self, container: Any, key: Any) -> None:
+        raise NotImplementedError
+
+    def attributes(self, container: Any) -> dict[str, Any]:
+        found: dict[str, Any] = dict(container.__dict__) if self.kind.__dictoffset__ else {}
+        for name, slot in self._slots.items():
+            with contextlib.suppress(AttributeError):  # it is unset
+                found[name] = slot.__get__(container)
+        return found
+
+    def set_attribute(self, container: Any, name: str, value: Any) -> None:
+        if name in self._slots:
+            self._slots[name].__set__(container, value)
+        else:
+            container.__dict__[name] = value
+
+    def _with_attributes_of(self, like: Any, built: Any) -> Any:
+        if self.kind is not self.base:
+            for name, value in self.attributes(like).items():
+                self.set_attribute(built, name, value)
+        return built
+
+
+class _Items(Node):
+    def contents(self, container: Any) -> Contents:
+        return list(self.base.__iter__(container))
+
+    def build(self, like: Any, contents: Any) -> Any:
+        if hasattr(self.kind, "n_fields"):  # a named tuple that is written in C
+            return self.kind(contents)
+        built = self.base.__new__(self.kind, contents)  # which only the immutable ones read
+        if self.is_mutable:
+            limit = (like.maxlen,) if hasattr(self.base, "maxlen") else ()
+            self.base.__init__(built, contents, *limit)
+        return self._with_attributes_of(like, built)
+
+
+class _Dict(Node):
+    def contents(self, container: Any) -> Contents:
+        return container.copy() if self.kind is dict else dict(self.base.items(container))
+
+    def build(self, like: Any, contents: Any) -> Any:
+        if self.base is types.MappingProxyType:
+            return self.kind(dict(contents))
+        built = self.base.__new__(self.kind)
+        for key, member in contents.items():
+            self.put(built, key, member)
+        if hasattr(self.base, "default_factory"):
+            built.default_factory = like.default_factory
+        if self.kind.__dictoffset__ and like.__dict__ is like:  # it serves as its own attributes
+            object.__setattr__(built, "__dict__", built)
+        elif self.kind is not self.base:
+            for name, value in self.attributes(like).items():
+                is_mirror = name in contents and self.base.get(like, name) is value
+                self.set_attribute(built, name, contents[name] if is_mirror else value)
+        return built
+
+    def put(self, container: Any, key: Any, member: Any) -> None:
+        self.base.__setitem__(container, key, member)
+
+    def drop(self, container: Any, key: Any) -> None:
+        self.base.__delitem__(container, key)
+
+
+class _Record(Node):
+    def contents(self, container: Any) -> Contents:
+        return self.attributes(container)
+
+    def build(self, like: Any, contents: Any) -> Any:
+        built = self.base.__new__(self.kind)
+        for name, member in contents.items():
+            self.set_attribute(built, name, member)
+        return built
+
+    def put(self, container: Any, key: Any, member: Any) -> None:
+        self.set_attribute(container, key, member)
+
+    def drop(self, container: Any, key: Any) -> None:
+        object.__delattr__(container, key)
+
+
+class _Partial(Node):
+    def contents(self, container: Any) -> Contents:
+        return [container.func, container.args, container.keywords]
+
+    def build(self, like: Any, contents: Any) -> Any:
+        function, args, keywords = contents
+        built = self.base.__new__(self.kind, function, *args, **keywords)
+        built.__dict__.update(like.__dict__)
+        return built
+
+
+_BUILT_IN: dict[Any, tuple[type[Node], bool]] = {
+    **dict.fromkeys([tuple, frozenset], (_Items, False)),
+    **dict.fromkeys([list, deque, set], (_Items, True)),
+    **dict.fromkeys([dict, OrderedDict, defaultdict, types.MappingProxyType], (_Dict, True)),
+    types.SimpleNamespace: (_Record, True),
+    functools.partial: (_Partial, False),
+}
+
+
+@functools.lru_cache(1024)
+def node_for(kind: Any) -> Node | None:
+    """`None` for a leaf. That includes a type with a finalizer, which a copy would run too."""
+    if issubclass(kind, Leaf | enum.Enum) or hasattr(kind, "__del__"):
+        return None
+    for base in kind.__mro__[:-1]:
+        if base in _BUILT_IN:
+            node, is_mutable = _BUILT_IN[base]
+            return node(kind, base, is_mutable)
+        if isinstance(base.__dict__.get("__new__"), types.BuiltinFunctionType):
+            return None  # it keeps state that attributes don't show
+    if str(kind.__module__).partition(".")[0] in _EVENT_LOOPS:
+        return None
+    if dataclasses.is_dataclass(kind):
+        return _Record(kind, object, not cast(Any, kind).__dataclass_params__.frozen)
+    if attrs.has(kind):
+        return _Record(kind, object, kind.__setattr__ is not _Frozen.__setattr__)
+    is_namespace = any(base.__name__ == "Namespace" for base in kind.__mro__)
+    return _Record(kind, object) if is_namespace or issubclass(kind, Mapping | Sequence) else None
+
+
+@attrs.frozen
+class _Frozen:
+    """All of attrs' frozen classes share its `__setattr__`."""
+
+
+def contents_of(value: Any) -> Contents | None:
+    """`None` for a leaf."""
+    node = node_for(kind_of(value))
+    return None if node is None else node.contents(value)
+
+
+def members_of(contents: Contents) -> Collection[Any]:
+    return contents.values() if isinstance(contents, dict) else contents
+
+
+class Walk:
+    """Converts the leaves of trees, and copies the containers in which one changed."""
+
+    __slots__ = ("_convert", "_must_copy", "_shares", "mapped")
+
+    def __init__(
+        self,
+        convert: Callable[[Any], Any],
+        must_copy: Callable[[Any], bool] | None = None,
+        shares: bool = True,
+    ) -> None:
+        """`must_copy` is asked of each mutable container, before that is read.
+
+        With `shares`, a container that is met again gives the same result without another visit.
+        """
+        self._convert, self._must_copy, self._shares = convert, must_copy, shares
+        #: By its id, each container and what it became.
+        self.mapped: dict[int, tuple[Any, Any]] = {}
+
+    def map(self, tree: Any, depth: int = 0) -> Any:
+        kind = kind_of(tree)
+        if kind in ATOMS:
+            return tree
+        if (node := node_for(kind)) is None:
+            return self._convert(tree)
+        if (known := self.mapped.get(id(tree))) is not None:
+            return known[1]
+        if depth > _MAX_DEPTH:
+            return tree
+        self.mapped[id(tree)] = tree, tree  # for a container that holds itself
+        is_copied = node.is_mutable and self._must_copy is not None and self._must_copy(tree)
+        contents = node.contents(tree)
+        if not is_bare(members_of(contents)):
+            for key, member in contents.items() if type(contents) is dict else enumerate(contents):
+                if (mapped := self.map(member, depth + 1)) is not member:
+                    contents[key], is_copied = mapped, True
+        result = node.build(tree, contents) if is_copied else tree
+        if self._shares:
+            self.mapped[id(tree)] = tree, result
+        else:
+            del self.mapped[id(tree)]
+        return result
+
+
+def is_bare(members: Collection[Any]) -> bool:
+    """Whether they are atoms, or a table of them. It takes no loop in Python."""
+    if ATOMS.issuperset(map(type, members)):
+        return True
+    if len(members) <= _MAX_ROWS:
+        return False
+    kinds = set(map(kind_of, members))
+    if kinds == {dict}:
+        members = [row.values() for row in members]
+    elif not kinds <= {list, tuple}:
+        return False
+    return ATOMS.issuperset(map(type, itertools.chain.from_iterable(members)))
+
+
+def map_leaves(tree: Any, convert: Callable[[Any], Any]) -> Any:
+    """The tree with its leaves converted. What doesn't change stays the same object."""
+    return Walk(convert).map(tree)
+
+
+def copy_tree(tree: Any, convert: Callable[[Any], Any] = lambda leaf: leaf) -> Any:
+    """As `map_leaves`, but no mutable container is shared, with the tree or within the copy."""
+    return Walk(convert, lambda _: True, shares=False).map(tree)
+
+
+def leaves_of(tree: Any) -> list[Any]:
+    found: list[Any] = []
+    map_leaves(tree, lambda leaf: found.append(leaf) or leaf)
+    return found
+
+
+@attrs.frozen
+class Slot(Leaf):
+    """Where a value goes."""
+
+    index: int
+
+
+@attrs.frozen
+class Template:
+    """Arranges values in containers that hold a `Slot` for each."""
+
+    layout: Any
+
+    def __call__(self, values: Sequence[Any]) -> Any:
+        return copy_tree(
+            self.layout, lambda leaf: values[leaf.index] if type(leaf) is Slot else leaf
+        )
