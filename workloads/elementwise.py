@@ -74,7 +74,7 @@ _ROWS = (
     _row(np.add, b=lambda k, a, b: a | b, iuf=lambda k, a, b: a + b),
     _row(np.subtract, iuf=lambda k, a, b: a - b),
     _row(np.multiply, b=lambda k, a, b: a & b, iuf=lambda k, a, b: a * b),
-    _row(np.divide, 4, f=lambda k, a, b: a / b),
+    _row(np.divide, 4, f="divide"),
     _row(np.floor_divide, 10, iu="floor_quotient", f="floor_divide"),
     _row(np.remainder, 10, iu="floor_remainder", f="remainder"),
     _row(np.fmod, 10, iu="truncated_remainder", f="fmod"),

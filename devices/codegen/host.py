@@ -50,7 +50,9 @@ def _target(triple: str, features: frozenset[str]) -> Target:
     if triple.startswith(("aarch64", "arm64")):
         return cpu(vector_registers=32)
     if features >= _AVX512:
-        return cpu(vector_bytes=64, vector_registers=32, masked_bytes=1)
+        return cpu(
+            vector_bytes=64, vector_registers=32, masked_bytes=1, has_exponent_instructions=True
+        )
     if features >= _AVX2:
         return cpu(vector_bytes=32, masked_bytes=4)
     return cpu(has_fma=False, has_half_conversions=False)

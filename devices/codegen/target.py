@@ -24,6 +24,8 @@ class Target:
     has_fma: bool = True
     #: Whether `widen_half` and `narrow_half` may be used.
     has_half_conversions: bool = True
+    #: Whether `scale`, `exponent` and `mantissa` are instructions, as in AVX-512.
+    has_exponent_instructions: bool = False
     #: Whether float32 division and square root can be built correctly rounded.
     rounds_correctly: bool = True
     #: Whether float32 subnormals survive arithmetic.

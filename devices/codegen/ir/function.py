@@ -23,6 +23,8 @@ class Block:
         self.ceiling: Block = parent.ceiling if parent and not is_branch else self
         self.instructions: list[Value] = []
         self.is_open = True
+        #: A hint that this branch should cost the other path neither registers nor jumps.
+        self.is_rare = False
 
 
 class Loop(NamedTuple):
@@ -212,8 +214,9 @@ class Function:
         self.emit("forever", VOID, (), body)
 
     @contextlib.contextmanager
-    def when(self, condition: Value) -> Generator[None]:
+    def when(self, condition: Value, *, is_rare: bool = False) -> Generator[None]:
         with self._nested(is_branch=True) as block:
+            block.is_rare = is_rare
             yield
         self.emit("when", VOID, (condition,), [block])
 

@@ -1,4 +1,4 @@
-"""The pure instructions that have no operator. Both printers know each of them."""
+"""The pure instructions that have no operator. Both printers know them, unless one says not."""
 
 from collections.abc import Callable, Sequence
 
@@ -80,3 +80,31 @@ def library(name: str, *operands: Operand) -> Value:
     """A function of floats that C and OpenCL both have. On a CPU it is a call for each lane."""
     values = unify(*operands)
     return values[0].function.compute("library", values[0].type, values, name)
+
+
+def has_exponent_instructions(a: Value) -> bool:
+    """Whether the three functions below may be used on `a`. Only LLVM's printer knows them."""
+    target = a.function.target
+    registers, rest = divmod(a.lanes * a.dtype.itemsize, target.vector_bytes)
+    return target.has_exponent_instructions and not rest and registers.bit_count() == 1
+
+
+def _by_register(op: str) -> Callable[..., Value]:
+    def call(*operands: Value) -> Value:
+        first, half = operands[0], operands[0].lanes // 2
+        if first.lanes * first.dtype.itemsize == first.function.target.vector_bytes:
+            return first.function.compute(op, first.type, operands)
+        halves = range(half), range(half, 2 * half)
+        low, high = (call(*[shuffle(lanes, each) for each in operands]) for lanes in halves)
+        return shuffle(range(2 * half), low, high)
+
+    return call
+
+
+#: `a * 2**k`, for a float `k` that is whole.
+scale = _by_register("scale")
+#: The floor of `log2(abs(a))`, as a float.
+exponent = _by_register("exponent")
+#: `a` times the power of two that brings it between 3/4 and 3/2. It is 1 for a zero or infinity,
+#: and NaN below zero.
+mantissa = _by_register("mantissa")

@@ -1,16 +1,104 @@
-"""The functions that the rows of the elementwise table are written in."""
-# ruff: noqa: F401, F403
+"""The functions that the rows of the elementwise table are written in.
 
-import functools
-from typing import Any
+On a CPU they work on whole vectors, and branch only for rare operands. No lane's result depends on
+another's, or on how many there are.
+"""
 
-from .. import ir
 from ..ir import copysign, fabs, greater, lesser, select, sqrt
-from .floats import *
-from .integers import *
+from .angles import acos, asin, atan, atan2, cos, sin, tan
+from .exponentials import cosh, erf, exp, exp2, expm1, sinh, tanh
+from .floats import (
+    ceil,
+    divide,
+    floor,
+    floor_divide,
+    fmax,
+    fmin,
+    fmod,
+    heaviside,
+    is_finite,
+    maximum,
+    minimum,
+    remainder,
+    rint,
+    signbit,
+    trunc,
+)
+from .integers import (
+    count_bits,
+    floor_quotient,
+    floor_remainder,
+    gcd,
+    integer_power,
+    integer_reciprocal,
+    lcm,
+    never,
+    shift_left,
+    shift_right,
+    truncated_remainder,
+    truth,
+)
+from .logarithms import acosh, asinh, atanh, log, log1p, log2, log10, logaddexp, logaddexp2
+from .powers import cbrt, hypot, pow
 
-
-def __getattr__(name: str) -> Any:
-    if name.startswith("_") or name == "casts":
-        raise AttributeError(name)
-    return functools.partial(ir.library, name)
+__all__ = [
+    "acos",
+    "acosh",
+    "asin",
+    "asinh",
+    "atan",
+    "atan2",
+    "atanh",
+    "cbrt",
+    "ceil",
+    "copysign",
+    "cos",
+    "cosh",
+    "count_bits",
+    "divide",
+    "erf",
+    "exp",
+    "exp2",
+    "expm1",
+    "fabs",
+    "floor",
+    "floor_divide",
+    "floor_quotient",
+    "floor_remainder",
+    "fmax",
+    "fmin",
+    "fmod",
+    "gcd",
+    "greater",
+    "heaviside",
+    "hypot",
+    "integer_power",
+    "integer_reciprocal",
+    "is_finite",
+    "lcm",
+    "lesser",
+    "log",
+    "log1p",
+    "log2",
+    "log10",
+    "logaddexp",
+    "logaddexp2",
+    "maximum",
+    "minimum",
+    "never",
+    "pow",
+    "remainder",
+    "rint",
+    "select",
+    "shift_left",
+    "shift_right",
+    "signbit",
+    "sin",
+    "sinh",
+    "sqrt",
+    "tan",
+    "tanh",
+    "trunc",
+    "truncated_remainder",
+    "truth",
+]  # fmt: skip

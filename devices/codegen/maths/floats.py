@@ -1,13 +1,61 @@
 """The functions of floats whose results are exact."""
 
-import functools
 import math
 
 from .. import ir
 from ..ir import Value, copysign, fabs, select
+from .common import for_cpus, fraction_bits, unless_rare
 
-fmod = functools.partial(ir.library, "fmod")
-floor, ceil, trunc, rint = ir.floor, ir.ceil, ir.trunc, ir.rint
+
+def divide(a: Value, b: Value) -> Value:
+    """Correctly rounded. With a shared divisor, one correction of `a * (1 / b)` is that too."""
+    target = a.function.target
+    if not (b.lanes == 1 and a.lanes * 4 >= target.vector_bytes == 64 and a.dtype == ir.F32):
+        return a / b
+    # It is not near underflow or overflow. The first is tested for, and the second gives NaN.
+    inverse = select((fabs(b) > 2.0**-40) & (fabs(b) < 2.0**40), 1 / b, math.nan)
+    estimate = a * inverse
+    close = ir.fma(ir.fma(b, estimate, -a), -inverse, estimate)
+    # A zero keeps its sign only through a positive divisor.
+    is_rare = ~(fabs(close) > 2.0**-60) & (a != select(inverse > 0, inverse * 0, math.nan))
+    return unless_rare(close, is_rare, lambda: a / b)
+
+
+def rint(a: Value) -> Value:
+    if _can_round(a):
+        return ir.rint(a)
+    size, large = fabs(a), 2.0 ** fraction_bits(a)
+    return select(size < large, copysign(size + large - large, a), a)
+
+
+def floor(a: Value) -> Value:
+    return ir.floor(a) if _can_round(a) else select(rint(a) > a, rint(a) - 1, rint(a))
+
+
+def ceil(a: Value) -> Value:
+    return ir.ceil(a) if _can_round(a) else -floor(-a)
+
+
+def trunc(a: Value) -> Value:
+    return ir.trunc(a) if _can_round(a) else copysign(floor(fabs(a)), a)
+
+
+def _can_round(a: Value) -> bool:
+    """A processor too old for `fma` may need a call for each lane."""
+    target = a.function.target
+    return target.has_fma or not target.is_cpu
+
+
+@for_cpus
+def fmod(a: Value, b: Value) -> Value:
+    if not a.function.target.has_fma:
+        return ir.library("fmod", a, b)
+    # Unless it is huge, the quotient is right or 1 too high, and what is left is exact.
+    whole = ir.trunc(fabs(a) / fabs(b))
+    rest = ir.fma(-whole, fabs(b), fabs(a))
+    usual = copysign(select(rest < 0, rest + fabs(b), rest), a)
+    is_rare = (whole >= 2.0 ** fraction_bits(a)) | (fabs(b) == math.inf)
+    return unless_rare(usual, is_rare, lambda: ir.library("fmod", a, b))
 
 
 def maximum(a: Value, b: Value) -> Value:
@@ -57,13 +105,3 @@ def fmax(a: Value, b: Value) -> Value:
 
 def fmin(a: Value, b: Value) -> Value:
     return select(b != b, a, ir.lesser(a, b))
-
-
-def logaddexp(a: Value, b: Value) -> Value:
-    gap = select(a == b, 0, -fabs(a - b))
-    return ir.greater(a, b) + ir.library("log1p", ir.library("exp", gap))
-
-
-def logaddexp2(a: Value, b: Value) -> Value:
-    gap = select(a == b, 0, -fabs(a - b))
-    return ir.greater(a, b) + ir.library("log1p", ir.library("exp2", gap)) * (1 / math.log(2))

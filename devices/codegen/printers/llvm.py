@@ -44,6 +44,7 @@ class _Printer(ValuePrinter):
                 f'attributes #0 = {{ nounwind "min-legal-vector-width"="{bits}"'
                 f' "prefer-vector-width"="{bits}" }}',
                 "!0 = !{i32 1}",
+                '!1 = !{!"branch_weights", i32 1, i32 2000}',
             ]
         )
 
@@ -113,6 +114,25 @@ class _Printer(ValuePrinter):
 
     def print_prefetch(self, statement: Value, pointer: Value) -> str:
         return self.call("void", "llvm.prefetch.p0", [typed(pointer), "i32 0", "i32 3", "i32 1"])
+
+    def print_library(self, value: Value, *operands: Value) -> str:
+        """A loop over the lanes, which builds much sooner than a call for each."""
+        element = spell(Type(value.dtype))
+        function = value.attribute + "f" * (value.dtype == ir.F32)
+        buffers = [self._buffer(typed(each), each) for each in operands]
+        before, top, after, following = *(self._label() for _ in range(3)), f"%n{value.number}"
+        self.lines += [f"br label %{before}", f"{before}:", f"br label %{top}", f"{top}:"]
+        lane = self.step(f"phi i64 [0, %{before}], [{following}, %{top}]")
+        places = [self.step(f"getelementptr {element}, ptr {each}, i64 {lane}") for each in buffers]
+        arguments = [f"{element} {self.step(f'load {element}, ptr {each}')}" for each in places]
+        result = self.step(self.call(element, function, arguments))
+        self.lines += [
+            f"store {element} {result}, ptr {places[0]}",
+            f"{following} = add i64 {lane}, 1",
+        ]
+        goes_on = self.step(f"icmp ult i64 {following}, {value.lanes}")
+        self.lines += [f"br i1 {goes_on}, label %{top}, label %{after}", f"{after}:"]
+        return f"load {spell(value.type)}, ptr {buffers[0]}"
 
     def print_fence(self, statement: Value) -> str:
         return "fence seq_cst"
@@ -187,7 +207,8 @@ class _Printer(ValuePrinter):
     def print_when(self, statement: Value, condition: Value) -> None:
         labels, after = [self._label() for _ in statement.attribute], self._label()
         then, otherwise = (*labels, after)[:2]
-        self.lines.append(f"br {typed(condition)}, label %{then}, label %{otherwise}")
+        weights = ", !prof !1" * statement.attribute[0].is_rare
+        self.lines.append(f"br {typed(condition)}, label %{then}, label %{otherwise}{weights}")
         for label, block in zip(labels, statement.attribute, strict=True):
             self.lines.append(f"{label}:")
             self._block(block)

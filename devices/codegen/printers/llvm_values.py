@@ -183,17 +183,21 @@ class ValuePrinter:
         rounded = self.step(f"fptrunc {typed(single)} to {half}")
         return f"bitcast {half} {rounded} to {spell(value.type)}"
 
-    def print_library(self, value: Value, *operands: Value) -> str:
-        element = spell(Type(value.dtype))
-        function = value.attribute + "f" * (value.dtype == ir.F32)
-        if value.lanes == 1:
-            return self.call(element, function, list(map(typed, operands)))
-        results: list[str] = []
-        for lane in range(value.lanes):
-            scalars = [self.step(f"extractelement {typed(each)}, i32 {lane}") for each in operands]
-            arguments = [f"{element} {each}" for each in scalars]
-            results.append(self.step(self.call(element, function, arguments)))
-        return self._join(value.type, results)
+    def print_scale(self, value: Value, *operands: Value) -> str:
+        return self._avx512("scalef", value)
+
+    def print_exponent(self, value: Value, operand: Value) -> str:
+        return self._avx512("getexp", value)
+
+    def print_mantissa(self, value: Value, operand: Value) -> str:
+        return self._avx512("getmant", value, "i32 15")
+
+    def _avx512(self, mnemonic: str, value: Value, *further: str) -> str:
+        """On every lane of one register, rounding as usual."""
+        function = f"llvm.x86.avx512.mask.{mnemonic}.{'ps' if value.dtype == ir.F32 else 'pd'}.512"
+        unmasked = f"{spell(value.type)} poison", f"i{value.lanes} -1", "i32 4"
+        arguments = [*map(typed, value.operands), *further, *unmasked]
+        return self.call(spell(value.type), function, arguments)
 
     def _intrinsic(self, function: str, value: Value, *further: str) -> str:
         arguments = [*map(typed, value.operands), *further]
