@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, cast
 
 from ....memory.info import DType
 from ..target import Target
-from .values import BOOL, F32, U64, AddressSpace, Operand, Type, Value, unify
+from .values import BOOL, F32, U32, U64, AddressSpace, Operand, Type, Value, unify
 
 VOID = Type(BOOL, lanes=0)
 
@@ -193,6 +193,15 @@ class Function:
     def barrier(self) -> None:
         """Waits for the whole work-group, and for its stores to local memory."""
         self.emit("barrier", VOID, ())
+
+    def exchange(self, value: Value, gap: Value, mailboxes: Value) -> Value:
+        """A scalar, as the work-item whose number differs by the bit `gap` has it.
+
+        The whole group takes part. `mailboxes` is a local array with a uint64 for each work-item.
+        """
+        if value.dtype == BOOL:
+            return self.exchange(value.convert(U32), gap, mailboxes) != 0
+        return self.emit("exchange", value.type, (value, gap, mailboxes))
 
     # Control flow
 

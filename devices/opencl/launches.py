@@ -1,0 +1,42 @@
+"""A recipe's launches as OpenCL takes them: a source, a grid of work-items, and arguments."""
+
+import math
+
+import attrs
+import numpy as np
+
+from ...workloads.geometry import ceil_divide
+from ..codegen.printers.opencl import print_opencl
+from ..codegen.recipe import Argument, Launch
+
+#: On a CPU, priorities and cancellation act between launches, so none should take longer.
+_LAUNCH_SECONDS = 1e-3
+#: Work-items for each core, in every launch: PoCL can abort if two of unlike sizes overlap.
+_ITEMS_EACH = 16
+
+
+@attrs.frozen(eq=False)
+class GridLaunch:
+    #: Keys the build.
+    source: str
+    #: On a CPU, the same for every launch of one source.
+    global_size: tuple[int, ...]
+    #: The same for every launch of one source.
+    local_size: tuple[int, ...]
+    arguments: tuple[Argument, ...]
+
+
+def grid_launches(launch: Launch) -> tuple[GridLaunch, ...]:
+    """Launches that together do all the tiles, and may run in any order or at once."""
+    target, group = launch.kernel.target, launch.group_size
+    source, arguments = print_opencl(launch.kernel, group)
+    if not target.is_cpu:
+        return (GridLaunch(source, (launch.tiles * group,), (group,), arguments),)
+    cores = target.compute_units
+    count = max(1, math.ceil(launch.seconds / (_LAUNCH_SECONDS * cores)))
+    each = cores * ceil_divide(launch.tiles, count * cores)
+    ranges = [(start, min(each, launch.tiles - start)) for start in range(0, launch.tiles, each)]
+    return tuple(
+        GridLaunch(source, (_ITEMS_EACH * cores,), (1,), (*arguments, *map(np.int64, tiles)))
+        for tiles in ranges
+    )
