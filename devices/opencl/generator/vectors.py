@@ -177,7 +177,7 @@ class Vectors:
         return Lanes(position, lane, placed, [row.elements() for row in placed], [])
 
     def _vectorises(self, value: Value) -> bool:
-        if not isinstance(value, Compute) or not value.operation.opencl:
+        if not isinstance(value, Compute) or not value.operation.code:
             return True
         given, arity = self.space.values[value.operands[-1]].dtype, len(value.operands)
         library = self.kernel.library
