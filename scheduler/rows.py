@@ -8,14 +8,13 @@ import numpy as np
 
 from ..errors import ValidationError
 from ..memory.info import is_array
-from ..runtime.pytree import ATOMS, members_of
+from ..runtime.pytree import contents_of, kind_of, leaves_of, members_of
 
 T = TypeVar("T", covariant=True)
 
 #: Gives one caller's part of a result, from the number of its row. Its arrays are still views.
 Picker: TypeAlias = Callable[[int], Any]
 
-_CONTAINERS: Any = (list, tuple, dict)
 _SPELLINGS = (
     "return td.Each([...]) for one entry for each caller, or a tuple (a, b) for several outputs"
     " with a row for each caller"
@@ -45,7 +44,7 @@ class AmbiguousList(Exception):
 
 def picker(result: Any, size: int) -> Picker:
     """Raises `ValidationError` unless the result has a part for each of so many calls."""
-    kind: Any = result.__class__
+    kind = kind_of(result)
     if result is None:
         return lambda row: None
     if issubclass(kind, dict):
@@ -73,7 +72,7 @@ def picker(result: Any, size: int) -> Picker:
 
 
 def _check_list(entries: list[Any], size: int) -> None:
-    if _holds_array(entries):
+    if any(map(_is_array_like, leaves_of(entries))):
         raise ValidationError(
             "batched work returned a list that holds arrays, which could mean two things: "
             + _SPELLINGS
@@ -82,16 +81,13 @@ def _check_list(entries: list[Any], size: int) -> None:
         raise AmbiguousList
 
 
-def _holds_array(value: Any) -> bool:
-    if not isinstance(value, _CONTAINERS):
-        return hasattr(value, "__array__") and not isinstance(value, np.generic)
-    members = members_of(value)
-    return not ATOMS.issuperset(map(type, members)) and any(map(_holds_array, members))
+def _is_array_like(leaf: Any) -> bool:
+    return hasattr(leaf, "__array__") and not isinstance(leaf, np.generic)
 
 
 def _could_be_output(entry: Any, size: int) -> bool:
-    if type(entry) in (Each, list):
+    kind = kind_of(entry)
+    if kind in (Each, list):
         return len(entry) == size
-    return isinstance(entry, _CONTAINERS) and any(
-        _could_be_output(each, size) for each in members_of(entry)
-    )
+    contents = contents_of(entry) if issubclass(kind, tuple | dict) else None
+    return any(_could_be_output(each, size) for each in members_of(contents or []))

@@ -2,6 +2,7 @@
 
 import contextvars
 import functools
+import types
 
 import anyio
 import numpy as np
@@ -127,6 +128,7 @@ async def answers(work, inputs):
         lambda x: [x + 1, x - 1],
         list,
         lambda x: {"nested": [{"a": x}, {"b": x}]},
+        lambda x: [types.SimpleNamespace(a=x), types.SimpleNamespace(b=x)],
         td.pipeline(lambda x: [x + 1, x - 1]),
     ],
 )
@@ -145,6 +147,11 @@ async def test_each_gives_every_caller_a_copy_of_its_entry():
     assert all(entry["head"].base is None for _, entry in results)
     for error in await answers(lambda batch: td.Each("abc"), [1, 2]):
         assert "for 2 calls it returned 3 entries" in str(error)
+
+
+async def test_a_pipeline_may_return_each():
+    work = td.pipeline(lambda batch: td.Each(row * 2 for row in batch))
+    np.testing.assert_array_equal(await answers(work, [[1, 2], [3, 4]]), [[2, 4], [6, 8]])
 
 
 async def test_a_square_list_of_lists_never_crosses_callers():
