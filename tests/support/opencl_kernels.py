@@ -11,6 +11,7 @@ from treadle.devices.codegen.recipe import CallScalar, Pointer
 from treadle.devices.codegen.target import Target
 from treadle.devices.opencl import driver
 from treadle.devices.opencl.discovery import list_devices
+from treadle.devices.opencl.quirks.pyopencl_private import build_program
 
 _LIMITS = {"compute_units": 2, "max_group_size": 256, "max_parameter_size": 1024}
 CPU_TARGET = Target(is_cpu=True, vector_bytes=64, vector_registers=32, **_LIMITS)
@@ -29,7 +30,7 @@ def queue_for(is_cpu):
 def build(queue, source, target):
     if queue.device.type == cl.device_type.CPU:  # There a GPU's hints only slow the build.
         source = re.sub(r"#pragma unroll \d+", "#pragma unroll 1", source)
-    program = driver.build_program(queue.context, queue.device, source, build_options(target))
+    program = build_program(queue.context, queue.device, source, build_options(target))
     return cl.Kernel(program, ENTRY)
 
 

@@ -1,0 +1,1 @@
+"""Schedules for GPUs: work-groups of scalar work-items, whose accesses coalesce."""

@@ -1,0 +1,27 @@
+"""Division of positions without a GPU's slow instruction for it."""
+
+import numpy as np
+
+from .....workloads.geometry import ceil_divide
+from ... import ir
+from ...ir import Value
+from ...recipe import Kernel
+
+
+def log2(power: int) -> int:
+    return power.bit_length() - 1
+
+
+def split(position: Value, power: int) -> tuple[Value, Value]:
+    """The quotient and remainder by a power of two, which goes into the kernel's text."""
+    return position >> log2(power), position & power - 1
+
+
+def divide(kernel: Kernel, position: Value, divisor: int) -> tuple[Value, Value]:
+    """The quotient and remainder by any number, which becomes arguments."""
+    size, shift = kernel.index.dtype.itemsize, (divisor - 1).bit_length()
+    unsigned = np.dtype(f"u{size}")
+    factor = kernel.number(unsigned.type(ceil_divide(1 << 8 * size - 1 + shift, divisor)))
+    scaled = ir.multiply_high(position.convert(unsigned) * 2, factor)
+    whole = kernel.as_index(scaled >> kernel.size(shift).convert(unsigned))
+    return whole, position - whole * kernel.size(divisor)
