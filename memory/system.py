@@ -21,11 +21,21 @@ if TYPE_CHECKING:
 # Smaller transfers are bound by latency, which pinning doesn't help.
 _SMALLEST_PINNED = 256 << 10
 
-_open_systems = weakref.WeakSet["MemorySystem"]()
+# Any thread may change or list this, each in one atomic call, which a `WeakSet` doesn't offer.
+_references: set[weakref.ref["MemorySystem"]] = set()
+
+
+def _systems() -> list["MemorySystem"]:
+    return [system for each in list(_references) if (system := each()) is not None]
+
+
+def logs_with_writers() -> list[AccessLog]:
+    """Of every scheduler in the process."""
+    return [each.log for each in _systems() if each.log.has_writers and not each.is_forked]
 
 
 def _disown_after_fork() -> None:
-    for system in _open_systems:
+    for system in _systems():
         system.is_forked = True
         system.closed_because = (
             "the scheduler belongs to the process that forked this one, and neither its threads nor"
@@ -57,7 +67,7 @@ class MemorySystem:
         self.open_maps: dict[Hashable, list[Turn]] = {}
         self.closed_because: str | None = None
         self.is_forked = False
-        _open_systems.add(self)
+        _references.add(weakref.ref(self, _references.discard))
 
     def check_open(self) -> None:
         if self.closed_because is not None:

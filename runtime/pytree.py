@@ -10,6 +10,7 @@ import dataclasses
 import enum
 import functools
 import itertools
+import operator
 import types
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -251,11 +252,10 @@ def is_bare(members: Collection[Any]) -> bool:
     if len(members) <= _MAX_ROWS:
         return False
     kinds = set(map(kind_of, members))
-    if kinds == {dict}:
-        members = [row.values() for row in members]
-    elif not kinds <= {list, tuple}:
+    if kinds != {dict} and not kinds <= {list, tuple}:
         return False
-    return ATOMS.issuperset(map(type, itertools.chain.from_iterable(members)))
+    rows = map(operator.methodcaller("values"), members) if dict in kinds else members
+    return ATOMS.issuperset(map(type, itertools.chain.from_iterable(rows)))
 
 
 def map_leaves(tree: Any, convert: Callable[[Any], Any]) -> Any:

@@ -71,6 +71,7 @@ class _Loan:
         self._hosted, self._snapshot = hosted, intake.snapshot
         self._written = set(map(id, intake.written))
         self._tensors: list[Any] = []
+        self._memories: list[Array] | None = None
         #: Each masked array that is lent read-only, and the caller's.
         self._masked: list[tuple[Any, Any]] = []
         self.has_read_only = False
@@ -97,7 +98,9 @@ class _Loan:
         return leaf
 
     def _is_lent(self, tensor: Any) -> bool:
-        lent = [memory for each in self._tensors for memory in _memories(each)]
+        if self._memories is None:
+            self._memories = [memory for each in self._tensors for memory in _memories(each)]
+        lent = self._memories
         return any(np.may_share_memory(own, each) for own in _memories(tensor) for each in lent)
 
     def _lend_resolved(self, leaf: Any) -> Any:

@@ -24,7 +24,7 @@ from ..workloads.recorder.captures import Captures
 from ..workloads.recorder.recording import capture_check
 from .calling import FunctionCall, call_with_handles, resolve_arguments
 from .dispatch import dispatch
-from .intake import Intake, match_outs, regions, resolve
+from .intake import Intake, match_outs, resolve
 from .leaves import LEAVES
 from .operands import Operands, as_array_at_hand
 from .options import Options
@@ -79,9 +79,9 @@ class PipelineJob(Ticket):
         self._captures: Captures | None = None
         is_late = work.reads_values or not intake.is_known
         log, captures = core.system.log, None
-        if log.has_writers and (captures := self._find_captures()).tensors:
-            captured = [region for tensor in captures.tensors for region in regions(tensor)]
-            if not is_late and log.is_being_written(captured):
+        if log.has_writers and not is_late:
+            captures = self._find_captures()
+            if log.is_being_written(captures.regions()):
                 is_late, self._captures = True, captures
         if not is_late:
             self._record(args, kwargs, is_late)

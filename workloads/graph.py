@@ -10,13 +10,15 @@ import numpy as np
 
 from ..errors import UnsupportedError, ValidationError
 from ..memory.info import Tensor, TensorInfo, is_array
-from ..runtime.pytree import Contents, Slot, contents_of, copy_tree, kind_of
+from ..memory.system import logs_with_writers
+from ..runtime.pytree import Contents, Slot, contents_of, copy_tree, kind_of, leaves_of
 from .dataflow import Call, Check, Constant, Dataflow, Node, Workload, apply, in_order
 from .dtypes import native
 from .elementwise import CAST, ERF, SATURATE, UFUNCS, WHERE, Operation
 from .pipeline import OWN_CALL, Recordable
 from .primitives import Input
 from .recorder import NotRecordable, Tracer, record
+from .recorder.captures import Captures
 from .recorder.recording import active, current, shared_dataflow
 from .recorder.tracer import fresh, node_of
 
@@ -183,6 +185,14 @@ def trace(pipeline: Callable[..., R], /, *examples: Any, **keywords: Any) -> Gra
         return positional, copy_tree(keywords, replace)
 
     examples, keywords = each_argument(example)
+    if logs := logs_with_writers():
+        others = [each for each in leaves_of((examples, keywords)) if not is_array(each)]
+        captured = Captures([pipeline, *others]).regions()
+        if any(log.is_being_written(captured) for log in logs):
+            raise ValidationError(
+                f"{name} captures an array that a pending job writes, and a graph would keep its"
+                " old values: wait for that job first, or pass the array as an argument"
+            )
     try:
         call = record(pipeline, examples, keywords)
     except NotRecordable as refusal:

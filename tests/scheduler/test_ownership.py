@@ -50,6 +50,7 @@ def capturing(w):
         (td.pipeline(lambda x, model: x * model.total / 3), model),
         (td.pipeline(lambda x, buffer: x * np.asarray(buffer)), memoryview(w)),
         (model.forward,),
+        (td.workload(infer=lambda x: x, cpu=lambda x, y: np.multiply(x, w, out=y)),),
     ]
 
 
@@ -108,6 +109,8 @@ async def test_a_capture_that_cannot_be_ordered_is_an_error():
         await s.submit(fill, gate, w, 1, writes=[w])
         with pytest.raises(td.ValidationError, match="pending job writes"):
             await s.run(td.pipeline(lambda x: x + hidden()), np.ones(1))
+        with pytest.raises(td.ValidationError, match="pending job writes"):
+            td.trace(lambda x: x + w.sum(), w)
         job = await s.submit(td.pipeline(lambda x: x + w * scale), np.ones(1))
         scale = 2
         gate.open()

@@ -13,7 +13,9 @@ from typing import Any
 
 import numpy as np
 
-from ...memory.sources.producers import is_producer
+from ...memory.info import is_array
+from ...memory.region import Region, regions_of
+from ...memory.sources.producers import is_producer, regions_of_producer
 from ...runtime.pytree import ATOMS, Node, contents_of, is_bare, kind_of, members_of
 
 _LIBRARIES = sys.stdlib_module_names | {"numpy", "treadle", "trio", "anyio"}
@@ -21,6 +23,8 @@ _LIBRARIES = sys.stdlib_module_names | {"numpy", "treadle", "trio", "anyio"}
 _IMPLIED = frozenset(
     ["__call__", "__getitem__", "__getattr__", "__iter__", "__array__", "__wrapped__"]
 )
+#: Where our own objects keep the functions of pipelines and workloads.
+_USERS_CODE = ("function", "_functions", "cpu")
 #: Code that uses these may read any attribute.
 _REFLECTIVE = frozenset(["getattr", "vars", "__dict__", "attrgetter"])
 #: It keeps a submission short. The check of each array that meets a tracer has no such limit.
@@ -47,6 +51,13 @@ class Captures:
             if not self._waiting:  # code that was found since may name more of their attributes
                 for owner, done in self._owners:
                     self._follow_attributes(owner, done)
+
+    def regions(self) -> list[Region]:
+        return [
+            region
+            for each in self.tensors
+            for region in (regions_of(each) if is_array(each) else regions_of_producer(each))
+        ]
 
     def reassigned(self) -> str | None:
         """A variable that has another value by now, and that the body doesn't assign itself."""
@@ -87,8 +98,8 @@ class Captures:
 
     def _visit_instance(self, value: Any) -> None:
         self._waiting.append(kind := kind_of(value))
-        if str(kind.__module__).startswith("treadle."):  # only a pipeline's body is of interest
-            self._waiting.append(_attributes(value).get("function"))
+        if str(kind.__module__).startswith("treadle."):
+            self._waiting += map(_attributes(value).get, _USERS_CODE)
             return
         self._owners.append((value, set()))
         if (contents := contents_of(value)) and not is_bare(members := members_of(contents)):
