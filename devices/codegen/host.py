@@ -51,7 +51,11 @@ def _target(triple: str, features: frozenset[str]) -> Target:
         return cpu(vector_registers=32)
     if features >= _AVX512:
         return cpu(
-            vector_bytes=64, vector_registers=32, masked_bytes=1, has_exponent_instructions=True
+            vector_bytes=64,
+            vector_registers=32,
+            masked_bytes=1,
+            has_exponent_instructions=True,
+            divides_slowly="sse4a" not in features,  # which only AMD's have
         )
     if features >= _AVX2:
         return cpu(vector_bytes=32, masked_bytes=4)

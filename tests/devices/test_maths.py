@@ -1,5 +1,8 @@
 """Every row of the elementwise table and every cast, in vectors, for each level of processor."""
 
+import re
+
+import attrs
 import numpy as np
 import pytest
 
@@ -16,7 +19,8 @@ from support.elementwise import (
 from support.oracle import BFLOAT16
 from treadle import ValidationError
 from treadle.devices.codegen import operations
-from treadle.devices.codegen.host import host_target, processor
+from treadle.devices.codegen.host import _target, host_target, llvm, processor
+from treadle.devices.codegen.printers.llvm import print_llvm
 from treadle.devices.codegen.recipe import Kernel
 from treadle.memory.info import FLOAT_DTYPES
 from treadle.workloads.elementwise import CAST, ERF, SATURATE, UFUNCS
@@ -27,7 +31,7 @@ INTEGERS = [dtype for dtype in DTYPES if dtype.kind in "iu"]
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 
 
-@pytest.fixture(autouse=True, params=["", "x86-64-v3", "x86-64"], ids=lambda name: name or "host")
+@pytest.fixture(params=["", "x86-64-v3", "x86-64"], ids=lambda name: name or "host")
 def level(request, monkeypatch):
     monkeypatch.setenv("TREADLE_CPU", request.param)
     request.addfinalizer(processor.cache_clear)
@@ -57,9 +61,9 @@ def write(target, dtype, uses, lanes, shape, is_shared=False):
     return k
 
 
-def run(uses, a, b=None, c=None, lanes=None):
+def run(uses, a, b=None, c=None, lanes=None, **traits):
     """The results, in one register's lanes unless told. For a 2-D `a`, `b` is a column."""
-    target, length = host_target(1), a.shape[-1]
+    target, length = attrs.evolve(host_target(1), **traits), a.shape[-1]
     lanes = lanes or target.vector_bytes // max(4, a.itemsize)
     shape = len(a) if a.ndim == 2 else 1, -(-length // lanes) * lanes
     padding = [(0, 0)] * (a.ndim - 1) + [(0, shape[1] - length)]
@@ -90,7 +94,7 @@ def plain(x):
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
-def test_every_row_of_the_table(dtype):
+def test_every_row_of_the_table(level, dtype):
     a, b = operands(dtype)
     inputs, wrong = [a, b, b & np.iinfo(dtype).max if dtype.kind == "i" else b], {}
     uses = rows(dtype)
@@ -109,7 +113,7 @@ def test_every_row_of_the_table(dtype):
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
-def test_every_cast(dtype):
+def test_every_cast(level, dtype):
     x = operands(dtype)[0]
     if dtype.itemsize == 2:
         x = np.arange(1 << 16, dtype=np.uint16).view(dtype)
@@ -124,7 +128,7 @@ def test_every_cast(dtype):
 
 
 @pytest.mark.parametrize("dtype", [F4, F8], ids=str)
-def test_no_result_depends_on_the_lanes(dtype):
+def test_no_result_depends_on_the_lanes(level, dtype):
     a, b = operands(dtype)
     uses = [use for use in rows(dtype) if use[0].name in ("exp", "log", "sin", "power", "fmod")]
     for scalar, wide in zip(*(run(uses, a, b, b, lanes) for lanes in (1, 32)), strict=True):
@@ -132,8 +136,8 @@ def test_no_result_depends_on_the_lanes(dtype):
 
 
 @pytest.mark.parametrize("dtype", [F4, F8], ids=str)
-def test_arguments_that_lose_digits(dtype):
-    """Angles next to multiples of pi / 2, and powers near overflow."""
+def test_arguments_that_lose_digits(level, dtype):
+    """Angles next to multiples of pi / 2, powers near overflow, and a term far below another."""
     rng, count = np.random.default_rng(0), 20_000
     angles = np.rint(2 ** rng.uniform(0, 1.2 * np.finfo(dtype).nmant, count)) * (np.pi / 2)
     bases = rng.uniform(0.5, 2, count).astype(dtype)
@@ -143,10 +147,13 @@ def test_arguments_that_lose_digits(dtype):
     uses = [(UFUNCS[ufunc], numbers, dtype) for ufunc, numbers in uses.items()]
     for (operation, numbers, _), found in zip(uses, run(uses, *inputs), strict=True):
         assert errors_in_ulp(operation, [inputs[i] for i in numbers], found).max() <= 6, operation
+    low = rng.uniform(-40, -2, count).astype(dtype)
+    terms, operation = (np.exp(low) * bases / 4, low), UFUNCS[np.logaddexp]
+    assert errors_in_ulp(operation, terms, *run([(operation, (0, 1), dtype)], *terms)).max() <= 6
 
 
 @pytest.mark.parametrize("dtype", [F4, F8], ids=str)
-def test_whole_powers_roots_and_logarithms_are_exact(dtype):
+def test_whole_powers_roots_and_logarithms_are_exact(level, dtype):
     limit = 2 ** (np.finfo(dtype).nmant + 1)
     triples = [(a, b, a**b) for a in range(1, 300) for b in range(54) if a**b <= limit]
     bases, exponents, powers = np.array(triples, dtype).T
@@ -161,7 +168,7 @@ def test_whole_powers_roots_and_logarithms_are_exact(dtype):
 
 
 @pytest.mark.parametrize("dtype", [F4, F8], ids=str)
-def test_bounded_functions_reach_their_bounds_and_stay_within_them(dtype):
+def test_bounded_functions_reach_their_bounds_and_stay_within_them(level, dtype):
     x = np.concatenate([np.linspace(-30, 30, 100_001), np.arange(-99, 99) * np.pi / 2])
     uses = [(each, (0,), dtype) for each in (ERF, *map(UFUNCS.get, [np.tanh, np.sin, np.cos]))]
     for found in run(uses, x.astype(dtype)):
@@ -170,7 +177,7 @@ def test_bounded_functions_reach_their_bounds_and_stay_within_them(dtype):
 
 @pytest.mark.parametrize("is_shared", [False, True], ids=["each", "shared"])
 @pytest.mark.parametrize("dtype", INTEGERS, ids=str)
-def test_integer_quotients_next_to_whole_ones(dtype, is_shared):
+def test_integer_quotients_next_to_whole_ones(level, dtype, is_shared):
     rng, special = np.random.default_rng(0), edges(dtype)
     a = np.frombuffer(rng.bytes(300 * 128 * dtype.itemsize), dtype).reshape(300, 128)
     b = a[:, :1] >> rng.integers(0, 8 * dtype.itemsize, (300, 1), dtype)
@@ -183,10 +190,42 @@ def test_integer_quotients_next_to_whole_ones(dtype, is_shared):
         np.testing.assert_array_equal(found, operation.function(*inputs))
 
 
-def test_floats_with_a_shared_operand_are_exact():
+def test_floats_with_a_shared_operand_are_exact(level):
     x = operands(F4)[0]
     b = np.concatenate([edges(F4), x[-40:], x[-4040:-4000], [np.nextafter(F4.type(2), 0)]])[:, None]
     ufuncs = np.divide, np.maximum, np.minimum
-    results = run([(UFUNCS[ufunc], (0, 1), F4) for ufunc in ufuncs], np.tile(x, b.shape), b)
+    uses = [(UFUNCS[ufunc], (0, 1), F4) for ufunc in ufuncs]
+    results = run(uses, np.tile(x, b.shape), b, divides_slowly=host_target(1).has_fma)
     for ufunc, found in zip(ufuncs, results, strict=True):
         assert not differences(found, ufunc(x, b), ufunc is np.divide).any(), ufunc
+
+
+@pytest.mark.parametrize("dtype", [F4, F8], ids=str)
+def test_a_shared_exponent_gives_the_same_powers(level, dtype):
+    x, b = operands(dtype)[0], np.array([[-1], [0], [0.5], [2], [3], [4], [5], [np.nan]], dtype)
+    uses, bases = [(UFUNCS[np.power], (0, 1), dtype)], np.tile(x, b.shape)
+    (shared,), (each,) = run(uses, bases, b), run(uses, bases.ravel(), b.repeat(len(x)))
+    assert not differences(shared.ravel(), each).any()
+
+
+@pytest.mark.parametrize("dtype", [F4, np.dtype("u4"), np.dtype("i8")], ids=str)
+def test_a_target_without_float64_meets_none(dtype):
+    target = attrs.evolve(host_target(1), has_float64=False)
+    uses = rows(dtype) + [use for use in casts() if use[2] != F8]
+    assert "double" not in print_llvm(write(target, dtype, uses, 16, (1, 16)))
+
+
+@pytest.mark.parametrize("dtype", [F2, F8, np.dtype("i8")], ids=str)
+def test_code_for_arm_calls_only_the_c_library(dtype):
+    """Any other symbol, such as a helper from a compiler's runtime, would crash the JIT."""
+    triple = "aarch64-unknown-linux-gnu"
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
+    source = print_llvm(
+        write(_target(triple, frozenset()), dtype, rows(dtype) + casts(), 4, (1, 4))
+    )
+    machine = llvm.Target.from_triple(triple).create_target_machine()
+    called = set(re.findall(r"\bbl\s+(\w+)", machine.emit_assembly(llvm.parse_assembly(source))))
+    assert {name.removesuffix("f") for name in called} == (
+        {"sin", "cos", "tan", "fmod"} if dtype.kind == "f" else set()
+    )

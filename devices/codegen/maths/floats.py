@@ -9,10 +9,10 @@ from .common import for_cpus, fraction_bits, unless_rare
 
 def divide(a: Value, b: Value) -> Value:
     """Correctly rounded. With a shared divisor, one correction of `a * (1 / b)` is that too."""
-    target = a.function.target
-    if not (b.lanes == 1 and a.lanes * 4 >= target.vector_bytes == 64 and a.dtype == ir.F32):
+    is_shared = b.lanes == 1 and a.lanes > 1
+    if not (is_shared and a.dtype == ir.F32 and a.function.target.divides_slowly):
         return a / b
-    # It is not near underflow or overflow. The first is tested for, and the second gives NaN.
+    # That fails near underflow, which is tested for, and on overflow, which gives NaN.
     inverse = select((fabs(b) > 2.0**-40) & (fabs(b) < 2.0**40), 1 / b, math.nan)
     estimate = a * inverse
     close = ir.fma(ir.fma(b, estimate, -a), -inverse, estimate)

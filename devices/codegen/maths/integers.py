@@ -91,7 +91,7 @@ def _quotient(a: Value, b: Value) -> Value:
     elif size <= 2:  # With bits to spare, an inverse that is a little high gives the quotient.
         inverse = (1 + 2.0**-20) / b.convert(F32)
         return (a.convert(F32) * inverse).convert(I32).convert(a.dtype)
-    elif not target.has_float64:
+    elif not target.has_float64 or (size == 8 and target.vector_bytes < 64):
         return a // b
     elif size == 4:
         return (a.convert(F64) / b.convert(F64)).convert(a.dtype)

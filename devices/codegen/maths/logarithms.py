@@ -1,10 +1,11 @@
 """Logarithms, and what is made of them."""
 
 import math
+from collections.abc import Callable
 
 from .. import ir
 from ..ir import F32, I32, Value, copysign, fabs, multiply_add, select
-from .common import bits_of, by_width, for_cpus, fraction_bits, polynomial
+from .common import bits_of, by_width, for_cpus, fraction_bits, polynomial, unless_rare
 from .exponentials import LN2, LOG2_E, exp, exp2
 
 # (log(1 + f) - f) / f².
@@ -31,15 +32,27 @@ def split(a: Value) -> tuple[Value, Value]:
     if ir.has_exponent_instructions(a):
         mantissa = ir.mantissa(a)
         return ir.exponent(a) - ir.exponent(mantissa), mantissa - 1
+    k, f = _split_normal(a)
+    is_rare = ~((a >= by_width(a, 2.0**-126, 2.0**-1022)) & (a < math.inf))
+
+    def rare_k() -> Value:
+        limit = select(a == 0, -math.inf, select(a < 0, math.nan, a))
+        return select((a > 0) & (a < math.inf), _split_normal(a * 2.0**64)[0] - 64, limit)
+
+    def rare_f() -> Value:
+        return _split_normal(a * 2.0**64)[1]
+
+    if a.block is not a.function.block:  # It can leave the loop, which a branch would prevent.
+        return select(is_rare, rare_k(), k), select(is_rare, rare_f(), f)
+    return unless_rare(k, is_rare, rare_k), unless_rare(f, is_rare, rare_f)
+
+
+def _split_normal(a: Value) -> tuple[Value, Value]:
     width, three_quarters = fraction_bits(a), by_width(a, 0x3F400000, 0x3FE8 << 48)
-    is_tiny = a < by_width(a, 2.0**-126, 2.0**-1022)
-    bits = bits_of(select(is_tiny, a * 2.0**width, a)) - three_quarters
+    bits = bits_of(a) - three_quarters
     mantissa = ((bits & (1 << width) - 1) + three_quarters).bitcast(a.dtype)
     upper = bits if a.dtype == F32 else bits >> 32
-    k = (upper.convert(I32) >> width % 32).convert(a.dtype)
-    limit = select(a == 0, -math.inf, select(a < 0, math.nan, a))
-    is_finite = (a > 0) & (a < math.inf)
-    return select(is_finite, select(is_tiny, k - width, k), limit), mantissa - 1
+    return (upper.convert(I32) >> width % 32).convert(a.dtype), mantissa - 1
 
 
 def _log_mantissa(f: Value) -> Value:
@@ -77,15 +90,22 @@ def log1p(a: Value) -> Value:
 
 
 def logaddexp(a: Value, b: Value) -> Value:
-    return ir.greater(a, b) + log1p(exp(_gap(a, b)))
+    return ir.greater(a, b) + log1p(_ratio(a, b, exp, 1))
 
 
 def logaddexp2(a: Value, b: Value) -> Value:
-    return ir.greater(a, b) + log1p(exp2(_gap(a, b))) * LOG2_E
+    return ir.greater(a, b) + log1p(_ratio(a, b, exp2, LN2)) * LOG2_E
 
 
-def _gap(a: Value, b: Value) -> Value:
-    return select(a == b, 0, -fabs(a - b))
+def _ratio(a: Value, b: Value, power: Callable[[Value], Value], log_of_base: float) -> Value:
+    """Of the lesser power to the greater. It would magnify what the difference rounds away."""
+    low, high = ir.lesser(b, a), ir.greater(a, b)
+    gap = low - high
+    kept = gap + high
+    ratio, lost = power(select(a == b, 0, gap)), (low - kept) + ((kept - gap) - high)
+    return select(
+        (ratio > 0) & (ratio < 0.5), multiply_add(ratio, lost * log_of_base, ratio), ratio
+    )
 
 
 @for_cpus

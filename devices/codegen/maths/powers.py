@@ -28,6 +28,18 @@ _LOG_TAIL = (
 @for_cpus
 def pow(a: Value, b: Value) -> Value:
     """So close that a power that a float can hold, such as 10³, comes out exactly."""
+    function, square = a.function, a * a
+    is_small = (b == 2) | (b == 3) | (b == 4)
+    product = square * select(b == 2, 1, select(b == 3, a, square))
+    if b.lanes > 1 or a.lanes == 1:
+        return select(is_small, product, _any_power(a, b))
+    result = function.variable(product)
+    with function.when(~is_small):
+        result.set(_any_power(a, b))
+    return result.get()
+
+
+def _any_power(a: Value, b: Value) -> Value:
     target = a.function.target
     if not (target.has_float64 if a.dtype == F32 else target.has_fma):
         return ir.library("pow", a, b)
