@@ -26,6 +26,12 @@ EXPM1_DOUBLE = (
 )
 # exp(r), for float32 and float64.
 _EXP = (0.008289619, 0.041898157, 0.16667649, 0.49999148, 0.9999997, 1), (*EXPM1_DOUBLE, 1, 1)
+# 2^r, for r up to 1/2.
+EXP2_SINGLE = (
+    *(0.00015353370033171048, 0.0013398875232023789, 0.009618437329932483, 0.05550332468344776),
+    *(0.24022647913834635, 0.693147202857122, 1),
+)
+_EXP2_DOUBLE = tuple(each * LN2 ** (11 - place) for place, each in enumerate(_EXP[1]))
 # r / tanh(r), in powers of r², for half the range.
 _COTH_SINGLE = (-0.02213378, 0.3333325, 1)
 _COTH_DOUBLE = (
@@ -83,10 +89,9 @@ def exp(a: Value) -> Value:
 
 @for_cpus
 def exp2(a: Value) -> Value:
-    limit, coefficients = by_width(a, 160, 1100), by_width(a, *_EXP)
+    limit = by_width(a, 160, 1100)
     k = Exponent.for_scaling(a := clamp(a, -limit, limit), 1)
-    in_base_2 = [each * LN2**power for power, each in enumerate(reversed(coefficients))]
-    return k.scale(polynomial(a - k.whole, in_base_2[::-1]))
+    return k.scale(polynomial(a - k.whole, by_width(a, EXP2_SINGLE, _EXP2_DOUBLE)))
 
 
 @for_cpus

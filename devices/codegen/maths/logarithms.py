@@ -94,7 +94,8 @@ def logaddexp(a: Value, b: Value) -> Value:
 
 
 def logaddexp2(a: Value, b: Value) -> Value:
-    return ir.greater(a, b) + log1p(_ratio(a, b, exp2, LN2)) * LOG2_E
+    total = 1 + (ratio := _ratio(a, b, exp2, LN2))
+    return multiply_add((ratio - (total - 1)) / total, LOG2_E, ir.greater(a, b) + log2(total))
 
 
 def _ratio(a: Value, b: Value, power: Callable[[Value], Value], log_of_base: float) -> Value:
@@ -103,9 +104,7 @@ def _ratio(a: Value, b: Value, power: Callable[[Value], Value], log_of_base: flo
     gap = low - high
     kept = gap + high
     ratio, lost = power(select(a == b, 0, gap)), (low - kept) + ((kept - gap) - high)
-    return select(
-        (ratio > 0) & (ratio < 0.5), multiply_add(ratio, lost * log_of_base, ratio), ratio
-    )
+    return select(fabs(lost) < 1, multiply_add(ratio, lost * log_of_base, ratio), ratio)
 
 
 @for_cpus

@@ -5,18 +5,14 @@ import math
 from .. import ir
 from ..ir import F32, F64, Value, copysign, fabs, fma, multiply_add, select
 from .common import by_width, clamp, for_cpus, polynomial
-from .exponentials import EXPM1_DOUBLE, LN2_PARTS, LOG2_E, Exponent, exp2
+from .exponentials import EXP2_SINGLE, EXPM1_DOUBLE, LN2_PARTS, LOG2_E, Exponent, exp2
 from .floats import rint
 from .logarithms import log2, split
 
-# 2 atanh(s) / (s ln 2) in powers of s², and 2^r: both for a float32 result.
+# 2 atanh(s) / (s ln 2) in powers of s², for a float32 result.
 _LOG2 = (
     *(0.3483929272921307, 0.4112062799320122, 0.5770923468343895, 0.9617966217195923),
     2.885390081836089,
-)
-_EXP2 = (
-    *(0.00015353370033171048, 0.0013398875232023789, 0.009618437329932483, 0.05550332468344776),
-    *(0.24022647913834635, 0.693147202857122, 1),
 )
 # The series of 2 atanh(s) from its third term on, over s^5, in powers of s².
 _LOG_TAIL = (
@@ -56,7 +52,7 @@ def _single_power(a: Value, b: Value) -> Value:
     s = f / (f + 2)
     power = clamp(multiply_add(s, polynomial(s * s, _LOG2), k) * b.convert(F64), -200, 200)
     whole = Exponent.for_halved(power, 1)
-    doubled = polynomial(power - whole.whole, [2 * each for each in _EXP2])
+    doubled = polynomial(power - whole.whole, [2 * each for each in EXP2_SINGLE])
     return (doubled * whole.halved()).convert(F32)
 
 
