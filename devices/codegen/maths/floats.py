@@ -7,18 +7,32 @@ from ..ir import Value, copysign, fabs, select
 from .common import for_cpus, fraction_bits, unless_rare
 
 
+class CloseQuotient:
+    """Float32 `a / b` from `1 / b`, for a `b` that many share.
+
+    One correction rounds correctly, short of underflow, and of overflow, which gives NaN.
+    """
+
+    def __init__(self, a: Value, b: Value) -> None:
+        self._a = a
+        #: NaN for a divisor so large or small that this could fail.
+        self.inverse = select((fabs(b) > 2.0**-40) & (fabs(b) < 2.0**40), 1 / b, math.nan)
+        estimate = a * self.inverse
+        self.value = ir.fma(-ir.fma(b, estimate, -a), self.inverse, estimate)
+        self.is_normal = fabs(self.value) > 2.0**-60
+
+    def is_exact(self) -> Value:
+        """A zero keeps its sign only through a positive divisor."""
+        return self.is_normal | (self._a == select(self.inverse > 0, self.inverse * 0, math.nan))
+
+
 def divide(a: Value, b: Value) -> Value:
-    """Correctly rounded. With a shared divisor, one correction of `a * (1 / b)` is that too."""
-    is_shared = b.lanes == 1 and a.lanes > 1
-    if not (is_shared and a.dtype == ir.F32 and a.function.target.divides_slowly):
+    function = a.function
+    shares_in_loop = b.lanes == 1 and a.lanes > 1 and a.block is function.block
+    if not (shares_in_loop and a.dtype == ir.F32 and function.target.divides_slowly):
         return a / b
-    # That fails near underflow, which is tested for, and on overflow, which gives NaN.
-    inverse = select((fabs(b) > 2.0**-40) & (fabs(b) < 2.0**40), 1 / b, math.nan)
-    estimate = a * inverse
-    close = ir.fma(ir.fma(b, estimate, -a), -inverse, estimate)
-    # A zero keeps its sign only through a positive divisor.
-    is_rare = ~(fabs(close) > 2.0**-60) & (a != select(inverse > 0, inverse * 0, math.nan))
-    return unless_rare(close, is_rare, lambda: a / b)
+    close = CloseQuotient(a, b)
+    return unless_rare(close.value, ~close.is_exact(), lambda: a / b)
 
 
 def rint(a: Value) -> Value:

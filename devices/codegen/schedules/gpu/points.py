@@ -1,12 +1,12 @@
 """A point on a GPU: it may lie beyond an axis's end, and it divides by multiplying."""
 
-import math
 from collections.abc import Sequence
 
 from .....workloads.dtypes import widened
 from .....workloads.fused import Compute, Store
 from ... import ir, operations
 from ...ir import Value
+from ...maths.floats import CloseQuotient
 from ..points import Point
 
 
@@ -33,18 +33,10 @@ class ItemPoint(Point):
         return super().compute(compute, operands)
 
     def _divide_by_shared(self, a: Value, b: Value) -> Value:
-        """With a correctly rounded inverse, one correction rounds correctly.
-
-        That holds short of underflow, and of overflow, which gives NaN.
-        """
-        kernel, size = self.kernel, ir.fabs(b)
-        inverse = ir.select((size > 2.0**-40) & (size < 2.0**40), 1 / b, math.nan)
-        close = ir.fma(-ir.fma(b, a * inverse, -a), inverse, a * inverse)
-        is_normal = ir.fabs(close) > 2.0**-60
+        kernel, estimate = self.kernel, CloseQuotient(a, b)
+        close, inverse, is_normal = estimate.value, estimate.inverse, estimate.is_normal
         if self.assumptions is not None:
-            # A zero keeps its sign only through a positive divisor.
-            zero = ir.select(inverse > 0, kernel.constant(0, a.type), math.nan)
-            self.assumptions.append(is_normal | (a == zero))
+            self.assumptions.append(estimate.is_exact())
             return close
         if close.block is not kernel.block:  # It leaves the loop, which a branch couldn't.
             return a / b
