@@ -1,7 +1,9 @@
-"""Runs a CPU's recipes on operands flush against pages that it is a crash to touch."""
+"""Runs the CPU schedules' recipes on operands that lie flush against inaccessible pages."""
 
 import ctypes
+import itertools
 import mmap
+import random
 
 import attrs
 import numpy as np
@@ -10,64 +12,58 @@ from numpy.lib.array_utils import byte_bounds
 from support.codegen import bind
 from treadle.devices.codegen.host import host_target
 
-_HOST, _FILLER = host_target(cores=4), 0xA5
-#: This processor, and the choices that a schedule makes for others. LLVM builds them all for this.
+FILLER = 0xA5
+_HOST = host_target(2)
+#: Whatever a target says, its kernels are compiled for this processor.
 TARGETS = {
     "host": _HOST,
-    **{
-        name: attrs.evolve(
-            _HOST, vector_bytes=size, vector_registers=count, masked_bytes=masked, max_lanes=lanes
-        )
-        for name, size, count, masked, lanes in [
-            ("avx2", 32, 16, 4, 256),
-            ("neon", 16, 32, None, 256),
-            ("opencl", 64, 32, None, 16),
-        ]
-    },
+    "avx2": attrs.evolve(_HOST, vector_bytes=32, vector_registers=16, masked_bytes=4),
+    "neon": attrs.evolve(_HOST, vector_bytes=16, vector_registers=32, masked_bytes=None),
+    "opencl": attrs.evolve(_HOST, max_lanes=16, masked_bytes=None, compute_units=16),
 }
 
-
-def guarded(array, at_end=True):
-    """A copy in the same layout, which ends where memory does, or starts there."""
-    return _Guarded(array, at_end).array
+_mprotect = ctypes.CDLL(None).mprotect
+_mprotect.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
 
 
-def run_guarded(recipe, inputs, outputs, scalars=()):
-    """Runs it twice, against each guard and with tiles in other ranges, for the same bits."""
-    scratch = np.full(-(-recipe.scratch_bytes // 64) * 64 or 64, _FILLER, np.uint8)
-    arrays, results = [*inputs, *outputs, scratch], []
-    for at_end in (True, False):
-        copies = {id(array): _Guarded(array, at_end) for array in arrays}
-        for launch in recipe.launches:
-            work = bind(launch.kernel, [copies[id(array)].array for array in arrays], scalars)
-            step = 3 if at_end else max(launch.tiles, 1)
-            for first in reversed(range(0, launch.tiles, step)):
-                work(first, min(first + step, launch.tiles))
-        results.append([copies[id(array)].array.copy() for array in outputs])
-        written = {id(array) for array in [*outputs, scratch]}
-        for key, copy in copies.items():
-            copy.check(is_written=key in written)
-    for output, first, second in zip(outputs, *results, strict=True):
-        assert first.tobytes() == second.tobytes(), "the result depends on ranges or addresses"
-        output[...] = first
+class Guarded:
+    """A copy of an array in its own layout, right after one guard page or right before another."""
 
-
-class _Guarded:
     def __init__(self, array, at_end):
-        (low, high), page = byte_bounds(array), mmap.PAGESIZE
+        low, high = byte_bounds(array)
+        page = mmap.PAGESIZE
         size = -(-(high - low) // page) * page
         memory = np.frombuffer(mmap.mmap(-1, size + 2 * page), np.uint8)
-        for guard in (memory[:page], memory[-page:]):
-            address = ctypes.c_void_p(guard.ctypes.data)
-            assert ctypes.CDLL(None).mprotect(address, ctypes.c_size_t(page), 0) == 0
-        self._bytes, self._original = memory[page:-page], array
-        self._bytes[...] = _FILLER
+        for guard in 0, page + size:
+            assert _mprotect(memory.ctypes.data + guard, page, 0) == 0
+        self._bytes = memory[page:-page]
+        self._bytes[:] = FILLER
         offset = array.ctypes.data - low + (size - (high - low)) * at_end
-        self.array = np.ndarray(array.shape, array.dtype, self._bytes, offset, array.strides)
-        self.array[...] = array
+        self._layout = {"offset": offset, "strides": array.strides}
+        self._original = array.view(f"u{array.itemsize}")
+        self.array = self._view(self._bytes)
+        self.array[...] = self._original
         self._before = self._bytes.copy()
 
-    def check(self, is_written):
-        if is_written:
-            self.array[...] = self._original
+    def check(self, is_output):
+        """Nothing has changed but an output's elements, which go to the original."""
+        if is_output:
+            self._original[...] = self._view(self._before)[...] = self.array
         assert np.array_equal(self._bytes, self._before), "a kernel wrote outside its outputs"
+
+    def _view(self, memory):
+        return np.ndarray(self._original.shape, self._original.dtype, memory, **self._layout)
+
+
+def run_recipe(recipe, inputs, outputs, scalars, at_end):
+    """Each launch runs in odd ranges of tiles, in no order."""
+    scratch = np.full(-(-(recipe.scratch_bytes + 1) // 64) * 64, FILLER, np.uint8)
+    arrays, rng = [*inputs, *outputs, scratch], random.Random(at_end)
+    copies = {id(array): Guarded(array, at_end) for array in arrays}
+    for launch in recipe.launches:
+        work = bind(launch.kernel, [copies[id(array)].array for array in arrays], scalars)
+        ends = sorted({0, launch.tiles, *rng.choices(range(launch.tiles), k=3)})
+        for first, last in rng.sample(list(itertools.pairwise(ends)), len(ends) - 1):
+            work(first, last)
+    for key, copy in copies.items():
+        copy.check(is_output=key in map(id, [*outputs, scratch]))

@@ -121,7 +121,8 @@ class Function:
         return _append(self.block, op, type_, operands, attribute)
 
     # Memory. With a `count`, only so many of the first lanes are touched, and the rest read as
-    # zero. It may be negative, or beyond the lanes.
+    # zero. It may be negative, or beyond the lanes. Where the target's `masked_bytes` allow, a
+    # load or a store may have a condition for each lane instead.
 
     def variable(self, initial: Value) -> Variable:
         return Variable(self.emit("variable", initial.type, (initial,)))
@@ -256,7 +257,8 @@ class Function:
     def _count(self, count: Value | int | None, lanes: int) -> tuple[Value, ...]:
         if count is None or (isinstance(count, int) and count >= lanes):
             return ()
-        return (self.as_index(count),)
+        is_mask = isinstance(count, Value) and count.dtype == BOOL
+        return (count if is_mask else self.as_index(count),)
 
 
 def _append(block: Block, op: str, type_: Type, operands: Sequence[Value], attribute: Any) -> Value:

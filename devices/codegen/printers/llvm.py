@@ -149,6 +149,8 @@ class _Printer(ValuePrinter):
     def _mask(self, count: Value | None, lanes: int) -> str:
         if count is None:
             return f"<{lanes} x i1> splat (i1 true)"
+        if count.dtype == ir.BOOL:
+            return typed(count)
         if self._function.target.masked_bytes == 1:  # Masks have registers, with a bit for a lane.
             wide = f"i{max(64, 2 * lanes)}"
             taken = self._clamped(count, lanes)

@@ -1,0 +1,37 @@
+"""The schedule for fused kernels: which loops they get, and whether their rows are split."""
+
+import functools
+
+from .....workloads.fused import Fused
+from .....workloads.geometry import ceil_divide
+from ...recipe import Kernel, Launch, Recipe
+from ...target import Target
+from ..points import Layouts
+from ..space import Operands, Space
+from ..splitting import in_two_stages
+from .across_rows import most_rows, schedule_across_rows
+from .along_rows import schedule_along_rows
+from .maps import schedule_map
+from .tiles import tiles_wanted
+
+#: Rows are split if they would give this many times fewer tiles than are wanted.
+_TOO_FEW = 3
+
+
+def schedule(fused: Fused, operands: Operands, target: Target) -> Recipe:
+    space = Space(fused, operands)
+    if space.can_split and not fused.joins_parts:
+        tiles = space.size(space.leading)
+        if not space.along_row:
+            tiles *= ceil_divide(space.shape[space.along], most_rows(space))
+        parts = min(tiles_wanted(fused, target) // tiles, fused.row_length // 32)
+        if parts >= _TOO_FEW:
+            return in_two_stages(space, parts, functools.partial(_launch, target=target))
+    return Recipe((_launch(space, target),))
+
+
+def _launch(space: Space, target: Target) -> Launch:
+    layouts = Layouts(Kernel(target, space.reach), space)
+    if not space.has_sweeps:
+        return schedule_map(layouts)
+    return schedule_along_rows(layouts) if space.along_row else schedule_across_rows(layouts)

@@ -1,0 +1,111 @@
+"""Kernels that loop over no reduced axis: elementwise work, data movement and tiny windows."""
+
+from .....memory.info import Strides
+from .....workloads.fused import Load, Position
+from ... import ir
+from ...ir import Value
+from ...recipe import Launch
+from ..points import Layouts, writes_of
+from ..reductions import reduce_unrolled
+from ..space import Space, needed
+from .runs import Run, cost_of
+from .staging import Stage, bytes_of, frontier
+from .tiles import Block, Tiling, block_points, even_step
+from .transposes import Transposer
+from .vectors import LINE_BYTES
+
+#: The most columns whose values are staged, and the most bytes of them to a column.
+_STAGED_COLUMNS, _STAGED_BYTES = 1024, 32
+#: In additions: a division or a root.
+_WORTH_STAGING = 5
+#: Lines up to so long are joined, if there are at least so many.
+_LONGEST_JOINED, _FEWEST_JOINED = 127, 32
+
+
+def schedule_map(layouts: Layouts) -> Launch:
+    kernel, space = layouts.kernel, layouts.space
+    length, stores = space.shape[space.along], space.fused.stores
+    lines = space.shape[space.leading[-1]] if space.leading else 1
+    transposer, points = Transposer(layouts), block_points(layouts)
+    columns, is_joined = _column_values(space)
+    #: How many lines make one run.
+    joined = 1 << (_STAGED_COLUMNS // length).bit_length() - 1 if is_joined else 1
+    if space.across is not None:
+        height, width = transposer.block_shape(points)
+    else:
+        width = even_step(length, min(points, _STAGED_COLUMNS) if columns else points, LINE_BYTES)
+        width = length if is_joined else width
+        height = even_step(lines, points // min(width, length), joined)
+    stage, tiling = Stage(layouts, _STAGED_COLUMNS), Tiling(layouts, height, width)
+    known = [*columns, *transposer.loads]
+    run = Run(layouts, [store.value for store in stores], known, _STAGED_COLUMNS * is_joined)
+
+    with tiling.blocks() as block:
+        each = kernel.size(joined) if is_joined else kernel.as_index(1)
+        if columns:
+            _stage_columns(block, stage, columns, each)
+        transposer.fill(block)
+        with kernel.loop(0, block.height, each) as down:
+            line, count = block.line(down), block.width
+            count = count * ir.lesser(each, block.height - down) if is_joined else count
+            for step in run.steps(line, block.left, count, stores):
+                point = step.of(line)
+                transposer.restore(point, down, step.offset)
+                rows = point.rows()
+                stage.restore(rows, columns, step.offset)
+                elements = [row.elements() for row in rows]
+                for row, window in zip(rows, elements, strict=True):
+                    reduce_unrolled(row, window)
+                pairs = zip(rows, elements, strict=True)
+                run.write(step, [each for pair in pairs for each in writes_of(*pair, stores)])
+    return tiling.launch()
+
+
+def _column_values(space: Space) -> tuple[list[int], bool]:
+    """The values to compute once for all of a block's lines, and whether to join the lines.
+
+    Short lines that lie end to end are one long run, but for what only varies along them.
+    """
+    if space.fused.reduced or not space.leading:
+        return [], False
+    down, varying = space.leading[-1], space.fused.varying
+    roots = [store.value for store in space.fused.stores]
+    columns = [index for index in frontier(space, roots, [down]) if space.along in varying[index]]
+    if bytes_of(space, columns) * space.size(space.unrolled) > _STAGED_BYTES:
+        return [], False
+
+    def is_seamless(strides: Strides) -> bool:
+        return strides[down] == strides[space.along] * space.shape[space.along]
+
+    def cost(index: int) -> int:
+        return cost_of(space, [i for i in needed(space.values, [index]) if space.along in varying[i]])
+
+    rest = [space.values[index] for index in needed(space.values, roots, columns)]
+    maps = [each.access for each in (*rest, *space.fused.stores) if hasattr(each, "access")]
+    maps += [value for value in rest if isinstance(value, Position)]
+    if (
+        space.shape[space.along] <= _LONGEST_JOINED
+        and space.shape[down] >= _FEWEST_JOINED
+        and space.across is None
+        and all(is_seamless(each.strides) for each in maps)
+    ):
+        return columns, True
+    return [index for index in columns if cost(index) >= _WORTH_STAGING], False
+
+
+def _stage_columns(block: Block, stage: Stage, columns: list[int], repeats: Value) -> None:
+    """Each repeat overwrites what the one before spilled."""
+    layouts, line = block.corner.layouts, block.line(0)
+    kernel, lanes = layouts.kernel, Run(layouts, columns).narrow
+    with kernel.loop(0, block.width, lanes) as offset:
+        point = line.at({layouts.space.along: block.left + offset})
+        stage.save(point.spread(lanes, block.width - offset).rows(), columns, offset)
+    if repeats.known == 1:
+        return
+    with (
+        kernel.loop(block.width, repeats * block.width, block.width) as start,
+        kernel.loop(0, block.width, lanes) as offset,
+    ):
+        points = line.spread(lanes).rows()
+        stage.restore(points, columns, offset)
+        stage.save(points, columns, start + offset)
