@@ -1,5 +1,6 @@
 """What a schedule hands back: kernels in the loop IR, with their arguments and their sizes."""
 
+from collections.abc import Hashable
 from typing import TypeAlias
 
 import attrs
@@ -43,7 +44,7 @@ class Kernel(ir.Function):
         is_wide = target.is_cpu or reach >= 2**31 - 2**20
         super().__init__(target, ir.I64 if is_wide else ir.I32)
         self.arguments: list[Argument] = []
-        self._shared: dict[tuple[Argument, ir.Type], ir.Value] = {}
+        self._shared: dict[Hashable, ir.Value] = {}
 
     def size(self, value: int) -> ir.Value:
         """A length, stride or offset, as a new argument."""
@@ -58,14 +59,15 @@ class Kernel(ir.Function):
         """One of the call's scalars, as it is stored."""
         return self._once(CallScalar(index), ir.Type(ir.stored(dtype)))
 
-    def pointer(self, operand: int, dtype: DType) -> ir.Value:
-        return self._once(Pointer(operand), ir.Type(ir.stored(dtype), space="global"))
+    def pointer(self, operand: int, dtype: DType, use: Hashable = None) -> ir.Value:
+        """Each `use` of an operand has an argument of its own."""
+        return self._once(Pointer(operand), ir.Type(ir.stored(dtype), space="global"), use)
 
-    def _once(self, argument: Argument, type_: ir.Type) -> ir.Value:
-        if (argument, type_) not in self._shared:
+    def _once(self, argument: Argument, type_: ir.Type, use: Hashable = None) -> ir.Value:
+        if (key := (argument, type_, use)) not in self._shared:
             self.arguments.append(argument)
-            self._shared[argument, type_] = self.parameter(type_)
-        return self._shared[argument, type_]
+            self._shared[key] = self.parameter(type_)
+        return self._shared[key]
 
 
 @attrs.frozen(eq=False)

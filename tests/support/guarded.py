@@ -14,12 +14,13 @@ from treadle.devices.codegen.host import host_target
 
 FILLER = 0xA5
 _HOST = host_target(2)
+_OTHER = attrs.evolve(_HOST, has_exponent_instructions=False)
 #: Whatever a target says, its kernels are compiled for this processor.
 TARGETS = {
     "host": _HOST,
-    "avx2": attrs.evolve(_HOST, vector_bytes=32, vector_registers=16, masked_bytes=4),
-    "neon": attrs.evolve(_HOST, vector_bytes=16, vector_registers=32, masked_bytes=None),
-    "opencl": attrs.evolve(_HOST, max_lanes=16, masked_bytes=None, compute_units=16),
+    "avx2": attrs.evolve(_OTHER, vector_bytes=32, vector_registers=16, masked_bytes=4),
+    "neon": attrs.evolve(_OTHER, vector_bytes=16, vector_registers=32, masked_bytes=None),
+    "opencl": attrs.evolve(_OTHER, max_lanes=16, masked_bytes=None, compute_units=16),
 }
 
 _mprotect = ctypes.CDLL(None).mprotect

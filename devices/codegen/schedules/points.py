@@ -101,9 +101,10 @@ class Layouts:
     def pointer(self, target: Load | Store) -> Value:
         """The first element of the buffer that is loaded from or stored to."""
         fused, operands, buffer = self.space.fused, self.space.operands, target.access.buffer
+        # By buffer, so that the text is the same whether or not several lie in one operand.
         if isinstance(target, Load):
-            return self.kernel.pointer(operands.inputs[buffer], target.dtype)
-        return self.kernel.pointer(operands.outputs[buffer], fused.outputs[buffer])
+            return self.kernel.pointer(operands.inputs[buffer], target.dtype, buffer)
+        return self.kernel.pointer(operands.outputs[buffer], fused.outputs[buffer], buffer)
 
 
 def _key(owner: Hashable) -> Hashable:

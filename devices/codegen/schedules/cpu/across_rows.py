@@ -36,7 +36,9 @@ def schedule_across_rows(layouts: Layouts) -> Launch:
     # The parts of split rows are tiles enough, and memory is quickest in long runs.
     width = most_rows(space) if space.cut else min(most_rows(space), points)
     if len(space.passes) > 1:
-        width = min(width, _CACHED_BYTES * space.size(space.leading) * length // space.fused.traffic)
+        width = min(
+            width, _CACHED_BYTES * space.size(space.leading) * length // space.fused.traffic
+        )
     if passes.keeps_elements:
         width = min(width, passes.room // space.fused.row_length)
     width = even_step(length, width, LINE_BYTES)
@@ -53,7 +55,9 @@ class _Totals:
 
     def __init__(self, reducer: Reducer, length: int) -> None:
         self.reducer, self._kernel, dtype = reducer, reducer.kernel, ir.stored(reducer.dtype)
-        self._arrays = [self._kernel.array(dtype, length + SLACK) for _ in range(1 + reducer.is_float_sum)]
+        self._arrays = [
+            self._kernel.array(dtype, length + SLACK) for _ in range(1 + reducer.is_float_sum)
+        ]
 
     def clear(self, offset: Value, lanes: int) -> None:
         self._store(offset, [self.reducer.identity(lanes)] * len(self._arrays))
@@ -109,7 +113,9 @@ class _Pass:
         for step in self._run.steps(line.at({axis: first}), block.left, block.width):
             rows = step.of(line).rows()
             self._passes.restore_rows(rows, step.offset)
-            running = [kernel.variable(each.reducer.identity(step.lanes)) for _, each, _ in self._totals]
+            running = [
+                kernel.variable(each.reducer.identity(step.lanes)) for _, each, _ in self._totals
+            ]
             with kernel.loop(first, end) as at:
                 points = [row.at({axis: at}) for row in rows]
                 self._passes.share_elements(points, at * pitch + step.offset)

@@ -65,9 +65,13 @@ class _Pass:
         kernel = self._kernel
         with kernel.loop(0, self._block.height) as down:
             totals = self._sweep(self._block.line(down), down, pitch)
-            for (_, reducer, _), array, total in zip(self._reducers, self._partials, totals, strict=True):
+            for (_, reducer, _), array, total in zip(
+                self._reducers, self._partials, totals, strict=True
+            ):
                 partial = reducer.combine(*split(total, self._lanes))
-                kernel.store(array + down * self._lanes, operations.to_store(partial, reducer.dtype))
+                kernel.store(
+                    array + down * self._lanes, operations.to_store(partial, reducer.dtype)
+                )
         if self._reducers:
             self._finish()
 
@@ -114,7 +118,9 @@ class _Pass:
                 total.set(value if is_whole else reducer.combine(total.get(), value))
             run.write(step, [(p, store) for each in elements for p in each for store in stores])
         return [
-            reducer.combine(*[p for each in by_lanes.values() for p in split(each.get(), run.narrow)])
+            reducer.combine(
+                *[p for each in by_lanes.values() for p in split(each.get(), run.narrow)]
+            )
             for (_, reducer, _), by_lanes in zip(self._reducers, totals, strict=True)
         ]
 
@@ -129,9 +135,13 @@ class _Pass:
             rows = point.rows()
             for (index, reducer, number), array in zip(self._reducers, self._partials, strict=True):
                 total = self._combined(reducer, array + down * self._lanes, lanes)
-                rows[number].known[index] = reducer.result(point.existing(total, reducer.identity()))
+                rows[number].known[index] = reducer.result(
+                    point.existing(total, reducer.identity())
+                )
             self._passes.finish_rows(self._pass, rows, down)
 
     def _combined(self, reducer: Reducer, partials: Value, lanes: int) -> Value:
         vectors = [self._kernel.load(partials + n * lanes, lanes) for n in range(self._lanes)]
-        return reduce_groups([operations.loaded(v, reducer.dtype) for v in vectors], reducer.combine)
+        return reduce_groups(
+            [operations.loaded(v, reducer.dtype) for v in vectors], reducer.combine
+        )

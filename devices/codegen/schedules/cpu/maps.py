@@ -1,7 +1,7 @@
 """Kernels that loop over no reduced axis: elementwise work, data movement and tiny windows."""
 
 from .....memory.info import Strides
-from .....workloads.fused import Load, Position
+from .....workloads.fused import Access, Load, Position
 from ... import ir
 from ...ir import Value
 from ...recipe import Launch
@@ -78,11 +78,14 @@ def _column_values(space: Space) -> tuple[list[int], bool]:
         return strides[down] == strides[space.along] * space.shape[space.along]
 
     def cost(index: int) -> int:
-        return cost_of(space, [i for i in needed(space.values, [index]) if space.along in varying[i]])
+        return cost_of(
+            space, [i for i in needed(space.values, [index]) if space.along in varying[i]]
+        )
 
     rest = [space.values[index] for index in needed(space.values, roots, columns)]
-    maps = [each.access for each in (*rest, *space.fused.stores) if hasattr(each, "access")]
-    maps += [value for value in rest if isinstance(value, Position)]
+    maps = [value.access if isinstance(value, Load) else value for value in rest]
+    maps = [each for each in maps if isinstance(each, Access | Position)]
+    maps += [store.access for store in space.fused.stores]
     if (
         space.shape[space.along] <= _LONGEST_JOINED
         and space.shape[down] >= _FEWEST_JOINED

@@ -17,10 +17,10 @@ _KEPT_BYTES = 144 << 10
 
 
 class Passes:
-    """Keeps the values of whole rows, and those of elements that are too costly to compute again."""
+    """Keeps the values of whole rows, and those of elements that are costly to compute."""
 
     def __init__(self, layouts: Layouts, most_rows: int, fewest_rows: int) -> None:
-        """A block has at most so many rows, and elements are kept only if there's room for so few."""
+        """A block has at most so many rows. Elements are kept if there is room for so few."""
         self._layouts, space = layouts, layouts.space
         self._space = space
         self.reducers = {i: Reducer(layouts.kernel, each) for i, each in space.reductions.items()}

@@ -1,7 +1,8 @@
 """The loop along a space's vector axis: wide steps, between narrow ones that may be partial."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from typing import NamedTuple
+
+import attrs
 
 from .....workloads.dtypes import widened
 from .....workloads.fused import Compute, Store
@@ -24,7 +25,8 @@ def cost_of(space: Space, indices: Iterable[int]) -> int:
     return sum(value.operation.cost if isinstance(value, Compute) else 1 for value in values)
 
 
-class Step(NamedTuple):
+@attrs.frozen(eq=False)
+class Step:
     """Some lanes of a run."""
 
     start: Value
@@ -34,7 +36,9 @@ class Step(NamedTuple):
     count: Value | None
 
     def of(self, point: VectorPoint) -> VectorPoint:
-        return point.at({point.space.along: self.start + self.offset}).spread(self.lanes, self.count)
+        return point.at({point.space.along: self.start + self.offset}).spread(
+            self.lanes, self.count
+        )
 
 
 class Run:

@@ -31,7 +31,9 @@ def pick(sources: Sequence[Value], positions: Sequence[int]) -> Value:
     result, places = sources[first], [position % lanes for position in positions]
     for other in others:
         chosen = [position // lanes == other for position in positions]
-        picks = [lanes + p % lanes if c else q for c, p, q in zip(chosen, positions, places, strict=True)]
+        picks = [
+            lanes + p % lanes if c else q for c, p, q in zip(chosen, positions, places, strict=True)
+        ]
         result, places = ir.shuffle(picks, result, sources[other]), list(range(lanes))
     return result if places == list(range(lanes)) else ir.shuffle(places, result)
 

@@ -56,4 +56,6 @@ class Stage:
     def restore(self, points: Sequence[VectorPoint], indices: Iterable[int], offset: Value) -> None:
         for index in indices:
             for number, point in enumerate(points):
-                point.take(index, self._kernel.load(self.array(index, number) + offset, point.lanes))
+                point.take(
+                    index, self._kernel.load(self.array(index, number) + offset, point.lanes)
+                )

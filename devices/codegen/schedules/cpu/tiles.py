@@ -55,7 +55,7 @@ class Block(NamedTuple):
 
     def line(self, down: ir.Operand) -> VectorPoint:
         """The corner, placed so far from the top."""
-        return self.corner.at({axis: self.top + down for axis in self.corner.space.leading[-1:]})
+        return self.corner.at(dict.fromkeys(self.corner.space.leading[-1:], self.top + down))
 
 
 class Tiling:
@@ -93,7 +93,7 @@ class Tiling:
 
 
 def block_points(layouts: Layouts) -> int:
-    """How many points of the looped leading axes, the vector axis among them, a tile should have."""
+    """How many points of the leading axes that are not unrolled a tile should have."""
     space = layouts.space
     points = space.size(space.leading) * (1 if space.along_row else space.shape[space.along])
     return ceil_divide(points, tiles_wanted(space.fused, layouts.kernel.target))

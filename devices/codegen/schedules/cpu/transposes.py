@@ -52,17 +52,23 @@ class Transposer:
             lanes = register_lanes(kernel.target, load.dtype)
             side = min(_SIDE, lanes)
             corner = block.line(0).at({space.along: block.left}).pointer(load)
-            stride = self._layouts.stride(self._layouts.pointer(load), load.access.strides, space.along)
+            stride = self._layouts.stride(
+                self._layouts.pointer(load), load.access.strides, space.along
+            )
             with (
                 kernel.loop(0, block.width, side) as left,
                 kernel.loop(0, block.height, lanes) as top,
             ):
                 # Beyond the last column, it is repeated.
-                starts = [corner + ir.lesser(left + n, block.width - 1) * stride for n in range(side)]
+                starts = [
+                    corner + ir.lesser(left + n, block.width - 1) * stride for n in range(side)
+                ]
                 columns = [kernel.load(start + top, lanes, block.height - top) for start in starts]
                 for down, squares in enumerate(transpose(columns)):
                     for number, row in enumerate(split(squares, side)):
-                        kernel.store(array + (top * pitch + left) + (number * side + down) * pitch, row)
+                        kernel.store(
+                            array + (top * pitch + left) + (number * side + down) * pitch, row
+                        )
 
     def restore(self, point: VectorPoint, down: Value, offset: Value) -> None:
         if self.loads:

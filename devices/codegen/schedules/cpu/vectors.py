@@ -83,7 +83,10 @@ class VectorPoint(Point):
         If `bypasses` is true, whole vectors that are aligned bypass the caches.
         """
         kernel, step, lowest = self.kernel, self._step(store.access.strides), min(elements)
-        base, dtype = self.layouts.pointer(store) + self.address(store).variable, elements[lowest].dtype
+        base, dtype = (
+            self.layouts.pointer(store) + self.address(store).variable,
+            elements[lowest].dtype,
+        )
         vectors = {shift: element.splat(self.lanes) for shift, element in elements.items()}
         if self.lanes == 1 or step == 1:
             for shift, vector in vectors.items():
@@ -102,13 +105,17 @@ class VectorPoint(Point):
         sources = [part for shift in sorted(vectors) for part in split(vectors[shift], width)]
         firsts = {shift - lowest: n * self.lanes for n, shift in enumerate(sorted(vectors))}
         spans = [range(at, at + width) for at in range(0, step * self.lanes, width)]
-        parts = [pick(sources, [firsts.get(at % step, 0) + at // step for at in span]) for span in spans]
+        parts = [
+            pick(sources, [firsts.get(at % step, 0) + at // step for at in span]) for span in spans
+        ]
         count = None if self.count is None else self.count * step
         if len(elements) == step:
             self._store_run(base + lowest, parts, count, bypasses)
             return
         for span, part in zip(spans, parts, strict=True):
-            mask = kernel.constant(tuple(at % step in firsts for at in span), ir.Type(ir.BOOL, width))
+            mask = kernel.constant(
+                tuple(at % step in firsts for at in span), ir.Type(ir.BOOL, width)
+            )
             mask = mask if count is None else mask & self._below(count - span[0], width)
             kernel.store(base + (lowest + span[0]), part, mask)
 
