@@ -68,3 +68,13 @@ def run_recipe(recipe, inputs, outputs, scalars, at_end):
             work(first, last)
     for key, copy in copies.items():
         copy.check(is_output=key in map(id, [*outputs, scratch]))
+
+
+def run_twice(recipe, inputs, outputs, scalars=()):
+    """Against each guard, and in other ranges of tiles, which must give the same bits."""
+    run_recipe(recipe, inputs, outputs, scalars, at_end=False)
+    expected = [output.tobytes() for output in outputs]
+    for output in outputs:
+        output[...] = 55
+    run_recipe(recipe, inputs, outputs, scalars, at_end=True)
+    assert [output.tobytes() for output in outputs] == expected
