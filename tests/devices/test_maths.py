@@ -6,7 +6,7 @@ import attrs
 import numpy as np
 import pytest
 
-from support.codegen import bind
+from support import codegen, opencl_kernels
 from support.elementwise import (
     APPROXIMATE,
     DTYPES,
@@ -61,9 +61,9 @@ def write(target, dtype, uses, lanes, shape, is_shared=False):
     return k
 
 
-def run(uses, a, b=None, c=None, lanes=None, **traits):
+def run(uses, a, b=None, c=None, lanes=None, target=None, bind=codegen.bind):
     """The results, in one register's lanes unless told. For a 2-D `a`, `b` is a column."""
-    target, length = attrs.evolve(host_target(1), **traits), a.shape[-1]
+    target, length = target or host_target(1), a.shape[-1]
     lanes = lanes or target.vector_bytes // max(4, a.itemsize)
     shape = len(a) if a.ndim == 2 else 1, -(-length // lanes) * lanes
     padding = [(0, 0)] * (a.ndim - 1) + [(0, shape[1] - length)]
@@ -195,7 +195,8 @@ def test_floats_with_a_shared_operand_are_exact(level):
     b = np.concatenate([edges(F4), x[-40:], x[-4040:-4000], [np.nextafter(F4.type(2), 0)]])[:, None]
     ufuncs = np.divide, np.maximum, np.minimum
     uses = [(UFUNCS[ufunc], (0, 1), F4) for ufunc in ufuncs]
-    results = run(uses, np.tile(x, b.shape), b, divides_slowly=host_target(1).has_fma)
+    target = attrs.evolve(host_target(1), divides_slowly=host_target(1).has_fma)
+    results = run(uses, np.tile(x, b.shape), b, target=target)
     for ufunc, found in zip(ufuncs, results, strict=True):
         assert not differences(found, ufunc(x, b), ufunc is np.divide).any(), ufunc
 
@@ -229,3 +230,10 @@ def test_code_for_arm_calls_only_the_c_library(dtype):
     assert {name.removesuffix("f") for name in called} == (
         {"sin", "cos", "tan", "fmod"} if dtype.kind == "f" else set()
     )
+
+
+def test_rare_lanes_reach_the_library_of_a_cpu_opencl_driver():
+    a, b = operands(F8)
+    uses, target = [(UFUNCS[np.fmod], (0, 1), F8)], opencl_kernels.CPU_TARGET
+    (found,) = run(uses, a, b, target=target, bind=opencl_kernels.bind)
+    assert not differences(found, np.fmod(a, b)).any()

@@ -119,7 +119,11 @@ class ValuePrinter:
         return form.format(*map(name, operands))
 
     def print_library(self, value: Value, *operands: Value) -> str:
-        return f"{value.attribute}({', '.join(map(name, operands))})"
+        if value.lanes == 1:
+            return f"{value.attribute}({', '.join(map(name, operands))})"
+        # A call for each lane: on some vectors of doubles, PoCL's `fmod` never returns.
+        arguments = [", ".join(lane(each, at) for each in operands) for at in range(value.lanes)]
+        return _vector(value.type, [f"{value.attribute}({each})" for each in arguments])
 
     def print_select(self, value: Value, condition: Value, chosen: Value, other: Value) -> str:
         test = name(condition)
