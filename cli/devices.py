@@ -3,7 +3,7 @@
 import argparse
 import contextlib
 
-from ..devices.roster import open_devices
+from ..devices.roster import Roster
 from ..memory.source import MemorySource
 from ..memory.system import MemorySystem
 from ..scheduler.frontends.on_threads import ThreadFrontend
@@ -15,8 +15,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def main(options: argparse.Namespace) -> int:
     with contextlib.closing(MemorySystem(ThreadFrontend(), None)) as system:
-        roster = open_devices(None, system, retry_failed=True)
-        for device in roster.devices:
+        roster = Roster(None, system, fresh=True)
+        for device in roster.open_all():
             with contextlib.closing(device):
                 sources = ", ".join(each.name or "" for each in MemorySource(device.import_flags))
                 print(f"{device.name:<10}{device.description}")

@@ -1,24 +1,20 @@
 """Opens a scheduler's devices."""
 
-import contextlib
 import logging
-from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+import threading
+from collections.abc import Sequence
+from typing import Any
 
 from ..errors import TreadleError, ValidationError
 from ..memory.system import MemorySystem
 from .cpu.device import CpuPool
 from .cpu.options import Cpu
-from .device import Device, DeviceEntry, LeftOut
-from .opencl.quirks import fork  # noqa: F401  # pyright: ignore[reportUnusedImport]
+from .device import Device, DeviceEntry, LeftOut, next_name
+from .opencl import on_demand
+from .opencl.installed import Kinds, may_have_gpu
+from .opencl.quirks import fork
 
 logger = logging.getLogger("treadle")
-
-
-class Roster(NamedTuple):
-    devices: tuple[Device, ...]
-    pool: CpuPool | None
-    left_out: tuple[LeftOut, ...]
 
 
 def check_entries(entries: Any) -> Sequence[DeviceEntry] | None:
@@ -32,36 +28,83 @@ def check_entries(entries: Any) -> Sequence[DeviceEntry] | None:
     return tuple(given)
 
 
-def open_devices(
-    entries: Sequence[DeviceEntry] | None, system: MemorySystem, retry_failed: bool = False
-) -> Roster:
-    """Blocks. By default, the pool and each OpenCL device that works."""
-    devices: list[Device] = []
-    left_out: list[LeftOut] = []
-    with contextlib.ExitStack() as on_failure:
-        for device in _open_each(entries, system, devices, retry_failed, left_out):
-            on_failure.callback(device.close)
-            devices.append(device)
-        on_failure.pop_all()
-    for each in left_out:
-        logger.info("not using %s: %s", *each)
-    pool = next((device for device in devices if isinstance(device, CpuPool)), None)
-    return Roster(tuple(devices), pool, tuple(left_out))
+class Roster:
+    """By default, the pool and each GPU that works. A CPU's OpenCL driver is opened on demand.
 
+    The lock guards that opening, which only appends to `devices`.
+    """
 
-def _open_each(
-    entries: Sequence[DeviceEntry] | None,
-    system: MemorySystem,
-    earlier: Sequence[Device],
-    retry_failed: bool,
-    left_out: list[LeftOut],
-) -> Iterator[Device]:
-    for entry in entries or [Cpu()]:
-        yield entry.open(system, earlier)
-    if entries is None:
+    def __init__(
+        self, entries: Sequence[DeviceEntry] | None, system: MemorySystem, fresh: bool = False
+    ) -> None:
+        """Blocks. With `fresh`, no remembered probe result is used."""
+        #: Those that are open.
+        self.devices: list[Device] = []
+        self.left_out: list[LeftOut] = []
+        self._system = system
+        self._fresh = fresh
+        self._lock = threading.Lock()
+        self._deferred: Kinds = "all"
+        try:
+            for entry in entries or [Cpu()]:
+                self.devices.append(entry.open(system, self.devices))
+            if entries is None and may_have_gpu():
+                self._open_opencl("gpus")
+                self._deferred = "cpus"
+        except BaseException:
+            for device in self.devices:
+                device.close()
+            raise
+        #: Those that the scheduler may choose by itself.
+        self.at_start = tuple(self.devices)
+        self.pool = next((each for each in self.devices if isinstance(each, CpuPool)), None)
+        self._may_open_more = self._needs_listing = entries is None
+        #: The rest: at first a guess, then as they were listed, and at last themselves.
+        self.on_demand: Sequence[Device] = ()
+        if entries is None:
+            name = next_name("opencl", self.devices)
+            self.on_demand = [on_demand.Unopened(name, self.open_all)]
+        system.open_all_devices = self.open_all
+
+    def listing(self) -> tuple[Device, ...]:
+        """Every device, open or not. It blocks while a driver is probed for the first time."""
+        if self._needs_listing:
+            found = [] if fork.is_inherited() else on_demand.summaries(self._deferred)
+            listed = list(self.at_start)
+            for summary in found:
+                name = next_name("opencl", listed)
+                listed.append(on_demand.Unopened(name, self.open_all, *summary))
+            with self._lock:
+                if self._needs_listing:
+                    self.on_demand, self._needs_listing = listed[len(self.at_start) :], False
+        return *self.at_start, *self.on_demand
+
+    def open_all(self) -> Sequence[Device]:
+        """Every device that works. The first call blocks while drivers load."""
+        with self._lock:
+            if self._may_open_more:
+                opened = self._open_opencl(self._deferred)
+                if not fork.is_inherited():
+                    on_demand.remember(self._deferred, opened)
+                self.on_demand = self.devices[len(self.at_start) :]
+                self._may_open_more = self._needs_listing = False
+        return self.devices
+
+    def stop_opening(self) -> None:
+        """Blocks until `devices` is final."""
+        with self._lock:
+            self._may_open_more = False
+
+    def _open_opencl(self, kinds: Kinds) -> list[Device]:
         try:
             from .opencl.opening import open_working
 
-            yield from open_working(system, earlier, retry_failed, left_out.append)
+            opened, left_out = open_working(self._system, self.devices, kinds, self._fresh)
         except (ImportError, TreadleError) as error:
-            left_out.append(LeftOut("OpenCL", str(error)))
+            opened, left_out = [], [LeftOut("OpenCL", str(error))]
+        for each in left_out:
+            if each not in self.left_out:
+                logger.info("not using %s: %s", *each)
+                self.left_out.append(each)
+        self.devices += opened
+        return opened

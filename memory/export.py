@@ -39,6 +39,13 @@ class ExportedDescriptor:
         return f"<ExportedDescriptor {self.fd}: {self.info} at {self.offset}>"
 
 
+async def open_device_for(extent: Extent, source: MemorySource) -> None:
+    """A `CL_BUFFER` may need a device that hasn't been opened yet."""
+    if as_source(source) is MemorySource.CL_BUFFER and _device_space(extent) is None:
+        system = extent.storage.system
+        await system.waiter.wait(system.chores.call(system.open_all_devices))
+
+
 def check_exportable(extent: Extent, source: MemorySource) -> MemorySource:
     source = as_source(source)
     if reason := UNAVAILABLE.get(source) or _refusal(extent, source):

@@ -7,7 +7,7 @@ from typing import Any, Literal, NoReturn, Self, overload
 
 from ..errors import ClosedError, ValidationError
 from ..runtime.completion import Completion, carry_on
-from .export import ExportedDescriptor, check_exportable, export
+from .export import ExportedDescriptor, check_exportable, export, open_device_for
 from .extent import Extent
 from .info import Array, DType, Shape, Strides, Tensor
 from .source import MemorySource
@@ -103,6 +103,7 @@ class BaseHandle(Tensor):
                 visit.outcome.unwrap()
 
     async def _export(self, source: MemorySource) -> Any:
+        await open_device_for(self._open_extent(), source)
         extent = self._open_extent()
         source = check_exportable(extent, source)
         # Giving the storage a home moves all of it, not just this part.

@@ -61,6 +61,8 @@ class WorkingMemoryManager(Generic[Handle]):
         if source is MemorySource.SHARED:
             borrowed = descriptor.allocate(system, info.nbytes)
             return self._handle(self._extent(borrowed, View.dense(borrowed.block, info)))
+        if source is MemorySource.CL_BUFFER and not system.device_spaces:
+            system.open_all_devices()
         if source is MemorySource.MALLOC or (
             source is MemorySource.CL_BUFFER and system.device_spaces
         ):

@@ -2,7 +2,7 @@
 
 import os
 import weakref
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import TYPE_CHECKING, NoReturn
 
 from ..errors import ClosedError, ValidationError
@@ -58,6 +58,8 @@ class MemorySystem:
         self.janitor = Janitor()
         self.host = HostSpace(self.janitor, memory_limit)
         self.device_spaces: list[DeviceSpace] = []
+        #: Opens the devices that wait for demand, which may add spaces. It may block.
+        self.open_all_devices: Callable[[], object] = lambda: None
         #: For slow work of our own, which must not queue behind users' functions.
         self.chores = Workers("chore", 4)
         #: For waits on other people's devices, which must not hold up the chores.

@@ -57,7 +57,8 @@ class SchedulerBase:
 
     @property
     def devices(self) -> Sequence[Device]:
-        return self._core.devices
+        """The first look on a machine waits while its CPU's OpenCL driver is probed."""
+        return self._core.roster.listing()
 
     def stats(self) -> Stats:
         meter, budget = self._core.system.meter, self._core.system.budget
@@ -77,10 +78,12 @@ class SchedulerBase:
         It keeps the latest `max_events` events, and totals of them all.
         """
         check_count("max_events", max_events)
-        return Profile(self._core.system.meter, max_events, [each.name for each in self.devices])
+        names = [device.name for device in self._core.devices]
+        return Profile(self._core.system.meter, max_events, names)
 
     def __repr__(self) -> str:
-        return f"<{type(self).__name__} on {', '.join(device.name for device in self.devices)}>"
+        names = ", ".join(device.name for device in self._core.devices)
+        return f"<{type(self).__name__} on {names}>"
 
 
 class Scheduler(SchedulerBase):

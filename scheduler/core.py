@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 from ..devices.cpu.device import CpuPool
 from ..devices.cpu.library_threads import apply_blas_limit
 from ..devices.device import Device, DeviceEntry
-from ..devices.roster import open_devices
+from ..devices.roster import Roster
 from ..errors import UnsupportedError, ValidationError
 from ..memory.system import MemorySystem
 from ..runtime.completion import Completion, all_of, carry_on, spawn
@@ -52,14 +52,15 @@ class Core:
         self.frontend = frontend
         self.system = MemorySystem(frontend, memory_limit)
         try:
-            self.devices, self.pool, _ = open_devices(entries, self.system)
+            self.roster = Roster(entries, self.system)
         except BaseException:
             self.system.close()
             raise
+        self.devices, self.pool = self.roster.devices, self.roster.pool
         self.admission = Admission(self.system, max_jobs, "max_jobs")
         self.failures = Failures()
         self.placement = Placement()
-        self.planner = Planner(self.system, self.devices, self.placement)
+        self.planner = Planner(self.system, self.roster, self.placement)
         self.surveyor = Surveyor(self.system)
         self.default_options = Options(self.planner.choice(None))
         #: An entry for each caller whose work ended within `run`, while other tasks have a turn.
@@ -82,7 +83,7 @@ class Core:
             )
 
     def select(self, device: Any) -> Sequence[Device]:
-        return self.planner.choice(device).devices
+        return self.devices if device is None else self.planner.choice(device).devices
 
     def warn_once(self, message: str, filename: str, line: int) -> None:
         if (filename, line) not in self._warned:
@@ -206,6 +207,7 @@ class Core:
         tickets = list(self.admission.pending)
         cancel_together(tickets)
         all_of([each.completion for each in tickets if isinstance(each, PipelineJob)]).block()
+        self.roster.stop_opening()
         for device in self.devices:
             if not isinstance(device, CpuPool):
                 device.close()
@@ -222,6 +224,7 @@ class Core:
             for fetch in [storage.bring_to_host() for storage in results]:
                 fetch.block()
         finally:
+            self.roster.stop_opening()
             for device in self.devices:
                 device.close()
             self.planner.forget()

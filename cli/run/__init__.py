@@ -81,6 +81,8 @@ class _Batch:
 
     async def run(self, inputs: list[Input], profile_path: str | None) -> None:
         async with open_scheduler([Cpu()] if self.device == "cpu" else None) as scheduler:
+            if self.device is not None:
+                _ = scheduler.devices  # from here on, it knows which of them work
             async with scheduler.map(self.work, (), device=self.device):
                 pass  # a wrong --device is refused here once, not for every file
             self.folder.create()
@@ -89,7 +91,7 @@ class _Batch:
             with _progress_bar(len(inputs)) as advance, recording:
                 async with trio.open_nursery() as nursery:
                     # Enough files at once that reading, computing and writing overlap.
-                    for _ in range(usable_cores() + 2 * len(scheduler.devices)):
+                    for _ in range(usable_cores() + 4):
                         nursery.start_soon(self._work_through, scheduler, waiting, advance)
         if profile_path:
             print(profile)

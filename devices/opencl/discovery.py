@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from ...errors import DeviceError
 from .abilities import target_of
 from .driver import cl, driver_errors, identity_of, is_cpu, label_of
+from .installed import Kinds
 from .probe_results import ProbeResult, probe_result
 from .quirks.fork import claim_drivers
 from .quirks.pocl_folder import private_pocl_folder
@@ -30,13 +31,15 @@ class Found(NamedTuple):
         return probe_result(identity_of(self.device), self.position, fresh)
 
 
-def list_devices() -> list[Found]:
-    """Every device, the most promising first."""
+def list_devices(kinds: Kinds = "all") -> list[Found]:
+    """Every device of those kinds, the most promising first."""
     claim_drivers()
     with _listing, private_pocl_folder():
         found = _ask_the_drivers()
     if not found:
         raise DeviceError("no OpenCL driver has a device")
+    if kinds != "all":
+        found = [each for each in found if is_cpu(each.device) == (kinds == "cpus")]
     for each in found:
         name_the_processor(each.device)
     return sorted(found, key=_promise, reverse=True)

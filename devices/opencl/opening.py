@@ -1,12 +1,13 @@
 """Turns what discovery found into devices."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
 
 from ...errors import DeviceError
 from ...memory.system import MemorySystem
 from ..device import Device, LeftOut, next_name
 from .device import OpenCLDevice
 from .discovery import choose, context_of, list_devices, survey
+from .installed import Kinds
 from .options import OpenCL
 
 
@@ -18,17 +19,16 @@ def open_entry(entry: OpenCL, system: MemorySystem, earlier: Sequence[Device]) -
 
 
 def open_working(
-    system: MemorySystem,
-    earlier: Sequence[Device],
-    fresh: bool,
-    leave_out: Callable[[LeftOut], object],
-) -> Iterator[OpenCLDevice]:
-    for found, result in survey(list_devices(), fresh):
+    system: MemorySystem, earlier: Sequence[Device], kinds: Kinds, fresh: bool
+) -> tuple[list[Device], list[LeftOut]]:
+    opened, left_out = list[Device](), list[LeftOut]()
+    for found, result in survey(list_devices(kinds), fresh):
         if result.fault is not None:
-            leave_out(LeftOut(found.label, result.fault))
+            left_out.append(LeftOut(found.label, result.fault))
             continue
         try:
-            context = context_of(found.device, name := next_name("opencl", earlier))
-            yield OpenCLDevice(name, OpenCL(), context, found, result, system)
+            context = context_of(found.device, name := next_name("opencl", [*earlier, *opened]))
+            opened.append(OpenCLDevice(name, OpenCL(), context, found, result, system))
         except DeviceError as error:
-            leave_out(LeftOut(found.label, str(error)))
+            left_out.append(LeftOut(found.label, str(error)))
+    return opened, left_out

@@ -9,6 +9,8 @@ from ..system import MemorySystem
 def borrow(system: MemorySystem, obj: object, source: MemorySource | None) -> Borrowed | None:
     if not any(kind.__module__.startswith("pyopencl") for kind in type(obj).__mro__):
         return None
+    if not system.device_spaces:
+        system.open_all_devices()
     for space in system.device_spaces:
         if (borrowed := space.adopt(obj)) is not None:
             return borrowed

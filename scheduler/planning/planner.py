@@ -6,6 +6,7 @@ from typing import Any, cast
 
 from ...devices.cpu.device import CpuPool
 from ...devices.device import Device
+from ...devices.roster import Roster
 from ...errors import UnsupportedError, ValidationError
 from ...memory.system import MemorySystem
 from ...runtime.cache import Cache
@@ -14,7 +15,7 @@ from .builder import Site
 from .candidates import Preference, plan_candidates
 from .inlining import Inlining
 from .placement import Contest, Placement
-from .plan import Port
+from .plan import Plan, Port
 
 _KEPT_PLANS = 1024
 
@@ -28,12 +29,13 @@ class Choice:
         placement: Placement,
         devices: tuple[Device, ...],
         preferences: Sequence[Preference],
-        is_free: bool = False,
+        names: str | tuple[str, ...] | None = None,
     ) -> None:
         self.devices = devices
+        self.names = names
         self.preferences = preferences
         #: Whether the scheduler may go elsewhere when a device fails.
-        self.is_free = is_free
+        self.is_free = is_free = names is None
         #: Where plain functions run.
         self.pool = pool = next((each for each in devices if isinstance(each, CpuPool)), None)
         is_preferred = is_free or pool is devices[0]
@@ -45,13 +47,12 @@ class Choice:
 
 
 class Planner:
-    def __init__(
-        self, system: MemorySystem, devices: Sequence[Device], placement: Placement
-    ) -> None:
+    def __init__(self, system: MemorySystem, roster: Roster, placement: Placement) -> None:
+        self._roster = roster
         self._system = system
         self._placement = placement
-        self._site = Site(system.host, devices)
-        self._names = {"cpu", "opencl", *(device.name for device in devices)}
+        self._site = Site(system.host, roster.devices)
+        self._names = {"cpu", "opencl", *(each.name for each in self._expected())}
         self._choose = functools.lru_cache(64)(self._choose_anew)
         self.free_choice = functools.lru_cache(16)(self._free_choice)
         self._anywhere = self.free_choice(frozenset[Device]())
@@ -70,8 +71,7 @@ class Planner:
     def plan(self, dataflow: Dataflow, ports: tuple[Port, ...], choice: Choice) -> Contest:
         """It takes as long as the graph is large, so never call it on a loop."""
         if (contest := self.known(dataflow, ports, choice)) is None:
-            budget = self._system.budget
-            plans = plan_candidates(self._site, budget, dataflow, ports, choice.preferences)
+            plans = self._candidates(dataflow, ports, choice)
             for plan in plans:
                 _ = plan.scripts  # so that no loop has to prepare them
             contest = self._plans.put((dataflow, ports, choice), self._placement.enter(plans))
@@ -80,9 +80,26 @@ class Planner:
     def forget(self) -> None:
         self._plans.clear()
 
+    def _candidates(self, dataflow: Dataflow, ports: Sequence[Port], choice: Choice) -> list[Plan]:
+        """Opens the devices that wait for demand if the job names one, or can't do without."""
+        plans = functools.partial(plan_candidates, self._site, self._system.budget, dataflow, ports)
+        roster, names = self._roster, choice.names
+        if all(device in roster.devices for device in choice.devices):
+            try:
+                return plans(choice.preferences)
+            except UnsupportedError:
+                if not (roster.on_demand if names is None else _named(names, roster.on_demand)):
+                    raise
+        devices = roster.open_all()
+        if names is not None:
+            return plans(self._choice_of(names, _named(names, devices)).preferences)
+        return plans(
+            [Preference((*each.devices, *roster.on_demand)) for each in choice.preferences]
+        )
+
     def _free_choice(self, avoided: frozenset[Device]) -> Choice:
-        devices = tuple(device for device in self._site.devices if device not in avoided)
-        devices = devices or tuple(self._site.devices)
+        devices = tuple(device for device in self._roster.at_start if device not in avoided)
+        devices = devices or self._roster.at_start
         preferences = [
             Preference((first, *(other for other in devices if other is not first)))
             for first in devices
@@ -90,39 +107,47 @@ class Planner:
         on_host = tuple(device for device in devices if device.space is self._site.host)
         if len(on_host) > 1:  # between these, changing device costs no copy
             preferences.append(Preference(on_host, by_speed=True))
-        return Choice(self._system, self._placement, devices, tuple(preferences), is_free=True)
+        return Choice(self._system, self._placement, devices, tuple(preferences))
 
     def _choose_anew(self, names: str | tuple[str, ...]) -> Choice:
-        wanted = [names] if isinstance(names, str) else names
-        devices = tuple(
-            dict.fromkeys(
-                device
-                for name in wanted
-                for device in self._site.devices
-                if name in (device.name, device.name.partition(":")[0])
-            )
-        )
+        """Beside a GPU, "opencl" means the CPU's driver only for what the GPU refuses."""
+        roster, devices = self._roster, list[Device]()
+        for name in [names] if isinstance(names, str) else names:
+            devices += _named(name, roster.at_start) or _named(name, roster.on_demand)
+        return self._choice_of(names, tuple(dict.fromkeys(devices)))
+
+    def _choice_of(self, names: str | tuple[str, ...], devices: tuple[Device, ...]) -> Choice:
         if not devices:
+            reasons = "".join(f"; {what}: {why}" for what, why in self._roster.left_out)
             raise UnsupportedError(
                 f"device={names!r} asks for a device that this scheduler doesn't have:"
-                f" {self._listing()}. `treadle devices` says what was found"
+                f" {self._listing()}{reasons}. `treadle devices` says what was found"
             )
-        if isinstance(names, str):
-            return Choice(
-                self._system,
-                self._placement,
-                devices,
-                tuple(Preference((device,)) for device in devices),
-            )
-        return Choice(self._system, self._placement, devices, (Preference(devices),))
+        orders = [(device,) for device in devices] if isinstance(names, str) else [devices]
+        return Choice(self._system, self._placement, devices, tuple(map(Preference, orders)), names)
 
     def _name_of(self, device: Any) -> str:
         name = device.name if isinstance(device, Device) else device
-        if not isinstance(name, str) or name not in self._names:
-            raise ValidationError(
-                f"device must be a name, or a list of names, not {device!r}: {self._listing()}"
-            )
-        return name
+        if isinstance(name, str) and (name in self._names or _named(name, self._roster.listing())):
+            return name
+        raise ValidationError(
+            f"device must be a name, or a list of names, not {device!r}: {self._listing()}"
+        )
+
+    def _expected(self) -> list[Device]:
+        return [*self._roster.at_start, *self._roster.on_demand]
 
     def _listing(self) -> str:
-        return "it has " + ", ".join(repr(device.name) for device in self._site.devices)
+        return "it has " + ", ".join(repr(device.name) for device in self._expected())
+
+
+def _named(names: str | tuple[str, ...], devices: Sequence[Device]) -> tuple[Device, ...]:
+    """Those of the devices that have such a name, or are of such a kind, in the names' order."""
+    return tuple(
+        dict.fromkeys(
+            device
+            for name in ([names] if isinstance(names, str) else names)
+            for device in devices
+            if name in (device.name, device.name.partition(":")[0])
+        )
+    )

@@ -25,11 +25,13 @@ export POCL_DEVICES=none RUSTICL_ENABLE=llvmpipe
 
 check() {
     export OCL_ICD_VENDORS=$2
-    "$bin/python" -m treadle devices | tee /dev/stderr | grep "^opencl:0 .*$1" >/dev/null
+    "$bin/python" -m treadle devices | tee "$drivers/found"
+    grep -q "^opencl:0 .*$1" "$drivers/found"
     "$bin/pytest" -p drivers.refusals -k "opencl or separate" "${@:3}"
     "$bin/python" -m treadle stress --device opencl --seconds "${STRESS_SECONDS:-30}"
 }
 
 (($#)) || set -- tests/workloads/test_{values,elementwise,functions,folding,random_pipelines}.py
-LD_LIBRARY_PATH=$drivers/intel/lib/intel-ocl-cpu check Intel "$drivers/intel/etc/OpenCL/vendors" "$@"
+# Intel's runtime needs a newer C++ library than Debian's.
+LD_LIBRARY_PATH=$drivers/intel/lib check Intel "$drivers/intel/etc/OpenCL/vendors" "$@"
 check rusticl "$drivers/mesa/vendors" "$@"

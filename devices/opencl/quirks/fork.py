@@ -14,6 +14,10 @@ from ..installed import driver_libraries
 _PF_FORKNOEXEC = 0x40
 
 
+def is_inherited() -> bool:
+    return _is_inherited
+
+
 def claim_drivers() -> None:
     """Call this before any use of a driver."""
     global _is_claimed
