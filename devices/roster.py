@@ -12,7 +12,9 @@ from .cpu.options import Cpu
 from .device import Device, DeviceEntry, LeftOut, next_name
 from .opencl import on_demand
 from .opencl.installed import Kinds, may_have_gpu
-from .opencl.quirks import fork
+
+# These two register handlers, which must be there before any fork or scheduler.
+from .opencl.quirks import fork, pocl_folder  # noqa: F401  # pyright: ignore[reportUnusedImport]
 
 logger = logging.getLogger("treadle")
 

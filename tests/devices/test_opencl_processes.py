@@ -36,6 +36,16 @@ def test_a_killed_process_leaves_its_kernels_and_no_folder_for_good(cache):
     assert [path.name for path in cache.glob("treadle/*")] == ["kernels"]
 
 
+def test_pocls_folder_outlasts_the_handlers_of_open_schedulers(cache):
+    script = """
+        import atexit, glob
+        folders = os.environ["XDG_CACHE_HOME"] + "/treadle/treadle-pocl-*"
+        atexit.register(lambda: print(len(glob.glob(folders))))
+        s = td.BlockingScheduler([td.OpenCL()])
+    """
+    assert run_program(script, cache) == "1\n"
+
+
 def test_a_living_processes_folder_is_kept(tmp_path):
     first, second = (pocl_folder._claim_folder_in(tmp_path) for _ in range(2))
     assert set(map(str, tmp_path.iterdir())) == {first, second}

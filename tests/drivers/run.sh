@@ -31,7 +31,7 @@ check() {
     "$bin/python" -m treadle stress --device opencl --seconds "${STRESS_SECONDS:-30}"
 }
 
-(($#)) || set -- tests/workloads/test_{values,elementwise,functions,folding,random_pipelines}.py
+(($#)) || set -- tests/workloads/test_{values,functions,numpy_surface,random_pipelines}.py
 # Intel's runtime needs a newer C++ library than Debian's.
 LD_LIBRARY_PATH=$drivers/intel/lib check Intel "$drivers/intel/etc/OpenCL/vendors" "$@"
 check rusticl "$drivers/mesa/vendors" "$@"

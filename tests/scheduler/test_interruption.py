@@ -131,7 +131,7 @@ def test_importing_starts_nothing_and_a_forked_child_is_told_to_spawn():
         assert threading.active_count() == 1 and not {"pyopencl", "ml_dtypes"} & set(sys.modules)
         warnings.simplefilter("ignore", DeprecationWarning)
         with td.BlockingScheduler() as s:
-            s.run(int)
+            s.memory.allocate(1, "u1", td.MemorySource.CL_BUFFER)  # which loads a driver
             if os.fork() == 0:
                 for use in lambda: s.run(int), lambda: td.BlockingScheduler([td.OpenCL()]):
                     try:

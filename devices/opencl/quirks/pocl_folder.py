@@ -5,6 +5,7 @@ between processes through the kernel store instead. A process holds a lock on it
 lives, so the next one can tell which folders were left by processes that were killed.
 """
 
+import atexit
 import contextlib
 import functools
 import os
@@ -12,7 +13,6 @@ import shutil
 import stat
 import sys
 import tempfile
-import weakref
 from collections.abc import Generator
 from pathlib import Path
 
@@ -20,6 +20,9 @@ import platformdirs
 
 _SETTING = "POCL_CACHE_DIR"
 _PREFIX = "treadle-pocl-"
+
+#: The process that claimed each folder.
+_owners: dict[str, int] = {}
 
 
 @contextlib.contextmanager
@@ -73,8 +76,7 @@ def _claim_folder_in(parent: Path) -> str:
         except OSError:  # the file system has no locks
             os.rmdir(folder)
             raise
-        # An orderly exit needn't leave it for the next process.
-        weakref.finalize(_own_folder, _remove, folder, os.getpid())
+        _owners[folder] = os.getpid()
         return folder
 
 
@@ -90,6 +92,12 @@ def _lock(folder: str | Path) -> int:
     return descriptor
 
 
-def _remove(folder: str, owner: int) -> None:
-    if os.getpid() == owner:
-        shutil.rmtree(folder, ignore_errors=True)
+@atexit.register
+def _tidy_up() -> None:
+    """An orderly exit needn't leave a folder for the next process.
+
+    This is registered before any scheduler's own handler, so it runs after builds have stopped.
+    """
+    for folder, owner in _owners.items():
+        if owner == os.getpid():
+            shutil.rmtree(folder, ignore_errors=True)
