@@ -13,6 +13,7 @@ from ...target import Target
 from ..points import unravel
 from .product_tiling import Microkernel
 from .shuffles import transpose
+from .vectors import can_mask
 
 #: The lines that a tile of `pack_all` copies: where memory runs along them, and where across.
 _SHALLOW, _DEEP = 32, 512
@@ -49,13 +50,19 @@ def pack(factor: Factor, panel: Value, columns: Value, depth: Value, micro: Micr
     kernel, lanes = panel.function, micro.lanes
     done = kernel.as_index(0)
     if factor.inner.known == 1 and factor.outer.known != 1:
-        done = depth - depth % lanes
+        masks = can_mask(kernel.target, panel.dtype)
+        done = depth if masks else depth - depth % lanes
         with kernel.loop(0, micro.columns, lanes) as j, kernel.loop(0, done, lanes) as k:
             runs = [factor.at(ir.lesser(j + i, columns - 1), k) for i in range(lanes)]
-            for i, line in enumerate(transpose([kernel.load(run, lanes) for run in runs])):
-                kernel.store(
-                    panel + (k * micro.columns + j) + i * micro.columns, line, is_aligned=True
-                )
+            lines = transpose(
+                [kernel.load(run, lanes, depth - k if masks else None) for run in runs]
+            )
+            # Lines beyond the end go where the last will overwrite them.
+            for i in reversed(range(lanes)):
+                at = ir.lesser(k + i, depth - 1) if masks else k + i
+                kernel.store(panel + j + at * micro.columns, lines[i], is_aligned=True)
+        if masks:
+            return
     with kernel.loop(done, depth) as k, kernel.loop(0, micro.columns, lanes) as j:
         if factor.outer.known == 1:
             line = kernel.load(factor.at(j, k), lanes, columns - j)
