@@ -10,6 +10,9 @@ from numpy.lib.stride_tricks import sliding_window_view
 from ...memory.info import FLOAT_DTYPES, DType
 from ..dtypes import widened
 
+#: An image with fewer places would leave much of a product's tile empty.
+_FEW_PLACES = 64
+
 
 class Sliding(NamedTuple):
     """Each field has an entry for each of the last axes."""
@@ -63,10 +66,15 @@ def convolve(images: Any, filters: Any, bias: Any, sliding: Sliding, groups: int
         # With one filter a channel there is no matrix to speak of, and this way no copy.
         result = (windows * filters.reshape(*per_filter, *size)).sum(sliding.axes, wide)
     else:
-        inner = depth * math.prod(size)
+        inner, columns = depth * math.prod(size), math.prod(places)
+        filters = filters.reshape(groups, count // groups, inner)
         patches = np.moveaxis(windows, sliding.axes, range(2, 2 + rank))
-        patches = patches.reshape(batch, groups, inner, math.prod(places))
-        result = filters.reshape(groups, count // groups, inner) @ patches
+        if columns < min(inner, _FEW_PLACES):
+            # Small images make one wide matrix, side by side.
+            patches = np.moveaxis(patches, 0, 1 + rank).reshape(groups, inner, batch * columns)
+            result = np.moveaxis((filters @ patches).reshape(count, batch, columns), 1, 0).copy()
+        else:
+            result = filters @ patches.reshape(batch, groups, inner, columns)
         result = result.reshape(batch, count, *places)
     if bias is not None:
         if bias.shape != (count,):
