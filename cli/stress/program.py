@@ -54,6 +54,8 @@ class Program:
         self._rng = rng = random.Random(seed)
         self._report = report
         dtype, (rows, row_bytes) = np.dtype(rng.choice(_DTYPES)), rng.choice(_SIZES)
+        if dtype.kind == "f" and any(device.refused_work for device in devices):
+            dtype = np.dtype("i4")  # what devices refuse is always float work
         info = TensorInfo((rows, row_bytes // dtype.itemsize), dtype)
         self._stock = Stock(scheduler, devices, info, rng, report)
         self._submitted = deque[_Submitted]()

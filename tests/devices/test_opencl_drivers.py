@@ -1,5 +1,6 @@
 """Drivers that differ from the one at hand, through stand-ins that behave as theirs do."""
 
+import ctypes
 import math
 from types import SimpleNamespace
 
@@ -13,7 +14,7 @@ from support.configurations import OPENCL, SEPARATE
 from treadle.devices.opencl import device, discovery, executables, probe, programs, space
 from treadle.devices.opencl.driver import cl
 from treadle.devices.opencl.probe_results import ProbeResult
-from treadle.devices.opencl.quirks import division, host_memory
+from treadle.devices.opencl.quirks import division, host_memory, unknown_cpu
 
 FLOATS = cl.device_fp_config
 EXACT = FLOATS.CORRECTLY_ROUNDED_DIVIDE_SQRT
@@ -60,6 +61,23 @@ def test_drivers_are_ranked_by_what_they_can_do(monkeypatch):
     assert discovery.list_devices() == found[::-1]
 
 
+@pytest.mark.parametrize(
+    ("version", "is_renamed"),
+    [
+        ("OpenCL 3.0 PoCL HSTR: pthread-x86_64-unknown-linux-gnu-generic", True),
+        ("OpenCL 3.0 PoCL HSTR: pthread-x86_64-unknown-linux-gnu-znver3", False),
+        ("OpenCL 3.0 of another vendor for x86_64-generic", False),
+    ],
+)
+def test_only_a_pocl_that_does_not_know_the_processor_is_told_its_name(version, is_renamed):
+    other, name = ctypes.create_string_buffer(b"pthread"), ctypes.create_string_buffer(b"generic")
+    record = (ctypes.c_void_p * 200)(7, ctypes.addressof(other), ctypes.addressof(name))
+    stand_in = SimpleNamespace(version=version, int_ptr=ctypes.addressof(record))
+    unknown_cpu.name_the_processor(stand_in)
+    assert other.value == b"pthread"
+    assert name.value in ((b"skx", b"haswell", b"x86-64") if is_renamed else (b"generic",))
+
+
 @pytest.mark.wheel_pocl
 def test_the_probe_tells_exact_division_from_rough(monkeypatch):
     queue = cl.CommandQueue(discovery.context_of(discovery.choose(None)[0].device, "opencl:0"))
@@ -90,13 +108,21 @@ def test_division_that_is_not_advertised_is_used_if_it_is_exact(monkeypatch, is_
                 s.run(scale, x)
 
 
-def test_devices_says_what_each_refuses(monkeypatch, capsys):
+def test_devices_says_what_each_refuses(monkeypatch, capsys, tmp_path):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))  # the listing is remembered
     monkeypatch.setattr(discovery.Found, "probe", lambda *_: ProbeResult(None))
     pretend(monkeypatch, has_subnormals=False, has_float64=False, rounds_correctly=True)
     treadle.cli.main(["devices"])
     output = capsys.readouterr().out
     assert "refuses: float32 and bfloat16 arithmetic" in output and "refuses: float64" in output
     assert "division" not in output
+
+
+def test_stress_leaves_out_work_that_a_device_refuses(monkeypatch, capsys):
+    pretend(monkeypatch, has_subnormals=False)
+    monkeypatch.setattr("treadle.cli.stress.program._DTYPES", ["f4"])
+    assert treadle.cli.main(["stress", "--device=opencl", "--operations=12", "--seed=1"]) == 0
+    assert "no wrong byte" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize("is_integrated", [True, False])
