@@ -17,7 +17,8 @@ every_target = pytest.mark.parametrize("target", TARGETS.values(), ids=TARGETS)
 
 def scanned(x, target, ufunc=np.add):
     result = np.full_like(x, 55)
-    run_twice(schedule(Scan(x.dtype, x.shape, UFUNCS[ufunc]), target), [x], [result])
+    scan = Scan(x.dtype, x.shape, UFUNCS[ufunc])
+    run_twice(schedule(scan, attrs.evolve(target, compute_units=16)), [x], [result])
     return result
 
 

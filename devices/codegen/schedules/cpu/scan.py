@@ -61,13 +61,16 @@ def _tiling(scan: Scan, target: Target) -> _Tiling:
     lanes = register_lanes(target, widened(scan.dtype))
     if _is_ordered(scan) and inner == 1:
         lanes = 1
+    elif length * inner <= TINY:
+        lanes = min(lanes, TINY)
     steps = max(1, lanes // inner) if inner <= TINY and not _is_ordered(scan) else 1
 
     share = ceil_divide(inner * size, ceil_divide(cores, outer))
     strips = ceil_divide(inner * size, min(max(share, _NARROWEST), _WIDEST))
     width = min(inner, lanes * ceil_divide(inner, strips * lanes))
     nbytes = length * width * size
-    is_long = nbytes > (_SPLIT_BYTES if 2 * outer * strips <= cores else _MOST_BYTES)
+    # Two launches do nearly twice the work, so they need three times the cores to be quicker.
+    is_long = nbytes > (_SPLIT_BYTES if 3 * outer * strips <= cores else _MOST_BYTES)
     if is_long and not _is_ordered(scan):
         # Each part adds up the totals before it, so they must be far fewer than its elements.
         parts = min(nbytes // _TILE_BYTES, max(math.isqrt(length // steps) // 4, 2))
