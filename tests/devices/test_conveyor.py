@@ -209,6 +209,7 @@ async def test_a_submitter_takes_on_only_a_few_of_the_others_jobs(
         x = s.memory.import_(X, copy=True)
         for _ in range(3):
             await (await s.submit(add, x, 0)).wait()
+        await eventually(lambda: not s.devices[0]._express._is_attended)
         with monkeypatch.context() as patches:
             # The conveyor's thread is starved, and the device is quicker than any caller.
             patches.setattr(conveyor.Conveyor, "_call_attendant", lambda _: None)
