@@ -7,9 +7,10 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from ...memory.info import reach
+from ..codegen import recipe
 from ..operations import Launch, Place, Slots
 from .chain import Chain, Label
-from .generator import recipe
+from .launches import GridLaunch
 from .programs import BuiltKernel, Sizes
 from .space import BufferSpace
 
@@ -54,12 +55,12 @@ class Burst:
     def of(cls, space: BufferSpace, operation: Launch) -> "Burst":
         """All the launches of one operation."""
         burst = cls(space)
-        for stage in operation.executable.recipe.stages:
+        for stage in operation.executable.stages:
             for launch in stage:
                 burst.add(operation, launch)
         return burst
 
-    def add(self, operation: Launch, launch: recipe.Launch) -> None:
+    def add(self, operation: Launch, launch: GridLaunch) -> None:
         numbers, buffers, places = list[int](), list[int](), operation.places
 
         def pass_as(kind: list[int], register: int) -> None:

@@ -15,6 +15,7 @@ from ...workloads.custom import Custom
 from ...workloads.product import Product
 from ...workloads.program import Launchable
 from ..batch import Batch
+from ..codegen.generate import refusal
 from ..device import HOST_CORES, Device, Help, Speed
 from ..operations import Operation, Slots, Transfer
 from .abilities import refused_work, target_of
@@ -23,7 +24,6 @@ from .conveyor import Conveyor
 from .discovery import Found
 from .driver import driver_errors
 from .executables import Generated, UsersKernel, Workshop
-from .generator import refusal, warm_up
 from .options import OpenCL
 from .probe_results import ProbeResult
 from .programs import Programs
@@ -86,7 +86,6 @@ class OpenCLDevice(Device):
         )
         self._executables = Cache[Launchable, Generated | UsersKernel](1024)
         self._transfers = Transfers(self._buffers, system, self.compile)  # pyright: ignore
-        warm_up(target)
         system.device_spaces.append(self._buffers)
 
     def reaches(self, space: MemorySpace) -> bool:

@@ -13,10 +13,12 @@ from ...memory.space import View
 from ...runtime.completion import Completion, spawn
 from ...workloads.custom import Custom
 from ...workloads.program import Launchable
+from ..codegen.generate import generate, refusal
+from ..codegen.printers.opencl import ENTRY, build_options
+from ..codegen.target import Target
 from ..operations import Launch, Slots
 from .chain import Chain, Label, Queues
-from .generator import build_options, generate, recipe, refusal
-from .generator.recipe import ENTRY, Target
+from .launches import GridLaunch, grid_launches
 from .programs import BuiltKernel, KernelSource, Programs, sort_arguments
 from .quirks.turnstile import turnstile_of
 from .signature import Signature
@@ -58,10 +60,12 @@ class Generated:
         return self._built
 
     def _generate(self, target: Target) -> None:
-        self.recipe = generate(self.workload, target)  # pyright: ignore[reportArgumentType]
-        self.scratch_bytes = self.recipe.scratch_bytes
-        self.launch_seconds = self._seconds / sum(map(len, self.recipe.stages))
-        self._examples = {each.source: each for stage in self.recipe.stages for each in stage}
+        recipe = generate(self.workload, target)  # pyright: ignore[reportArgumentType]
+        #: They run in order, and the launches of each are independent.
+        self.stages = tuple(map(grid_launches, recipe.launches))
+        self.scratch_bytes = recipe.scratch_bytes
+        self.launch_seconds = self._seconds / sum(map(len, self.stages))
+        self._examples = {each.source: each for stage in self.stages for each in stage}
         self._target = target
 
     async def _build(self) -> None:
@@ -80,7 +84,7 @@ class Generated:
                 return await self._build()
         return None
 
-    def _warm_up(self, launch: recipe.Launch, kernel: BuiltKernel) -> None:
+    def _warm_up(self, launch: GridLaunch, kernel: BuiltKernel) -> None:
         """A CPU driver makes its machine code at the first launch, which no job should wait for."""
         if math.prod(launch.local_size) > kernel.max_group_size:
             return

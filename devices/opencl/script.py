@@ -12,7 +12,7 @@ from ..stage import Stage
 from .burst import Burst
 from .chain import Chain, Link
 from .executables import Generated, Workshop
-from .generator import recipe
+from .launches import GridLaunch
 from .transfers import Transfers
 
 #: About how long one chain may hold a lane, so that priorities and cancellation act soon.
@@ -68,7 +68,7 @@ class Script:
                 self._add_transfer(operation)
             elif isinstance(executable := operation.executable, Generated):
                 planned = operation.scratch.info.nbytes if operation.scratch else 0
-                if executable.recipe.scratch_bytes > planned:
+                if executable.scratch_bytes > planned:
                     self._add_link(functools.partial(self._run_with_own_scratch, operation))
                 else:
                     self._add_generated(operation, executable)
@@ -101,7 +101,7 @@ class Script:
 
     def _add_generated(self, operation: Launch, executable: Generated) -> None:
         bursts: list[Burst] = []
-        for stage in executable.recipe.stages:
+        for stage in executable.stages:
             if len(stage) > 1 and self._workshop.target.is_cpu:
                 apart = [self._lone_burst(operation, launch) for launch in stage]
                 self._add_stage(functools.partial(self._side_by_side, [[each] for each in apart]))
@@ -117,7 +117,7 @@ class Script:
                 self._seconds += executable.launch_seconds
         bursts[0].operation_count += 1
 
-    def _lone_burst(self, operation: Launch, launch: recipe.Launch) -> Burst:
+    def _lone_burst(self, operation: Launch, launch: GridLaunch) -> Burst:
         burst = Burst(self._workshop.space)
         burst.add(operation, launch)
         return burst
@@ -150,7 +150,7 @@ class Script:
 
     def _run_with_own_scratch(self, operation: Launch, chain: Chain, slots: Slots) -> None:
         """For a recipe that was generated again, and needs more scratch than the plan set aside."""
-        info = TensorInfo(operation.executable.recipe.scratch_bytes, "u1")
+        info = TensorInfo(operation.executable.scratch_bytes, "u1")
         space, own = self._workshop.space, Slots(slots.scalars)
         chain.held.append(own)
         operation = operation._replace(scratch=None).moved(lambda each: own.hold(slots.view(each)))

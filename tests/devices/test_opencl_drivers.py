@@ -45,6 +45,7 @@ def cpu_driver(name, version, floats, extensions):
         single_fp_config=floats,
         extensions=extensions,
         max_compute_units=2,
+        native_vector_width_float=8,
         **limits,
     )
 
@@ -237,7 +238,6 @@ def test_a_users_group_is_checked_against_the_kernels_limit(hungry_kernels):
             s.run(twice(local_size=128), x)
 
 
-@pytest.mark.xfail(reason="the generator needs float64 for its transposes")
 @pytest.mark.parametrize("dtype", ["i4", "u4", "i8", "i2"])
 def test_a_device_without_float64_transposes_integers(monkeypatch, dtype):
     pretend(monkeypatch, has_float64=False)
@@ -247,7 +247,6 @@ def test_a_device_without_float64_transposes_integers(monkeypatch, dtype):
     assert np.array_equal(found, a.T + 1)
 
 
-@pytest.mark.xfail(reason="the generator ignores max_parameter_size")
 @pytest.mark.parametrize("is_cpu", [True, False])
 def test_a_kernels_arguments_fit_the_devices_limit(monkeypatch, is_cpu):
     enqueue = programs.BuiltKernel.enqueue

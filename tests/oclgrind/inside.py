@@ -25,7 +25,8 @@ from support.kernels import (
     whole_numbers,
 )
 from support.recipes import Runner, case_of, workloads_of
-from treadle.devices.opencl.generator import cpu, generate
+from treadle.devices.codegen.schedules.cpu import tiles
+from treadle.devices.opencl.launches import grid_launches
 from treadle.workloads import primitives as p
 from treadle.workloads.dataflow import apply
 
@@ -40,7 +41,7 @@ class Simulator(Runner):
         self._capfd = capfd
 
     def __call__(self, *step):
-        with mock.patch.object(cpu, "_BYTES_PER_MICROSECOND", 20):
+        with mock.patch.object(tiles, "_BANDWIDTHS", [(np.inf, 2e8)]):
             super().__call__(*step)
         findings = self._capfd.readouterr().err
         assert not findings, findings[:2000]
@@ -126,8 +127,9 @@ def test_running_sums(simulator):
         simulator.check(lambda x: [apply(p.CumSum(1), x)], whole_numbers(shape))
 
 
-def test_matrix_products(simulator):
-    simulator.target = attrs.evolve(simulator.target, max_group_size=256)
+@pytest.mark.parametrize("group", [64, 256])
+def test_matrix_products(simulator, group):
+    simulator.target = attrs.evolve(simulator.target, max_group_size=group)
     for rows, depth, columns in [(5, 7, 9), (35, 17, 33), (1, 70, 9), (2, 35, 330)]:
         a, b = whole_numbers((1, rows, depth)), whole_numbers((1, depth, columns))
         simulator.check(lambda a, b: [apply(p.MatMul(), a, b)], a, b)
@@ -138,14 +140,12 @@ def test_matrix_products(simulator):
 def planted(right, wrong):
     """Within this, sources have `wrong` in place of `right`."""
 
-    def spoil(workload, target):
-        recipe = generate(workload, target)
-        ((launch,),) = recipe.stages
-        assert right in launch.source
-        spoilt = attrs.evolve(launch, source=launch.source.replace(right, wrong))
-        return attrs.evolve(recipe, stages=((spoilt,),))
+    def spoil(launch):
+        (grid,) = grid_launches(launch)
+        assert right in grid.source
+        return [attrs.evolve(grid, source=grid.source.replace(right, wrong))]
 
-    return mock.patch("support.recipes.generate", spoil)
+    return mock.patch("support.recipes.grid_launches", spoil)
 
 
 def test_a_planted_race_is_found(capfd):
@@ -154,6 +154,6 @@ def test_a_planted_race_is_found(capfd):
 
 
 def test_a_planted_overrun_is_found(simulator):
-    shifted = planted("+ array0_start)", "+ array0_start + 4)")
+    shifted = planted("_start)", "_start + 4)")
     with shifted, pytest.raises(AssertionError, match=r"Invalid (read|write)"):
         simulator.check(doubled, whole_numbers(5))

@@ -5,7 +5,7 @@ from unittest import mock
 import numpy as np
 
 from support.dataflows import cast, elementwise
-from treadle.devices.opencl.generator import teams
+from treadle.devices.codegen.schedules.gpu import teams
 from treadle.workloads import primitives as p
 from treadle.workloads.dataflow import apply
 from treadle.workloads.elementwise import UFUNCS
@@ -16,6 +16,11 @@ F2, F4, F8, U1, I4, I8 = map(np.dtype, ["f2", "f4", "f8", "u1", "i4", "i8"])
 def holding_rows():
     """Within this, a GPU keeps rows in registers, as it otherwise does only in large arrays."""
     return mock.patch.object(teams, "_HOLDING_BYTES", 0)
+
+
+def streaming_stores():
+    """Within this, a CPU's outputs bypass the caches, as otherwise only large ones do."""
+    return mock.patch("treadle.devices.codegen.schedules.cpu.caches._BYPASS_BYTES", 0)
 
 
 def whole_numbers(shape, dtype=F4):

@@ -27,7 +27,7 @@ def queue_for(is_cpu):
 
 
 @functools.cache
-def build(queue, source, target):
+def build_kernel(queue, source, target):
     if queue.device.type == cl.device_type.CPU:  # There a GPU's hints only slow the build.
         source = re.sub(r"#pragma unroll \d+", "#pragma unroll 1", source)
     program = build_program(queue.context, queue.device, source, build_options(target))
@@ -55,7 +55,7 @@ def bind(kernel, operands, scalars=()):
         buffers = [cl.Buffer(queue.context, flags, hostbuf=array) for array in operands]
         values = argument_values(arguments, [(each, np.int64(0)) for each in buffers], scalars)
         tiles = np.int64(first), np.int64(last - first)
-        build(queue, source, kernel.target)(queue, (4,), (1,), *values, *tiles)
+        build_kernel(queue, source, kernel.target)(queue, (4,), (1,), *values, *tiles)
         for array, buffer in zip(operands, buffers, strict=True):
             cl.enqueue_copy(queue, array, buffer)
 

@@ -1,40 +1,21 @@
 """Runs generated kernels with nothing but pyopencl, between guard bytes."""
 
 import functools
-import re
 
 import numpy as np
 import pyopencl as cl
 from numpy.lib.array_utils import byte_bounds
 
 from support.dataflows import Case, run_case
-from treadle.devices.opencl import driver
-from treadle.devices.opencl.discovery import list_devices
-from treadle.devices.opencl.generator import build_options, generate, refusal
-from treadle.devices.opencl.generator.recipe import ENTRY, CallScalar, Pointer, Target
-from treadle.devices.opencl.quirks.pyopencl_private import build_program
+from support.opencl_kernels import CPU_TARGET, GPU_TARGET, argument_values, build_kernel, queue_for
+from treadle.devices.codegen.generate import generate, refusal
+from treadle.devices.opencl.launches import grid_launches
 from treadle.memory.info import TensorInfo
 from treadle.workloads import primitives as p
 from treadle.workloads.dataflow import Dataflow, apply
 from treadle.workloads.fusion import fuse
 
 GUARD, FILLER = 256, 0xA5
-
-
-@functools.cache
-def _queue(is_cpu):
-    """A GPU has no room for the private arrays of a CPU's schedule."""
-    devices = [each.device for each in list_devices()]
-    fitting = [device for device in devices if driver.is_cpu(device) == is_cpu]
-    return cl.CommandQueue(cl.Context([(fitting or devices)[0]]))
-
-
-@functools.cache
-def _kernel(queue, source, options):
-    if queue.device.type == cl.device_type.CPU:  # There a GPU's hints only slow the build.
-        source = re.sub(r'"unroll \d+"', '"unroll 1"', source)
-    program = build_program(queue.context, queue.device, source, list(options))
-    return cl.Kernel(program, ENTRY)
 
 
 class Runner:
@@ -44,8 +25,8 @@ class Runner:
     """
 
     def __init__(self, is_cpu, skew=0, guard=GUARD):
-        self.target = Target(is_cpu, 2, 256, 32 << 10, True, True, True)
-        self.skew, self.guard, self.queue, self._warm = skew, guard, _queue(is_cpu), set()
+        self.target = CPU_TARGET if is_cpu else GPU_TARGET
+        self.skew, self.guard, self.queue, self._warm = skew, guard, queue_for(is_cpu), set()
 
     def __call__(self, workload, inputs, outputs, scalars):
         assert refusal(workload, self.target) is None
@@ -57,7 +38,7 @@ class Runner:
             for array, skew in zip(arrays, skews, strict=True)
         }
         pointers = [copies[id(array)].pointer for array in arrays]
-        for stage in recipe.stages:
+        for stage in map(grid_launches, recipe.launches):
             for launch in reversed(stage):
                 kernel = self.bind(launch, pointers, scalars)
                 cl.enqueue_nd_range_kernel(
@@ -71,14 +52,8 @@ class Runner:
 
     def bind(self, launch, pointers, scalars):
         """The launch's kernel, with its arguments set."""
-        kernel = _kernel(self.queue, launch.source, tuple(build_options(self.target)))
-        values = []
-        for argument in launch.arguments:
-            if isinstance(argument, Pointer):
-                values += pointers[argument.operand]
-            else:
-                scalar = scalars[argument.index] if isinstance(argument, CallScalar) else argument
-                values.append(scalar.view(f"u{scalar.itemsize}"))
+        kernel = build_kernel(self.queue, launch.source, self.target)
+        values = argument_values(launch.arguments, pointers, scalars)
         if self.target.is_cpu and kernel not in self._warm:  # As a device finishes a build.
             self._warm.add(kernel)
             kernel.set_args(*[None if isinstance(v, cl.Buffer) else type(v)(0) for v in values])
@@ -89,6 +64,12 @@ class Runner:
     def compute(self, build, *arrays, scalars=()):
         """The results of `build`, a function from input nodes to a list of nodes."""
         return run_case(case_of(build, *arrays, scalars=scalars), run=self)[1]
+
+
+def launches_of(workload, target):
+    return [
+        each for launch in generate(workload, target).launches for each in grid_launches(launch)
+    ]
 
 
 def workloads_of(build, *arrays):

@@ -8,16 +8,20 @@ device record points to. The device must still pass its probe afterwards.
 
 import contextlib
 import ctypes
+import importlib
 import os
 import struct
 from typing import Any
 
-from ..generator.host import HAS_AVX2, HAS_AVX512
-
+_FEATURES: dict[str, bool] = importlib.import_module(
+    "numpy._core._multiarray_umath"
+).__cpu_features__
+_HAS_AVX2 = all(map(_FEATURES.get, ["AVX2", "FMA3", "F16C"]))
+_HAS_AVX512 = _HAS_AVX2 and _FEATURES.get("AVX512_SKX")
 _UNKNOWN = b"generic\0"
 # No longer than the name that it replaces. It has the vector width of the library of built-ins
 # that PoCL chooses, or the two would pass vectors differently.
-_KNOWN = b"skx\0" if HAS_AVX512 else b"haswell\0" if HAS_AVX2 else b"x86-64\0"
+_KNOWN = b"skx\0" if _HAS_AVX512 else b"haswell\0" if _HAS_AVX2 else b"x86-64\0"
 _RECORD = struct.Struct("200P")
 
 

@@ -177,7 +177,6 @@ class _Writer:
         def share(slab: Value, fetched: list[list[Value]]) -> None:
             for factor, elements in zip(factors, fetched, strict=True):
                 factor.share(slab, elements)
-            kernel.barrier()
 
         # The last slab may be ragged. It goes first, so that the loop checks no bounds.
         depth, slab = kernel.size(self.product.depth), kernel.variable(kernel.as_index(0))
@@ -185,9 +184,12 @@ class _Writer:
         share(kernel.as_index(0), [factor.fetch(last, depth) for factor in factors])
         with kernel.loop(0, last, self.depth) as base:
             fetched = [factor.fetch(base, None) for factor in factors]
+            # Here, it also keeps a compiler from putting off those loads until they are needed.
+            kernel.barrier()
             self._multiply(current := slab.get())
             slab.set(current ^ 1)
             share(current ^ 1, fetched)
+        kernel.barrier()
         self._multiply(slab.get())
         if self._slices > 1:
             self._join_slices()

@@ -3,8 +3,7 @@
 import numpy as np
 
 import treadle as td
-from support.recipes import Runner
-from treadle.devices.opencl.generator import generate
+from support.recipes import Runner, launches_of
 from treadle.workloads.fusion import fuse
 
 
@@ -14,6 +13,6 @@ def test_every_launch_on_a_cpu_has_the_same_grid():
     for side in 5, 100, 1001, 5000:
         dataflow = work.record((np.empty((side, side), np.float32),), {}).dataflow
         for step in fuse(dataflow, (None,) * 4).steps:
-            stages = generate(step.workload, target).stages
-            grids |= {(each.global_size, each.local_size) for stage in stages for each in stage}
+            launches = launches_of(step.workload, target)
+            grids |= {(each.global_size, each.local_size) for each in launches}
     assert len(grids) == 1

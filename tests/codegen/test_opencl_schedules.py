@@ -1,7 +1,6 @@
 """Both schedules on every kind of iteration space, against the dataflow's NumPy evaluation."""
 
 import random
-from unittest import mock
 
 import attrs
 import numpy as np
@@ -21,12 +20,13 @@ from support.kernels import (
     photo,
     softmax,
     stencil,
+    streaming_stores,
     transpose,
     whole_numbers,
 )
 from support.oracle import BFLOAT16
-from support.recipes import Runner, case_of, workloads_of
-from treadle.devices.opencl.generator import cpu_memory, generate, refusal
+from support.recipes import Runner, case_of, launches_of, workloads_of
+from treadle.devices.codegen.generate import refusal
 from treadle.workloads import primitives as p
 from treadle.workloads.dataflow import apply
 from treadle.workloads.fusion.limits import MAX_COLUMN_LENGTH
@@ -39,7 +39,7 @@ def check(is_cpu, build, *arrays, scalars=()):
     """Aligned, and then misaligned with the stores that only large outputs would get."""
     case = case_of(build, *arrays, scalars=scalars)
     check_case(case, run=Runner(is_cpu))
-    with mock.patch.object(cpu_memory, "_BYPASS_BYTES", 0):
+    with streaming_stores():
         check_case(case, run=Runner(is_cpu, skew=1))
 
 
@@ -206,7 +206,7 @@ def test_softmax_in_place(is_cpu, axis):
         if axis == 1 or shape[0] <= MAX_COLUMN_LENGTH:
             (workload,) = workloads_of(lambda x: softmax(x, axis), x)
             assert workload.may_share(0, 0)
-            with mock.patch.object(cpu_memory, "_BYPASS_BYTES", 0):
+            with streaming_stores():
                 Runner(is_cpu, skew=3)(workload, [x], [x], ())
             np.testing.assert_array_equal(x, found)
 
@@ -301,8 +301,8 @@ def test_photos_of_any_size_share_their_sources_whole_or_streamed(is_cpu, build)
         if whole.traffic > 4 << 20:
             found = cut(whole, 4 << 20, frozenset(range(3)))
             workloads |= {piece.workload for piece in (*found.pieces, found.finish) if piece}
-    stages = [stage for workload in workloads for stage in generate(workload, target).stages]
-    assert len({launch.source for stage in stages for launch in stage}) <= 4
+    launches = [launch for workload in workloads for launch in launches_of(workload, target)]
+    assert len({launch.source for launch in launches}) <= 4
 
 
 def test_positions_beyond_32_bits(is_cpu):

@@ -1,7 +1,4 @@
-"""Kernels on arrays that end where memory does, so that a read beyond them is a crash.
-
-Oclgrind runs only the standard spelling. This covers the masks and whole vectors of Clang's.
-"""
+"""Kernels on arrays that end where memory does, so that a read beyond them is a crash."""
 
 import ctypes
 import mmap
