@@ -11,11 +11,12 @@ from ..points import Layouts
 from ..reductions import Reducer, settle, two_sum
 from ..space import Pass, Space
 from .along_rows import RUN_LENGTH
+from .caches import Caches
 from .passes import Passes, looping
 from .runs import Run
 from .staging import SLACK
 from .tiles import Block, Tiling, block_points, even_step
-from .vectors import LINE_BYTES, VectorPoint
+from .vectors import LINE_BYTES, VectorPoint, write
 
 #: The totals of a block take about so much, and so stay in the first-level cache.
 _TOTALS_BYTES = 16 << 10
@@ -44,9 +45,13 @@ def schedule_across_rows(layouts: Layouts) -> Launch:
     width = even_step(length, width, LINE_BYTES)
     lines = space.shape[space.leading[-1]] if space.leading else 1
     tiling = Tiling(layouts, even_step(lines, points // min(width, length)), width)
+    caches = Caches(layouts, min(width, length), RUN_LENGTH)
     with tiling.blocks() as block, kernel.loop(0, block.height) as down:
         for pass_ in space.passes:
-            _Pass(block, block.line(down), passes, pass_).write(layouts.size("pitch", width))
+            _Pass(block, block.line(down), passes, pass_, caches, pass_ is space.passes[0]).write(
+                layouts.size("pitch", width)
+            )
+    caches.fence()
     return tiling.launch()
 
 
@@ -84,7 +89,16 @@ class _Totals:
 
 
 class _Pass:
-    def __init__(self, block: Block, line: VectorPoint, passes: Passes, pass_: Pass) -> None:
+    def __init__(
+        self,
+        block: Block,
+        line: VectorPoint,
+        passes: Passes,
+        pass_: Pass,
+        caches: Caches,
+        fetches: bool,
+    ) -> None:
+        self._caches, self._fetches = caches, fetches
         self._block, self._line, self._passes, self._pass = block, line, passes, pass_
         self._kernel, self._space = line.kernel, line.space
         self._run: Run = passes.start(pass_)
@@ -110,7 +124,7 @@ class _Pass:
     def _band(self, line: VectorPoint, first: Value, end: Value, pitch: Value) -> None:
         kernel, block, axis = self._kernel, self._block, self._space.reduced[-1]
         stores: tuple[Store, ...] = self._pass.stores
-        for step in self._run.steps(line.at({axis: first}), block.left, block.width):
+        for step in self._run.steps(block.left, block.width):
             rows = step.of(line).rows()
             self._passes.restore_rows(rows, step.offset)
             running = [
@@ -120,10 +134,14 @@ class _Pass:
                 points = [row.at({axis: at}) for row in rows]
                 self._passes.share_elements(points, at * pitch + step.offset)
                 elements = [point.elements() for point in points]
+                self._caches.fetch(elements[0][0], self._fetches, bool(stores))
                 for (_, totals, number), total in zip(self._totals, running, strict=True):
                     value = totals.reducer.combine(*map(totals.reducer.operand, elements[number]))
                     total.set(totals.reducer.combine(total.get(), value))
-                self._run.write(step, [(p, s) for each in elements for p in each for s in stores])
+                write(
+                    [(p, s) for each in elements for p in each for s in stores],
+                    self._caches.bypasses,
+                )
             for (_, totals, _), total in zip(self._totals, running, strict=True):
                 totals.add(step.offset, total.get())
 

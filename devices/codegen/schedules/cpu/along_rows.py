@@ -13,11 +13,12 @@ from ...recipe import Launch
 from ..points import Layouts
 from ..reductions import Accumulator, Reducer
 from ..space import Pass
+from .caches import Caches
 from .passes import Passes, looping
 from .runs import Run
 from .shuffles import reduce_groups, split
 from .tiles import Block, Tiling, block_points, even_step
-from .vectors import VectorPoint, register_lanes
+from .vectors import VectorPoint, register_lanes, write
 
 #: A float sum adds so many values in each lane before it compensates.
 RUN_LENGTH = 16
@@ -38,15 +39,25 @@ def schedule_along_rows(layouts: Layouts) -> Launch:
     if passes.keeps_elements:
         height = min(height, passes.room // pitch)
     lines = space.shape[space.leading[-1]] if space.leading else 1
-    tiling = Tiling(layouts, even_step(lines, height, 16 if height >= 16 else 1), 1)
+    height = even_step(lines, height, 16 if height >= 16 else 1)
+    tiling, is_late = Tiling(layouts, height, 1), len(space.passes) > 1 and not space.reduced
+    caches = Caches(layouts, space.shape[space.along], height if is_late else 1, is_late=is_late)
+    # The second pass has the time for it, while the first would wait for the next rows.
+    fetching = space.passes[is_late]
     with tiling.blocks() as block:
         for pass_ in space.passes:
-            _Pass(block, passes, pass_).write(layouts.size("pitch", pitch))
+            _Pass(block, passes, pass_, caches, pass_ is fetching).write(
+                layouts.size("pitch", pitch)
+            )
+    caches.fence()
     return tiling.launch()
 
 
 class _Pass:
-    def __init__(self, block: Block, passes: Passes, pass_: Pass) -> None:
+    def __init__(
+        self, block: Block, passes: Passes, pass_: Pass, caches: Caches, fetches: bool
+    ) -> None:
+        self._caches, self._fetches = caches, fetches
         self._block, self._passes, self._pass = block, passes, pass_
         self._kernel, self._space = block.corner.kernel, block.corner.space
         self._run: Run = passes.start(pass_)
@@ -107,16 +118,25 @@ class _Pass:
             for _, reducer, _ in self._reducers
         ]
         # Which lane an element is added to must not depend on its address.
-        for step in run.steps(line.at(outer), start, length, () if totals else stores):
+        head = (
+            None
+            if totals
+            else self._caches.distance_to_line(line.at(outer), start, length, stores[0])
+        )
+        for step in run.steps(start, length, head):
             points = [step.of(row.at(outer)) for row in rows]
             self._passes.share_elements(points, kept_at + start + step.offset)
             elements = [point.elements() for point in points]
+            self._caches.fetch(elements[0][0], self._fetches, bool(stores))
             for (_, reducer, number), by_lanes in zip(self._reducers, totals, strict=True):
                 value = reducer.combine(*map(reducer.operand, elements[number]))
                 value, total = points[0].existing(value, reducer.identity()), by_lanes[step.lanes]
                 is_whole = run.is_single and not reducer.is_float_sum  # No sum is -0, as in NumPy.
                 total.set(value if is_whole else reducer.combine(total.get(), value))
-            run.write(step, [(p, store) for each in elements for p in each for store in stores])
+            write(
+                [(p, store) for each in elements for p in each for store in stores],
+                self._caches.bypasses,
+            )
         return [
             reducer.combine(
                 *[p for each in by_lanes.values() for p in split(each.get(), run.narrow)]

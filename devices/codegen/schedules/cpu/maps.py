@@ -8,11 +8,12 @@ from ...recipe import Launch
 from ..points import Layouts, writes_of
 from ..reductions import reduce_unrolled
 from ..space import Space, needed
+from .caches import Caches
 from .runs import Run, cost_of
 from .staging import Stage, bytes_of, frontier
 from .tiles import Block, Tiling, block_points, even_step
 from .transposes import Transposer
-from .vectors import LINE_BYTES
+from .vectors import LINE_BYTES, write
 
 #: The most columns whose values are staged, and the most bytes of them to a column.
 _STAGED_COLUMNS, _STAGED_BYTES = 1024, 32
@@ -39,6 +40,7 @@ def schedule_map(layouts: Layouts) -> Launch:
     stage, tiling = Stage(layouts, _STAGED_COLUMNS), Tiling(layouts, height, width)
     known = [*columns, *transposer.loads]
     run = Run(layouts, [store.value for store in stores], known, _STAGED_COLUMNS * is_joined)
+    caches = Caches(layouts, min(width, length), lines=joined)
 
     with tiling.blocks() as block:
         each = kernel.size(joined) if is_joined else kernel.as_index(1)
@@ -48,16 +50,21 @@ def schedule_map(layouts: Layouts) -> Launch:
         with kernel.loop(0, block.height, each) as down:
             line, count = block.line(down), block.width
             count = count * ir.lesser(each, block.height - down) if is_joined else count
-            for step in run.steps(line, block.left, count, stores):
+            head = caches.distance_to_line(line, block.left, count, stores[0])
+            for step in run.steps(block.left, count, head):
                 point = step.of(line)
                 transposer.restore(point, down, step.offset)
                 rows = point.rows()
                 stage.restore(rows, columns, step.offset)
                 elements = [row.elements() for row in rows]
+                caches.fetch(elements[0][0])
                 for row, window in zip(rows, elements, strict=True):
                     reduce_unrolled(row, window)
                 pairs = zip(rows, elements, strict=True)
-                run.write(step, [each for pair in pairs for each in writes_of(*pair, stores)])
+                write(
+                    [each for pair in pairs for each in writes_of(*pair, stores)], caches.bypasses
+                )
+    caches.fence()
     return tiling.launch()
 
 

@@ -12,7 +12,6 @@ from ...ir import Value
 from ...recipe import Launch
 from ...target import Target
 from ..points import Layouts, unravel
-from .caches import bypasses
 from .vectors import VectorPoint
 
 #: The bytes that one core moves in a second, if they are at most so many.
@@ -83,8 +82,6 @@ class Tiling:
                 spans += [start, ir.lesser(size, kernel.size(length) - start)]
             corner = VectorPoint(layouts).at(dict(zip(space.leading, outer, strict=False)))
             yield Block(corner, *spans)
-        with kernel.when(bypasses(layouts)):
-            kernel.fence()
 
     def launch(self) -> Launch:
         kernel, fused = self._layouts.kernel, self._layouts.space.fused

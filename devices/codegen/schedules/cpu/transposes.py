@@ -1,6 +1,5 @@
 """Loads that run across a block's lines, which are first transposed into an array."""
 
-from .....workloads.geometry import ceil_divide
 from ... import ir
 from ...ir import Value
 from ..points import Layouts
@@ -10,8 +9,8 @@ from .staging import Stage, bytes_of
 from .tiles import Block, even_step
 from .vectors import LINE_BYTES, VectorPoint, register_lanes
 
-#: What the arrays of a block hold together, while the work fits the caches and beyond that.
-_SMALL_BYTES, _LARGE_BYTES = 24 << 10, 192 << 10
+#: The bytes of a block's arrays and of a run that it loads: within the caches, and beyond them.
+_SMALL, _LARGE = (32 << 10, 128), (192 << 10, 512)
 _MOST_LOADS = 3
 #: The most rows of a square, which must all be in registers.
 _SIDE = 16
@@ -24,7 +23,7 @@ class Transposer:
         self._layouts, space = layouts, layouts.space
         self.loads = dict(list(space.transposed_loads.items())[:_MOST_LOADS])
         self._bytes = max(1, bytes_of(space, self.loads))
-        self._stage, self._pitch = Stage(layouts, _LARGE_BYTES // self._bytes), 0
+        self._stage, self._pitch = Stage(layouts, _LARGE[0] // self._bytes), 0
 
     def block_shape(self, points: int) -> tuple[int, int]:
         """The height and width of a block, which should have about so many points."""
@@ -32,18 +31,17 @@ class Transposer:
         lines, length = space.shape[space.leading[-1]], space.shape[space.along]
         if not self.loads:  # Each step along a line keeps a line of the cache in use.
             return even_step(lines, max(64, points // 64)), 64
-        is_large = exceeds_caches(space)
-        room = (_LARGE_BYTES if is_large else _SMALL_BYTES) // self._bytes
-        sizes = [load.dtype.itemsize for load in self.loads.values()]
-        unit = LINE_BYTES // min(sizes)
-        # Padded, so that the lines don't compete for the same sets of the cache.
-        tallest = min(unit * (8 if is_large else 2), room // (64 + unit))
+        nbytes, run = _LARGE if exceeds_caches(space) else _SMALL
+        room = nbytes // self._bytes
+        unit = LINE_BYTES // min(load.dtype.itemsize for load in self.loads.values())
+        tallest = max(1, min(run // LINE_BYTES, room // (unit * 3 * max(unit, _SIDE)))) * unit
         height = even_step(lines, tallest, unit)
-        width = even_step(length, room // height - unit, 64)
-        width = min(width, unit * ceil_divide(length, unit), 16 * ceil_divide(length, 16))
-        width = 16 * ceil_divide(width, 16)
-        self._pitch = width + unit * (width * min(sizes) % 256 == 0)
-        return even_step(lines, room // self._pitch if width >= length else height, unit), width
+        width = even_step(length, room // height - unit, max(unit, _SIDE))
+        # Padded, so that the lines don't compete for the same sets of the cache.
+        self._pitch = width + unit * (width // unit % 2 == 0)
+        if width >= length:
+            height = even_step(lines, min(room // self._pitch, max(height, points // length)), unit)
+        return height, width
 
     def fill(self, block: Block) -> None:
         kernel, space = self._layouts.kernel, self._layouts.space
@@ -64,6 +62,8 @@ class Transposer:
                     corner + ir.lesser(left + n, block.width - 1) * stride for n in range(side)
                 ]
                 columns = [kernel.load(start + top, lanes, block.height - top) for start in starts]
+                for start in starts:
+                    kernel.prefetch(start + side * stride + top)
                 for down, squares in enumerate(transpose(columns)):
                     for number, row in enumerate(split(squares, side)):
                         kernel.store(

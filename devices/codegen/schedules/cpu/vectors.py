@@ -3,6 +3,8 @@
 from collections.abc import Hashable, Sequence
 from typing import Self
 
+import numpy as np
+
 from .....memory.info import DType, Strides
 from .....workloads.fused import Load, Position, Store
 from ... import ir
@@ -66,7 +68,8 @@ class VectorPoint(Point):
         if step == 0:
             return self.kernel.load(pointer, is_pure=True)
         if step == 1:
-            return self.kernel.load(pointer, self.lanes, self.count, is_pure=True)
+            limit = self._limit(self.count, load.dtype, self.lanes)
+            return self.kernel.load(pointer, self.lanes, limit, is_pure=True)
         has_no_mask = self.count is not None and not can_mask(self.kernel.target, load.dtype)
         if abs(step) > min(LONGEST_STEP, self.lanes) or (step < 0 and has_no_mask):
             return self._gather(pointer, self._offsets(load))
@@ -123,7 +126,17 @@ class VectorPoint(Point):
         return strides[self.axis] if self.lanes > 1 else 0
 
     def _below(self, count: Value, lanes: int) -> Value:
-        return self.kernel.lane_numbers(ir.Type(ir.I32, lanes)) < count.convert(ir.I32)
+        """Which of so many lanes come before the `count`, compared in a single register."""
+        size = min(4, max(1 + lanes // 256, self.kernel.target.vector_bytes // lanes))
+        if size == 1 and count is not self.count:
+            count = ir.greater(ir.lesser(count, lanes), 0)
+        dtype = np.dtype(f"{'u' if size == 1 else 'i'}{size}")
+        return self.kernel.lane_numbers(ir.Type(dtype, lanes)) < count.convert(dtype)
+
+    def _limit(self, count: Value | None, dtype: DType, lanes: int) -> Value | None:
+        """A mask if the target has them, since that leaves loops and is shared like any value."""
+        is_masked = count is not None and lanes > 1 and can_mask(self.kernel.target, dtype)
+        return self._below(count, lanes) if count is not None and is_masked else count
 
     def _offsets(self, target: Load | Store) -> Value:
         """How far each lane's element is from the first's."""
@@ -152,7 +165,10 @@ class VectorPoint(Point):
             count = None
             if self.count is not None:
                 missing = (self.lanes - self.count) * abs(step)
-                count = length - at - missing if step > 0 else ~self._below(missing - at, width)
+                if step > 0:
+                    count = self._limit(length - at - missing, load.dtype, width)
+                else:
+                    count = ~self._below(missing - at, width)
             sources.append(kernel.load(base + (start + at), width, count, is_pure=True))
         wanted = [shift - start + lane * step for lane in range(self.lanes)]
         positions = [at // width * width + at - firsts[at // width] for at in wanted]
@@ -185,7 +201,7 @@ class VectorPoint(Point):
 
         def store(is_streaming: bool) -> None:
             for at, part in zip(range(0, lanes * len(parts), lanes), parts, strict=True):
-                rest = None if count is None else count - at
+                rest = self._limit(None if count is None else count - at, part.dtype, lanes)
                 kernel.store(pointer + at, part, rest, is_streaming=is_streaming)
 
         if bypasses is None or count is not None or nbytes < 16:
