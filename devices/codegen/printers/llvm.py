@@ -3,11 +3,15 @@
 Each parameter is in the first bytes of its own eight in `arguments`.
 """
 
+from collections.abc import Iterator
+
 from .. import ir
 from ..ir import Type, Value
 from .llvm_values import ValuePrinter, literal, name, spell, suffix, typed
 
 ENTRY = "work"
+#: Without masks, part of a longer vector is copied through memory, not moved lane by lane.
+_FEW_LANES = 4
 
 
 def print_llvm(function: ir.Function) -> str:
@@ -71,13 +75,26 @@ class _Printer(ValuePrinter):
         if count is None:
             alignment = size * value.lanes if value.attribute else size
             return f"load {type_}, {typed(pointer)}, align {alignment}"
-        if self._can_mask(value):
-            mask, zeros = self._mask(count, value.lanes), f"{type_} zeroinitializer"
-            function = f"llvm.masked.load.{suffix(value.type)}.p0"
+        zeros, function = f"{type_} zeroinitializer", f"llvm.masked.load.{suffix(value.type)}.p0"
+
+        def masked() -> str:
+            mask = self._mask(count, value.lanes)
             return self.call(type_, function, [typed(pointer), f"i32 {size}", mask, zeros])
-        buffer = self._buffer(f"{type_} zeroinitializer", value)
-        self.lines.append(self._copy(buffer, name(pointer), count, value))
-        return f"load {type_}, ptr {buffer}"
+
+        if self._can_mask(value):
+            return masked()
+        result = self._buffer(zeros, value)
+        for is_whole in self._whole_or_part(count, value.lanes):
+            if is_whole:
+                text = self.print_load(value, pointer)
+            elif 1 < value.lanes <= _FEW_LANES:
+                text = masked()
+            else:
+                buffer = self._buffer(zeros, value)
+                self.lines.append(self._copy(buffer, name(pointer), count, value))
+                text = f"load {type_}, ptr {buffer}"
+            self.lines.append(f"store {type_} {self.step(text)}, ptr {result}")
+        return f"load {type_}, ptr {result}"
 
     def print_store(
         self, statement: Value, pointer: Value, value: Value, count: Value | None = None
@@ -87,15 +104,23 @@ class _Printer(ValuePrinter):
             alignment = min(64, size * value.lanes) if is_aligned else size
             hint = ", !nontemporal !0" * is_streaming
             return f"store {typed(value)}, {typed(pointer)}, align {alignment}{hint}"
-        if self._can_mask(value):
-            arguments = [
-                typed(value),
-                typed(pointer),
-                f"i32 {size}",
-                self._mask(count, value.lanes),
-            ]
+
+        def masked() -> str:
+            mask = self._mask(count, value.lanes)
+            arguments = [typed(value), typed(pointer), f"i32 {size}", mask]
             return self.call("void", f"llvm.masked.store.{suffix(value.type)}.p0", arguments)
-        return self._copy(name(pointer), self._buffer(typed(value), value), count, value)
+
+        if self._can_mask(value):
+            return masked()
+        for is_whole in self._whole_or_part(count, value.lanes):
+            if is_whole:
+                text = self.print_store(statement, pointer, value)
+            elif 1 < value.lanes <= _FEW_LANES:
+                text = masked()
+            else:
+                text = self._copy(name(pointer), self._buffer(typed(value), value), count, value)
+            self.lines.append(text)
+        return ""
 
     def print_gather(
         self, value: Value, pointer: Value, offsets: Value, count: Value | None = None
@@ -138,9 +163,20 @@ class _Printer(ValuePrinter):
         return "fence seq_cst"
 
     def _can_mask(self, value: Value) -> bool:
-        """Elsewhere LLVM would branch for every lane, which is slow to build and to run."""
+        """Elsewhere LLVM branches for every lane."""
         narrowest = self._function.target.masked_bytes
         return value.lanes > 1 and narrowest is not None and value.dtype.itemsize >= narrowest
+
+    def _whole_or_part(self, count: Value, lanes: int) -> Iterator[bool]:
+        """Two branches, which the caller writes: first for a `count` that takes every lane."""
+        labels, after = (self._label(), self._label()), self._label()
+        is_whole = self.step(f"icmp sge {typed(count)}, {lanes}")
+        self.lines.append(f"br i1 {is_whole}, label %{labels[0]}, label %{labels[1]}")
+        for label in labels:
+            self.lines.append(f"{label}:")
+            yield label == labels[0]
+            self.lines.append(f"br label %{after}")
+        self.lines.append(f"{after}:")
 
     def _clamped(self, count: Value, lanes: int) -> str:
         least = self.step(self.call("i64", "llvm.smax.i64", [typed(count), "i64 0"]))

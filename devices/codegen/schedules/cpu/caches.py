@@ -1,4 +1,4 @@
-"""How a kernel treats the caches: it fetches ahead, aligns stores, and lets large outputs bypass."""
+"""How a kernel treats the caches: it fetches ahead, aligns stores, and may bypass them."""
 
 from .....workloads.fused import Load, Store
 from .....workloads.geometry import ceil_divide
@@ -6,11 +6,12 @@ from ... import ir
 from ...ir import Value
 from ..points import Layouts
 from ..space import Space
+from .costs import footprint
 from .vectors import LINE_BYTES, LONGEST_STEP, VectorPoint
 
 #: Work that moves more than this would only flush the caches, so its outputs bypass them.
 _BYPASS_BYTES = 24 << 20
-#: In a shorter run, the lines that it shares with others cost more than aligning and bypassing save.
+#: In a shorter run, the lines shared with other runs cost more than aligning and bypassing save.
 _SHORTEST_ALIGNED_BYTES = 1024
 _AHEAD_BYTES = 4096
 #: Fetching all of a longer run, or band of runs, ahead would push it out of the first-level cache.
@@ -18,7 +19,7 @@ _LONGEST_RUN_BYTES, _LONGEST_BAND_BYTES = 8 << 10, 32 << 10
 
 
 def exceeds_caches(space: Space) -> bool:
-    return space.fused.traffic >= _BYPASS_BYTES
+    return footprint(space) >= _BYPASS_BYTES
 
 
 class Caches:
@@ -58,7 +59,7 @@ class Caches:
     def fetch(self, point: VectorPoint, loads: bool = True, stores: bool = True) -> None:
         """Stores are fetched for only in partial steps, which never bypass the caches."""
         for target, distance in self._distances.items():
-            if loads if isinstance(target, Load) else stores and (ALL or point.count is not None):
+            if loads if isinstance(target, Load) else stores and point.count is not None:
                 ahead, step = point.pointer(target) + distance, target.access.strides[point.axis]
                 line = LINE_BYTES // ahead.dtype.itemsize
                 for at in range(0, point.lanes * step, line if step > 0 else -line):
@@ -83,6 +84,3 @@ class Caches:
         """Ends a call, so that other threads see what has bypassed the caches."""
         with self._kernel.when(self.bypasses):
             self._kernel.fence()
-
-
-ALL = False

@@ -16,6 +16,8 @@ from .tiles import tiles_wanted
 
 #: Rows are split if they would give this many times fewer tiles than are wanted.
 _TOO_FEW = 3
+#: Each takes registers and stack, so no axis is unrolled that would make more.
+_MOST_TOTALS = 24
 
 
 def schedule(fused: Fused, operands: Operands, target: Target) -> Recipe:
@@ -24,13 +26,15 @@ def schedule(fused: Fused, operands: Operands, target: Target) -> Recipe:
         tiles = space.size(space.leading)
         if not space.along_row:
             tiles *= ceil_divide(space.shape[space.along], most_rows(space))
-        parts = min(tiles_wanted(fused, target) // tiles, fused.row_length // 32)
+        parts = min(tiles_wanted(space, target) // tiles, fused.row_length // 32)
         if parts >= _TOO_FEW:
             return in_two_stages(space, parts, functools.partial(_launch, target=target))
     return Recipe((_launch(space, target),))
 
 
 def _launch(space: Space, target: Target) -> Launch:
+    if len(space.reductions) * space.size(space.unrolled) > _MOST_TOTALS and space.has_sweeps:
+        space = Space(space.fused, space.operands, space.cut, space.along)
     layouts = Layouts(Kernel(target, space.reach), space)
     if not space.has_sweeps:
         return schedule_map(layouts)

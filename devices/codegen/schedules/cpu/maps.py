@@ -9,7 +9,8 @@ from ..points import Layouts, writes_of
 from ..reductions import reduce_unrolled
 from ..space import Space, needed
 from .caches import Caches
-from .runs import Run, cost_of
+from .costs import cost_of
+from .runs import Run
 from .staging import Stage, bytes_of, frontier
 from .tiles import Block, Tiling, block_points, even_step
 from .transposes import Transposer

@@ -1,19 +1,32 @@
-"""What the passes over a block of rows hand on to each other."""
+"""The passes over a block of rows: what each does at a point, and what it hands on to the next."""
 
 import contextlib
-from collections.abc import Generator, Sequence
+from collections.abc import Generator, Iterator, Sequence
+from typing import NamedTuple
 
 from ...ir import Value
 from ..points import Layouts
 from ..reductions import Reducer
 from ..space import Pass, Space, needed
-from .runs import Run, cost_of
+from .caches import Caches
+from .costs import cost_of
+from .runs import Run
 from .staging import Stage, bytes_of, frontier
 from .vectors import VectorPoint, write
 
+#: A float sum adds about so many values in each lane before it compensates.
+RUN_LENGTH = 16
 #: A later pass recomputes a value that costs fewer additions.
 _WORTH_KEEPING = 10
 _KEPT_BYTES = 144 << 10
+
+
+class Reduction(NamedTuple):
+    """One of a pass's reductions, in one of the unrolled rows."""
+
+    value: int
+    row: int
+    reducer: Reducer
 
 
 class Passes:
@@ -21,50 +34,70 @@ class Passes:
 
     def __init__(self, layouts: Layouts, most_rows: int, fewest_rows: int) -> None:
         """A block has at most so many rows. Elements are kept if there is room for so few."""
-        self._layouts, space = layouts, layouts.space
-        self._space = space
-        self.reducers = {i: Reducer(layouts.kernel, each) for i, each in space.reductions.items()}
-        self._rows = Stage(layouts, most_rows)
-        self._costly, self._kept = _worth_keeping(space), list[int]()
-        size = max(1, bytes_of(space, self._costly) * space.size(space.unrolled))
-        #: How many elements of a block can be kept, if any are.
-        self.room = _KEPT_BYTES // size
+        self.layouts, space = layouts, layouts.space
+        self.costly = _worth_keeping(space)
+        #: How many elements of a block can be kept.
+        self.room = _KEPT_BYTES // max(1, bytes_of(space, self.costly) * space.size(space.unrolled))
         if space.fused.reduced != 1 or self.room < fewest_rows * (space.fused.row_length + 16):
-            self._costly = []
-        self.keeps_elements = bool(self._costly)
-        self._elements = Stage(layouts, self.room)
-        self._new: list[int] = []
+            self.costly = []
+        self.rows, self.elements = Stage(layouts, most_rows), Stage(layouts, self.room)
 
-    def start(self, pass_: Pass) -> Run:
-        """Each pass is started in turn."""
-        self._kept += self._new
-        run = Run(self._layouts, self._space.roots(pass_), [*self._rows.indices, *self._kept])
-        self._new = [index for index in run.values if index in self._costly]
-        return run
+    def sweeps(self, caches: Caches, fetching: int = 0) -> Iterator["Sweep"]:
+        """Each must be written before the next is asked for. One is `fetching` what all load."""
+        for number, pass_ in enumerate(self.layouts.space.passes):
+            yield Sweep(self, pass_, caches, number == fetching)
 
-    def restore_rows(self, rows: Sequence[VectorPoint], offset: Value) -> None:
-        self._rows.restore(rows, self._rows.indices, offset)
 
-    def share_elements(self, rows: Sequence[VectorPoint], offset: Value) -> None:
-        """Restores what earlier passes have kept, and keeps what this is the first to compute."""
-        self._elements.restore(rows, self._kept, offset)
-        self._elements.save(rows, self._new, offset)
+class Sweep:
+    """One pass, whichever way the vectors run."""
 
-    def finish_rows(self, pass_: Pass, rows: Sequence[VectorPoint], offset: Value) -> None:
-        """Given rows that know the pass's reductions, does all that needs no later reduction."""
-        space = self._space
-        self.restore_rows(rows, offset)
-        later = space.passes[space.passes.index(pass_) + 1 :]
-        missing = {index for each in later for index in each.reductions}
-        reduced = range(space.first_reduced, len(space.shape))
-        wanted = frontier(space, [root for each in later for root in space.roots(each)], reduced)
-        ready = [
-            index
-            for index in wanted
-            if missing.isdisjoint(steps := needed(space.values, [index], self._rows.indices))
-            and not set(pass_.reductions).isdisjoint(steps)
+    def __init__(self, passes: Passes, pass_: Pass, caches: Caches, fetches: bool) -> None:
+        self._passes, self._pass, self.caches, self._fetches = passes, pass_, caches, fetches
+        self.kernel, self.space = kernel, space = passes.layouts.kernel, passes.layouts.space
+        self.stores, self._kept = pass_.stores, passes.elements.indices
+        self.run = Run(passes.layouts, space.roots(pass_), [*passes.rows.indices, *self._kept])
+        rows = space.size(axis for axis in space.unrolled if axis < space.first_reduced)
+        self.reductions = [
+            Reduction(index, row, Reducer(kernel, space.reductions[index]))
+            for index in pass_.reductions
+            for row in range(rows)
         ]
-        self._rows.save(rows, sorted({*ready, *(pass_.reductions if missing else ())}), offset)
+
+    def rows(self, point: VectorPoint, offset: Value) -> list[VectorPoint]:
+        """The unrolled rows, with what earlier passes have found for those at this `offset`."""
+        self._passes.rows.restore(rows := point.rows(), self._passes.rows.indices, offset)
+        return rows
+
+    def visit(self, rows: Sequence[VectorPoint], offset: Value) -> list[Value]:
+        """Does the stores at a point of the rows, and gives an operand for each reduction."""
+        new = [index for index in self.run.values if index in self._passes.costly]
+        self._passes.elements.restore(rows, self._kept, offset)
+        self._passes.elements.save(rows, new, offset)
+        elements = [row.elements() for row in rows]
+        self.caches.fetch(elements[0][0], self._fetches, bool(self.stores))
+        operands = [
+            reducer.combine(*map(reducer.operand, elements[row]))
+            for _, row, reducer in self.reductions
+        ]
+        writes = [(point, store) for each in elements for point in each for store in self.stores]
+        write(writes, self.caches.bypasses)
+        return operands
+
+    def finish(self, point: VectorPoint, offset: Value, totals: Sequence[Value]) -> None:
+        """Given each reduction's total for some rows, does all that needs no later reduction."""
+        space, stage, rows = self.space, self._passes.rows, self.rows(point, offset)
+        for (index, row, reducer), total in zip(self.reductions, totals, strict=True):
+            rows[row].known[index] = reducer.result(total)
+        later = space.passes[space.passes.index(self._pass) + 1 :]
+        missing = {index for each in later for index in each.reductions}
+        roots = [root for each in later for root in space.roots(each)]
+        ready = {
+            index
+            for index in frontier(space, roots, range(space.first_reduced, len(space.shape)))
+            if missing.isdisjoint(steps := needed(space.values, [index], stage.indices))
+            and not set(self._pass.reductions).isdisjoint(steps)
+        }
+        stage.save(rows, sorted(ready.union(self._pass.reductions if missing else ())), offset)
         if not missing:
             write([(row, store) for row in rows for store in space.row_stores])
 

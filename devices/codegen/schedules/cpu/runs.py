@@ -5,30 +5,18 @@ from collections.abc import Iterable, Iterator
 import attrs
 
 from .....workloads.dtypes import widened
-from .....workloads.fused import Compute, Load
 from ... import ir
 from ...ir import Value
 from ..points import Layouts, power_of_two
-from ..space import Space, needed
-from .vectors import LONGEST_STEP, VectorPoint, register_lanes
+from ..space import needed
+from .costs import cost_of, gathers_of
+from .vectors import VectorPoint, register_lanes
 
 #: A wide step has about so many additions' worth of code, in at most so many registers a value.
 _STEP_COST, _MOST_REGISTERS = 160, 4
 _GATHER_COST = 40
 #: The fewest lanes that a short axis is given.
 _FEWEST_LANES = 8
-
-
-def cost_of(space: Space, indices: Iterable[int]) -> int:
-    """Of computing these values at one point, in additions."""
-    values = [space.values[index] for index in indices]
-    return sum(value.operation.cost if isinstance(value, Compute) else 1 for value in values)
-
-
-def _is_gathered(space: Space, load: Load) -> bool:
-    if load.displacement is not None and space.along in space.fused.varying[load.displacement]:
-        return True
-    return abs(load.access.strides[space.along]) > LONGEST_STEP
 
 
 @attrs.frozen(eq=False)
@@ -59,7 +47,8 @@ class Run:
         self.values = needed(space.values, roots, known)
         vectors = [i for i in self.values if space.along in space.fused.varying[i]]
         dtypes = [widened(space.values[index].dtype) for index in (*vectors, *roots)]
-        gathers = sum(_is_gathered(space, space.loads[i]) for i in vectors if i in space.loads)
+        stores = [store for store in space.fused.stores if store.value in roots]
+        gathers = gathers_of(space, target, vectors, stores)
         dtypes += [ir.I32] * gathers
         cost = (1 + cost_of(space, vectors) + _GATHER_COST * gathers) * space.size(space.unrolled)
         registers = min(_MOST_REGISTERS, power_of_two(_STEP_COST // cost // 2 + 1))
@@ -68,7 +57,9 @@ class Run:
         length = longest or space.shape[space.along]
         is_join = space.fused.joins_parts and space.along_row
         #: Whether one step does it all.
-        self.is_single = length <= min(self.wide, 64) and not is_join
+        self.is_single = (
+            length <= min(self.wide if target.masked_bytes else self.narrow, 64) and not is_join
+        )
         if self.is_single:
             self.narrow = self.wide = min(self.wide, max(_FEWEST_LANES, power_of_two(length)))
 

@@ -9,8 +9,8 @@ from ..points import Layouts
 from ..space import Space, needed
 from .vectors import VectorPoint
 
-#: A whole vector may be moved at an array's last element.
-SLACK = 256
+#: A partial step has at most so many lanes, and moves them all at an array's last element.
+SLACK = 64
 
 
 def frontier(space: Space, roots: Iterable[int], axes: Iterable[int]) -> list[int]:

@@ -1,39 +1,29 @@
-"""How a space is divided into tiles, and how long a core takes over them."""
+"""How a space is divided into tiles."""
 
 import contextlib
 import math
 from collections.abc import Generator
 from typing import NamedTuple
 
-from .....workloads.fused import Fused
 from .....workloads.geometry import ceil_divide
 from ... import ir
 from ...ir import Value
 from ...recipe import Launch
 from ...target import Target
 from ..points import Layouts, unravel
+from ..space import Space
+from .costs import seconds_of
 from .vectors import VectorPoint
 
-#: The bytes that one core moves in a second, if they are at most so many.
-_BANDWIDTHS = ((1 << 20, 90e9), (24 << 20, 60e9), (math.inf, 25e9))
-#: For each byte of a vector register.
-_ADDITIONS_PER_SECOND = 1.5e9
-SHORTEST_TILE_SECONDS, _LONGEST_TILE_SECONDS = 1.5e-6, 50e-6
 #: Tiles for each core, so that the cores finish together.
 _TILES_EACH = 4
+_SHORTEST_TILE_SECONDS, _LONGEST_TILE_SECONDS = 1.5e-6, 50e-6
 
 
-def seconds_of(fused: Fused, target: Target) -> float:
-    """About how long one core takes."""
-    bandwidth = next(speed for most, speed in _BANDWIDTHS if fused.traffic <= most)
-    computing = fused.arithmetic / (_ADDITIONS_PER_SECOND * target.vector_bytes)
-    return fused.traffic / bandwidth + computing
-
-
-def tiles_wanted(fused: Fused, target: Target) -> int:
-    seconds = seconds_of(fused, target)
+def tiles_wanted(space: Space, target: Target) -> int:
+    seconds = seconds_of(space, target)
     each = seconds / (_TILES_EACH * target.compute_units)
-    return max(1, round(seconds / min(max(each, SHORTEST_TILE_SECONDS), _LONGEST_TILE_SECONDS)))
+    return max(1, round(seconds / min(max(each, _SHORTEST_TILE_SECONDS), _LONGEST_TILE_SECONDS)))
 
 
 def even_step(length: int, most: int, multiple: int = 1) -> int:
@@ -67,7 +57,7 @@ class Tiling:
         self._lengths = lines, columns
         self._counts = [*outer, ceil_divide(lines, height), ceil_divide(columns, width)]
         self._blocks = math.prod(self._counts)
-        self._each = max(1, self._blocks // tiles_wanted(space.fused, layouts.kernel.target))
+        self._each = max(1, self._blocks // tiles_wanted(space, layouts.kernel.target))
 
     @contextlib.contextmanager
     def blocks(self) -> Generator[Block]:
@@ -84,13 +74,13 @@ class Tiling:
             yield Block(corner, *spans)
 
     def launch(self) -> Launch:
-        kernel, fused = self._layouts.kernel, self._layouts.space.fused
+        kernel, space = self._layouts.kernel, self._layouts.space
         tiles = ceil_divide(self._blocks, self._each)
-        return Launch(kernel, tiles, seconds=seconds_of(fused, kernel.target))
+        return Launch(kernel, tiles, seconds=seconds_of(space, kernel.target))
 
 
 def block_points(layouts: Layouts) -> int:
     """How many points of the leading axes that are not unrolled a tile should have."""
     space = layouts.space
     points = space.size(space.leading) * (1 if space.along_row else space.shape[space.along])
-    return ceil_divide(points, tiles_wanted(space.fused, layouts.kernel.target))
+    return ceil_divide(points, tiles_wanted(space, layouts.kernel.target))

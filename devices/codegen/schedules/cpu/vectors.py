@@ -70,8 +70,7 @@ class VectorPoint(Point):
         if step == 1:
             limit = self._limit(self.count, load.dtype, self.lanes)
             return self.kernel.load(pointer, self.lanes, limit, is_pure=True)
-        has_no_mask = self.count is not None and not can_mask(self.kernel.target, load.dtype)
-        if abs(step) > min(LONGEST_STEP, self.lanes) or (step < 0 and has_no_mask):
+        if abs(step) > min(LONGEST_STEP, self.lanes):
             return self._gather(pointer, self._offsets(load))
         return self._deinterleave(load, displacement)
 
@@ -160,20 +159,30 @@ class VectorPoint(Point):
         width = min(self.lanes, register_lanes(kernel.target, load.dtype))
         # The last overlaps the one before, so as to end with the last element.
         firsts = [min(at, length - width) for at in range(0, length, width)]
-        sources: list[Value] = []
-        for at in firsts:
-            count = None
-            if self.count is not None:
-                missing = (self.lanes - self.count) * abs(step)
-                if step > 0:
-                    count = self._limit(length - at - missing, load.dtype, width)
-                else:
-                    count = ~self._below(missing - at, width)
-            sources.append(kernel.load(base + (start + at), width, count, is_pure=True))
+        sources = [self._load_part(base + start, at, width, length, step) for at in firsts]
         wanted = [shift - start + lane * step for lane in range(self.lanes)]
         positions = [at // width * width + at - firsts[at // width] for at in wanted]
         spans = range(0, self.lanes, width)
         return concatenate([pick(sources, positions[at : at + width]) for at in spans])
+
+    def _load_part(self, span: Value, at: int, width: int, length: int, step: int) -> Value:
+        """Some of the `length` elements that all lanes span. Missing lanes shorten that."""
+        kernel, dtype = self.kernel, span.dtype
+        if self.count is None:
+            return kernel.load(span + at, width, is_pure=True)
+        missing = (self.lanes - self.count) * abs(step)
+        if step > 0:
+            limit = self._limit(length - at - missing, dtype, width)
+            return kernel.load(span + at, width, limit, is_pure=True)
+        # The last lanes are the first in memory.
+        if width > 1 and can_mask(kernel.target, dtype):
+            return kernel.load(span + at, width, ~self._below(missing - at, width), is_pure=True)
+        skipped, array = (
+            ir.greater(ir.lesser(missing - at, width), 0),
+            kernel.array(dtype, 2 * width),
+        )
+        kernel.store(array + skipped, kernel.load(span + at + skipped, width, width - skipped))
+        return kernel.load(array, width)
 
     def _neighbours(self, load: Load) -> tuple[int, int]:
         """The range of the shifts that are loaded from the same address, at any unrolled point."""
