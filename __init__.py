@@ -19,8 +19,8 @@ from .interop.onnx import load_onnx
 from .memory.export import ExportedDescriptor
 from .memory.handle import ITensorHandle
 from .memory.info import TensorInfo
+from .memory.kinds import MemorySource
 from .memory.manager import WorkingMemoryManager
-from .memory.source import MemorySource
 from .runtime.metrics import Event
 from .runtime.priority import Priority
 from .scheduler.api import Scheduler, Stats, open_scheduler
@@ -29,7 +29,7 @@ from .scheduler.job import Job
 from .scheduler.profile import Profile
 from .scheduler.rows import Each
 from .scheduler.streams import Outcome
-from .workloads.custom import Kernel
+from .workloads.custom import workload
 from .workloads.functions import (
     avg_pool2d,
     cast,
@@ -54,9 +54,9 @@ from .workloads.functions import (
     softplus,
 )
 from .workloads.graph import Graph, trace
-from .workloads.hints import Hints, Strategy
+from .workloads.ir.extern import Kernel
+from .workloads.ir.hints import Hints, Strategy
 from .workloads.pipeline import Pipeline, pipeline
-from .workloads.user import workload
 
 __all__ = [
     "BlockingHandle",

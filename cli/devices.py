@@ -4,7 +4,7 @@ import argparse
 import contextlib
 
 from ..devices.roster import Roster
-from ..memory.source import MemorySource
+from ..memory.kinds import MemorySource
 from ..memory.system import MemorySystem
 from ..scheduler.frontends.on_threads import ThreadFrontend
 

@@ -4,7 +4,7 @@ import threading
 from collections.abc import Generator
 
 from ..errors import JobCancelled
-from ..memory.space import Errand
+from ..memory.allocation.memory_space import JobContext
 from ..runtime.completion import Completion
 from ..runtime.workers import Workers
 from .stage import Stage
@@ -27,7 +27,7 @@ class Batch:
         self,
         workers: Workers,
         stages: Generator[Stage],
-        errand: Errand,
+        job_context: JobContext,
         inline: bool = False,
         soon: bool = False,
     ) -> None:
@@ -38,21 +38,21 @@ class Batch:
         self.completion = Completion[None]()
         self._workers = workers
         self._stages = stages
-        self._errand = errand
+        self._job_context = job_context
         self._lock = threading.Lock()
         self._stage = Stage(1, _nothing)  # so that whoever works first starts the generator
         self._taken = 0
         self._running = 0
         self._error: BaseException | None = None
         self._is_ending = False
-        errand.watch(self)
+        job_context.watch(self)
         if inline:
             self._work()
         else:
-            workers.push(self._work, errand.priority, resumed=soon)
+            workers.push(self._work, job_context.priority, resumed=soon)
 
     def promote(self) -> None:
-        self._workers.push(self._work, self._errand.priority)
+        self._workers.push(self._work, self._job_context.priority)
 
     def stop(self) -> None:
         with self._lock:
@@ -60,7 +60,7 @@ class Batch:
             if self._running or self._is_ending:
                 return
             self._is_ending = True
-        self._workers.withdraw(self._work, self._errand.priority)
+        self._workers.withdraw(self._work, self._job_context.priority)
         self._end()
 
     def _work(self) -> None:
@@ -76,7 +76,7 @@ class Batch:
             self._taken += 1
             self._running += 1
         if window + 1 < self._stage.windows:
-            self._workers.push(self._work, self._errand.priority, resumed=True)
+            self._workers.push(self._work, self._job_context.priority, resumed=True)
         try:
             self._stage.run(window)
         except BaseException as error:
@@ -102,7 +102,7 @@ class Batch:
         if ends:
             self._end()
         elif was_work and self._workers.has_backlog:
-            self._workers.push(self._work, self._errand.priority, resumed=True)
+            self._workers.push(self._work, self._job_context.priority, resumed=True)
         else:
             return True
         return False

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from ..memory.allocation.memory_space import View
 from ..memory.info import TensorInfo
-from ..memory.space import View
-from ..runtime.metrics import Meter, now
+from ..runtime.metrics import Metrics, now
 from .operations import Copy
 from .stage import Stage
 
@@ -38,14 +38,14 @@ def describe(copy: Copy) -> dict[str, str]:
     return {"tensor": str(copy.source.info), "reason": copy.reason}
 
 
-def copy_on_host(copy: Copy, device: str, meter: Meter) -> Stage:
-    meter.count_copy(copy.source.info.nbytes)
+def copy_on_host(copy: Copy, device: str, metrics: Metrics) -> Stage:
+    metrics.count_copy(copy.source.info.nbytes)
     parts = chunks(copy)
 
     def run(window: int) -> None:
         start, part = now(), parts[window]
         np.copyto(part.target.array(), part.source.array())
-        if meter.listeners:
-            meter.report_since(start, "copy", device, "copy", describe(part))
+        if metrics.listeners:
+            metrics.report_since(start, "copy", device, "copy", describe(part))
 
     return Stage(len(parts), run)

@@ -8,11 +8,11 @@ from typing import Any, NamedTuple, Protocol
 
 import attrs
 
-from ..memory.source import MemorySource
-from ..memory.space import Errand, MemorySpace
+from ..memory.allocation.memory_space import JobContext, MemorySpace
+from ..memory.kinds import MemorySource
 from ..memory.system import MemorySystem
 from ..runtime.completion import Completion
-from ..workloads.program import Launchable
+from ..workloads.ir.program import Launchable
 from .operations import Operation, Slots
 
 #: The `hardware` of every device that computes on the host's cores.
@@ -114,7 +114,7 @@ class Device(abc.ABC):
 
     @abc.abstractmethod
     def launch(
-        self, script: Any, slots: Slots, errand: Errand, help: Help = Help.NONE
+        self, script: Any, slots: Slots, job_context: JobContext, help: Help = Help.NONE
     ) -> Completion[None]:
         """Runs a script's operations in order. With `Help.FINISH`, it may raise their error.
 

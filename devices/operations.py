@@ -3,8 +3,8 @@
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
+from ..memory.allocation.memory_space import Block, MemorySpace, View
 from ..memory.info import DType, Strides, TensorInfo
-from ..memory.space import Block, MemorySpace, View
 
 
 class Place(NamedTuple):

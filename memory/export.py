@@ -5,10 +5,10 @@ import weakref
 from typing import Any, Self
 
 from ..errors import ClosedError, MemoryExportError
+from .allocation.memory_space import DeviceSpace, is_dense
 from .extent import Extent
 from .info import Strides, TensorInfo
-from .source import UNAVAILABLE, MemorySource, as_source
-from .space import DeviceSpace, is_dense
+from .kinds import UNAVAILABLE, MemorySource, as_source
 
 
 class ExportedDescriptor:
@@ -43,7 +43,7 @@ async def open_device_for(extent: Extent, source: MemorySource) -> None:
     """A `CL_BUFFER` may need a device that hasn't been opened yet."""
     if as_source(source) is MemorySource.CL_BUFFER and _device_space(extent) is None:
         system = extent.storage.system
-        await system.waiter.wait(system.chores.call(system.open_all_devices))
+        await system.waiter.wait(system.background.call(system.open_all_devices))
 
 
 def check_exportable(extent: Extent, source: MemorySource) -> MemorySource:
@@ -62,15 +62,15 @@ async def export(extent: Extent, source: MemorySource) -> Any:
     if source is MemorySource.CL_BUFFER:
         space = _device_space(extent)
         assert space is not None
-        if storage.home is None:
+        if storage.location is None:
             await (
                 storage.settle_on_host() if space.shares_host else storage.settle_on_device(space)
             )
         check_exportable(extent, source)
-        assert storage.home is not None
-        return space.expose(extent.view(storage.block_in(storage.home)))
+        assert storage.location is not None
+        return space.expose(extent.view(storage.block_in(storage.location)))
     assert storage.borrowed is not None and storage.borrowed.reopen is not None
-    fd, offset = await storage.system.chores.call(storage.borrowed.reopen)
+    fd, offset = await storage.system.background.call(storage.borrowed.reopen)
     return ExportedDescriptor(fd, offset + extent.offset, extent.info, extent.strides)
 
 
@@ -79,7 +79,7 @@ def _refusal(extent: Extent, source: MemorySource) -> str | None:
     if storage.source is MemorySource.DMA_BUF and source is not MemorySource.DMA_BUF:
         return "every access to a dma-buf must be bracketed: map it, or export it as DMA_BUF"
     if source is MemorySource.MALLOC:
-        on_device = isinstance(storage.home, DeviceSpace)
+        on_device = isinstance(storage.location, DeviceSpace)
         return "the memory is an OpenCL buffer: map it to see it on the host" if on_device else None
     if source is MemorySource.CL_BUFFER:
         if _device_space(extent) is None:
@@ -95,7 +95,7 @@ def _refusal(extent: Extent, source: MemorySource) -> str | None:
 def _device_space(extent: Extent) -> DeviceSpace | None:
     storage = extent.storage
     spaces = storage.system.device_spaces
-    if storage.home is storage.system.host:
+    if storage.location is storage.system.host:
         spaces = [space for space in spaces if space.shares_host]
     holding = storage.spaces
     return min(spaces, key=lambda space: space not in holding, default=None)

@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..errors import ValidationError
-from .foreign import PHANTOM_BASE, address_of, phantom
+from .allocation.memory_space import HOUSEKEEPING, Block, DeviceSpace, JobContext, View, is_dense
+from .foreign import UNBACKED_BASE, address_of, unbacked_array
 from .info import Array, Strides, TensorInfo, dense_strides
-from .region import Region, region_at
-from .source import MemorySource
-from .space import HOUSEKEEPING, Block, DeviceSpace, Errand, View, is_dense
+from .kinds import MemorySource
+from .ordering.region import Region, region_at
 from .storage import Storage
 from .system import MemorySystem
 
@@ -65,27 +65,32 @@ class Extent(NamedTuple):
         if not any(each is ... for each in indices):
             indices = (*indices, ...)  # or integers alone would read the element
         dtype = self.info.dtype
-        part = phantom(self.offset, self.info.shape, self.strides, dtype.itemsize)[indices]
-        offset = address_of(part) - PHANTOM_BASE if part.size else self.offset
+        part = unbacked_array(self.offset, self.info.shape, self.strides, dtype.itemsize)[indices]
+        offset = address_of(part) - UNBACKED_BASE if part.size else self.offset
         return Extent(self.storage, offset, TensorInfo(part.shape, dtype), part.strides)
 
     @contextlib.asynccontextmanager
-    async def on_host(self, write: bool, errand: Errand) -> AsyncGenerator[Array]:
+    async def on_host(self, write: bool, job_context: JobContext) -> AsyncGenerator[Array]:
         """The tensor as an array. The caller must have its turn."""
         storage, system = self.storage, self.storage.system
         if not self.info.size:  # it takes no turn, so its storage may have closed
             yield np.empty(self.info.shape, self.info.dtype)
             return
-        async with storage.fenced(write, errand):
-            if isinstance(home := storage.home, DeviceSpace):
-                block = await system.chores.call(system.allocate_for_transfers, self.info.nbytes)
-                original, stand_in = self.view(storage.block_in(home)), View.dense(block, self.info)
-                await home.copy(original, stand_in, errand)
+        async with storage.fenced(write, job_context):
+            if isinstance(location := storage.location, DeviceSpace):
+                block = await system.background.call(
+                    system.allocate_for_transfers, self.info.nbytes
+                )
+                original, stand_in = (
+                    self.view(storage.block_in(location)),
+                    View.dense(block, self.info),
+                )
+                await location.copy(original, stand_in, job_context)
                 try:
                     yield stand_in.array(write)
                 finally:
                     if write:
-                        await home.copy(stand_in, original, HOUSEKEEPING)
+                        await location.copy(stand_in, original, HOUSEKEEPING)
                 return
             block = await storage.claim_on_host(write)
             try:

@@ -52,11 +52,11 @@ class _Layout:
 
 
 #: Where phantoms pretend that byte 0 is, as NumPy takes a null address for "allocate".
-PHANTOM_BASE = 4096
+UNBACKED_BASE = 4096
 
 
-def phantom(first: int, shape: Shape, strides: Strides, itemsize: int) -> Array:
+def unbacked_array(first: int, shape: Shape, strides: Strides, itemsize: int) -> Array:
     """An array with no memory, for NumPy's arithmetic on layouts. Reading it would crash."""
-    data = (PHANTOM_BASE + first, True)
+    data = (UNBACKED_BASE + first, True)
     interface = {"data": data, "shape": shape, "strides": strides, "typestr": f"|V{itemsize}"}
     return np.asarray(_Layout(interface | {"version": 3}))

@@ -7,13 +7,13 @@ from typing import Any, Literal, NoReturn, Self, overload
 
 from ..errors import ClosedError, ValidationError
 from ..runtime.completion import Completion, carry_on
+from .allocation.memory_space import HOUSEKEEPING
 from .export import ExportedDescriptor, check_exportable, export, open_device_for
 from .extent import Extent
+from .handle_access import HandleAccess
 from .info import Array, DType, Shape, Strides, Tensor
-from .source import MemorySource
-from .space import HOUSEKEEPING
+from .kinds import MemorySource
 from .system import MemorySystem
-from .visit import Visit
 
 
 class BaseHandle(Tensor):
@@ -25,7 +25,7 @@ class BaseHandle(Tensor):
         self.info = extent.info
         self._extent = extent
         self._parent = parent
-        self._closing: Visit[None] | None = None
+        self._closing: HandleAccess[None] | None = None
 
     @property
     def source(self) -> MemorySource:
@@ -87,33 +87,35 @@ class BaseHandle(Tensor):
                 await released
 
         system, regions = extent.storage.system, extent.regions()
-        visit = Visit(system, regions if "r" in mode else (), regions if write else (), lend)
-        visit.outcome.forward_to(opened)
+        access = HandleAccess(
+            system, regions if "r" in mode else (), regions if write else (), lend
+        )
+        access.outcome.forward_to(opened)
         try:
-            await visit.wait(opened)
-            with _recorded_as_open(system, visit):
+            await access.wait(opened)
+            with _recorded_as_open(system, access):
                 yield opened.unwrap()
         finally:
             was_lent = opened.done and opened.error is None
             opened.value = None
-            visit.withdraw()
+            access.withdraw()
             released.finish()
             if was_lent:
-                await system.waiter.wait(visit.outcome, carry_on)
-                visit.outcome.unwrap()
+                await system.waiter.wait(access.outcome, carry_on)
+                access.outcome.unwrap()
 
     async def _export(self, source: MemorySource) -> Any:
         await open_device_for(self._open_extent(), source)
         extent = self._open_extent()
         source = check_exportable(extent, source)
         # Giving the storage a home moves all of it, not just this part.
-        regions = extent.regions() if extent.storage.home else extent.storage_regions()
-        visit = Visit(extent.storage.system, regions, (), lambda: export(extent, source))
+        regions = extent.regions() if extent.storage.location else extent.storage_regions()
+        access = HandleAccess(extent.storage.system, regions, (), lambda: export(extent, source))
         try:
-            await visit.wait()
+            await access.wait()
         finally:
-            visit.withdraw()
-        return visit.outcome.unwrap()
+            access.withdraw()
+        return access.outcome.unwrap()
 
     async def _close(self) -> None:
         storage = self._extent.storage
@@ -122,10 +124,12 @@ class BaseHandle(Tensor):
 
         async def release() -> None:
             if self._parent is None:
-                await storage.system.chores.call(storage.release)
+                await storage.system.background.call(storage.release)
 
         regions = self._extent.regions()
-        closing = self._closing or Visit(storage.system, (), regions, release, mends=False)
+        closing = self._closing or HandleAccess(
+            storage.system, (), regions, release, overwrites=False
+        )
         if self._closing is None:
             try:
                 storage.system.check_can_wait_for(closing)
@@ -201,13 +205,13 @@ def extent_of(handle: BaseHandle, system: MemorySystem) -> Extent:
 
 
 @contextlib.contextmanager
-def _recorded_as_open(system: MemorySystem, visit: Visit[None]) -> Generator[None]:
+def _recorded_as_open(system: MemorySystem, access: HandleAccess[None]) -> Generator[None]:
     task = system.waiter.current_task()
     maps = system.open_maps.setdefault(task, [])
-    maps.append(visit)
+    maps.append(access)
     try:
         yield
     finally:
-        maps.remove(visit)
+        maps.remove(access)
         if not maps:
             del system.open_maps[task]

@@ -8,9 +8,9 @@ import numpy as np
 import numpy.typing as npt
 
 from ..errors import MemoryImportError, ValidationError
+from .allocation.memory_space import Borrowed, DeviceSpace, View, is_dense
 from .foreign import address_of
 from .info import DType, ShapeLike, Strides, TensorInfo, as_dtype, dense_strides, reach
-from .space import Borrowed, DeviceSpace, View, is_dense
 
 
 def lay_out(

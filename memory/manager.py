@@ -10,16 +10,16 @@ from ..errors import MemoryImportError, UnsupportedError, ValidationError
 from ..runtime.completion import spawn
 from ..runtime.metrics import now
 from . import sources
+from .allocation.memory_space import HOUSEKEEPING, Borrowed, MemorySpace, View
 from .extent import Extent
 from .handle import BaseHandle
+from .handle_access import HandleAccess
 from .info import Array, ShapeLike, TensorInfo
+from .kinds import UNAVAILABLE, MemorySource, as_source
 from .layout import check_plain, lay_out, misfit
-from .source import UNAVAILABLE, MemorySource, as_source
 from .sources import descriptor
-from .space import HOUSEKEEPING, Borrowed, MemorySpace, View
 from .storage import Storage
 from .system import MemorySystem
-from .visit import Visit
 
 Handle = TypeVar("Handle", bound=BaseHandle)
 
@@ -129,16 +129,16 @@ class WorkingMemoryManager(Generic[Handle]):
             block = system.allocate_for_transfers(info.nbytes)
             np.copyto(snapshot.view(block).array(), array)
             snapshot.storage.fill(block)
-            system.meter.count_copy(info.nbytes)
-            system.meter.report_since(start, "snapshot", "cpu", "copy", {"tensor": str(info)})
+            system.metrics.count_copy(info.nbytes)
+            system.metrics.report_since(start, "snapshot", "cpu", "copy", {"tensor": str(info)})
 
         async def take() -> None:
             async with original.on_host(False, HOUSEKEEPING) as array:
-                await system.chores.call(fill, array)
+                await system.background.call(fill, array)
 
         regions = original.regions()
         if system.log.is_being_written(regions):
-            Visit(system, regions, snapshot.regions(), take)
+            HandleAccess(system, regions, snapshot.regions(), take)
         else:  # the owner may change the memory as soon as we return
             spawn(take()).block()
         return snapshot

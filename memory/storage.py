@@ -8,22 +8,22 @@ import numpy as np
 
 from ..errors import ClosedError
 from ..runtime.completion import Completion, call_flat, finished, spawn
-from .budget import Charge, Reservation
-from .foreign import Origin, Span, address_of
-from .info import TensorInfo
-from .region import ADDRESSES, origin_of
-from .source import MemorySource
-from .space import (
+from .allocation.budget import Charge, Reservation
+from .allocation.memory_space import (
     HOUSEKEEPING,
     Abandonable,
     Block,
     Borrowed,
     DeviceSpace,
-    Errand,
+    JobContext,
     MemorySpace,
     Name,
     View,
 )
+from .foreign import Origin, Span, address_of
+from .info import TensorInfo
+from .kinds import MemorySource
+from .ordering.region import ADDRESSES, origin_of
 from .system import MemorySystem
 
 _NOWHERE = frozenset[MemorySpace]()
@@ -43,7 +43,7 @@ class Storage:
         self.nbytes = nbytes
         self.source = source
         #: Set for borrowed and exported memory, whose owner may change it between any two jobs.
-        self.home: MemorySpace | None = None
+        self.location: MemorySpace | None = None
         self.borrowed: Borrowed | None = None
         #: A job's result outlives the scheduler.
         self.is_result = False
@@ -57,7 +57,7 @@ class Storage:
         self._claims: dict[MemorySpace, int] = {}
         self._writers = 0
         self._writers_gone: Completion[None] | None = None
-        self._homecoming: Completion[None] | None = None
+        self._pending_download: Completion[None] | None = None
         self._is_released = False
         system.storages.add(self)
 
@@ -65,8 +65,8 @@ class Storage:
     def borrow(cls, system: MemorySystem, borrowed: Borrowed) -> "Storage":
         storage = cls(system, borrowed.nbytes, borrowed.source)
         storage.borrowed = borrowed
-        storage.home = borrowed.block.space
-        storage._set_copies({storage.home: borrowed.block})
+        storage.location = borrowed.block.space
+        storage._set_copies({storage.location: borrowed.block})
         storage._names = borrowed.names or None
         return storage
 
@@ -94,7 +94,7 @@ class Storage:
         """The copy in `space`, for use until `unclaim`; `None` if there isn't one to be had now."""
         with self._lock:
             block = self._copies.get(space)
-            if block is None or (write and self._homecoming is not None):
+            if block is None or (write and self._pending_download is not None):
                 return None
             self._claims[space] = self._claims.get(space, 0) + 1
             if write:
@@ -120,7 +120,7 @@ class Storage:
         space = block.space
         charge = self.system.budget.charge(self, space, self.nbytes, reservation)
         with self._lock:
-            if self.home is None and (written or space not in self._copies):
+            if self.location is None and (written or space not in self._copies):
                 self._set_copies(self._copies | {space: block})
                 self._charges[space] = charge
                 if written:
@@ -139,19 +139,19 @@ class Storage:
 
     def at_rest(self) -> Completion[None]:
         """Done once the bytes are not on their way to the host."""
-        return self._homecoming or finished(None)
+        return self._pending_download or finished(None)
 
     def bring_to_host(self) -> Completion[None]:
         """Makes a copy on the host, if there is none. All who ask meanwhile share that one."""
         with self._lock:
-            if self._homecoming is not None:
-                return self._homecoming
+            if self._pending_download is not None:
+                return self._pending_download
             if self.system.host in self._copies:
                 return finished(None)
-            homecoming = self._homecoming = Completion[None]()
+            pending_download = self._pending_download = Completion[None]()
             writers_gone = self._writers_gone = Completion[None]() if self._writers else None
-        spawn(self._download(writers_gone)).forward_to(homecoming)
-        return homecoming
+        spawn(self._download(writers_gone)).forward_to(pending_download)
+        return pending_download
 
     async def claim_on_host(self, write: bool) -> Block:
         while (block := self.claim(self.system.host, write)) is None:
@@ -169,7 +169,7 @@ class Storage:
         """As `settle_on_host`."""
         while not (source := self._copies.get(space) or self._copies.get(self.system.host)):
             await self.bring_to_host()
-        target = await self.system.chores.call(space.allocate_to_give, self.nbytes)
+        target = await self.system.background.call(space.allocate_to_give, self.nbytes)
         await space.copy(self._bytes(source), self._bytes(target.block), HOUSEKEEPING)
         await self.at_rest()
         self._settle(target.block, target.names)
@@ -182,7 +182,7 @@ class Storage:
         return spawn(self._spill(space))
 
     @contextlib.asynccontextmanager
-    async def fenced(self, write: bool, errand: Errand) -> AsyncGenerator[None]:
+    async def fenced(self, write: bool, job_context: JobContext) -> AsyncGenerator[None]:
         """Brackets an access in whatever the memory's owner requires."""
         fence = self.borrowed and self.borrowed.fence
         if fence is None:
@@ -195,7 +195,7 @@ class Storage:
                 self.system.fences.call(fence.end, write)  # the job was cancelled meanwhile
 
         begun.on_done(arrive)
-        errand.watch(crossing)
+        job_context.watch(crossing)
         await crossing.completion
         try:
             yield
@@ -212,8 +212,8 @@ class Storage:
 
     def _settle(self, block: Block, names: Sequence[Name]) -> None:
         with self._lock:
-            if self.home is None:
-                self.home = block.space
+            if self.location is None:
+                self.location = block.space
                 self._names = (*self.names, *names)
                 self._set_copies({block.space: block})
                 self._charges = {}
@@ -239,13 +239,13 @@ class Storage:
             if self._is_released:
                 raise ClosedError("the handle is closed")
             source = next(iter(self._copies.values()), None)
-            target = await self.system.chores.call(self._allocate_on_host, source is None)
+            target = await self.system.background.call(self._allocate_on_host, source is None)
             if source is not None:
                 assert isinstance(source.space, DeviceSpace)
                 await source.space.copy(self._bytes(source), self._bytes(target), HOUSEKEEPING)
             self.fill(target, source)
         finally:
-            self._homecoming = None
+            self._pending_download = None
 
     def _allocate_on_host(self, zeroed: bool) -> Block:
         block = self.system.allocate_for_transfers(self.nbytes)

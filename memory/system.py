@@ -7,13 +7,13 @@ from typing import TYPE_CHECKING, NoReturn
 
 from ..errors import ClosedError, ValidationError
 from ..runtime.completion import Waiter
-from ..runtime.metrics import Meter
+from ..runtime.metrics import Metrics
 from ..runtime.workers import Workers
-from .budget import Budget
-from .host import HostSpace
-from .order import AccessLog, Turn
-from .pool import Janitor
-from .space import Block, DeviceSpace
+from .allocation.budget import Budget
+from .allocation.host_space import HostSpace
+from .allocation.memory_space import Block, DeviceSpace
+from .allocation.pool import Reaper
+from .ordering.access_log import Access, AccessLog
 
 if TYPE_CHECKING:
     from .storage import Storage
@@ -52,21 +52,21 @@ class MemorySystem:
 
     def __init__(self, waiter: Waiter, memory_limit: int | None) -> None:
         self.waiter = waiter
-        self.meter = Meter()
+        self.metrics = Metrics()
         self.log = AccessLog()
         self.budget = Budget(memory_limit)
-        self.janitor = Janitor()
-        self.host = HostSpace(self.janitor, memory_limit)
+        self.reaper = Reaper()
+        self.host = HostSpace(self.reaper, memory_limit)
         self.device_spaces: list[DeviceSpace] = []
         #: Opens the devices that wait for demand, which may add spaces. It may block.
         self.open_all_devices: Callable[[], object] = lambda: None
         #: For slow work of our own, which must not queue behind users' functions.
-        self.chores = Workers("chore", 4)
+        self.background = Workers("background", 4)
         #: For waits on other people's devices, which must not hold up the chores.
         self.fences = Workers("fence", 8)
         self.storages = weakref.WeakSet["Storage"]()
         #: The maps that each task has open. Only that task changes its entry.
-        self.open_maps: dict[Hashable, list[Turn]] = {}
+        self.open_maps: dict[Hashable, list[Access]] = {}
         self.closed_because: str | None = None
         self.is_forked = False
         _references.add(weakref.ref(self, _references.discard))
@@ -88,13 +88,13 @@ class MemorySystem:
         is_large = nbytes >= _SMALLEST_PINNED
         return is_large and any(space.would_pin(nbytes) for space in self.device_spaces)
 
-    def held_up_by_own_maps(self) -> set[Turn]:
+    def held_up_by_own_maps(self) -> set[Access]:
         """The turns that the calling task would wait for in vain."""
         maps = self.open_maps.get(self.waiter.current_task())
         return self.log.held_up_by(maps) if maps else set()
 
-    def check_can_wait_for(self, turn: Turn) -> None:
-        if self.open_maps and turn in self.held_up_by_own_maps():
+    def check_can_wait_for(self, access: Access) -> None:
+        if self.open_maps and access in self.held_up_by_own_maps():
             raise_own_map_conflict()
 
     def close(self) -> None:
@@ -102,8 +102,8 @@ class MemorySystem:
         for storage in list(self.storages):
             storage.release()
         self.fences.close()
-        self.chores.close()
-        self.janitor.close()
+        self.background.close()
+        self.reaper.close()
 
 
 def raise_own_map_conflict() -> NoReturn:

@@ -27,7 +27,7 @@ class Event:
     parameters: Mapping[str, str] = attrs.field(factory=dict[str, str], hash=False)
 
 
-class Meter:
+class Metrics:
     """Any thread may report. The lock guards the counts; `listeners` is replaced, never changed."""
 
     def __init__(self) -> None:

@@ -61,12 +61,12 @@ class SchedulerBase:
         return self._core.roster.listing()
 
     def stats(self) -> Stats:
-        meter, budget = self._core.system.meter, self._core.system.budget
+        metrics, budget = self._core.system.metrics, self._core.system.budget
         return Stats(
-            meter.launches,
-            meter.builds,
-            meter.copies,
-            meter.bytes_copied,
+            metrics.launches,
+            metrics.builds,
+            metrics.copies,
+            metrics.bytes_copied,
             budget.in_use,
             budget.peak,
             len(self._core.admission.pending),
@@ -79,7 +79,7 @@ class SchedulerBase:
         """
         check_count("max_events", max_events)
         names = [device.name for device in self._core.devices]
-        return Profile(self._core.system.meter, max_events, names)
+        return Profile(self._core.system.metrics, max_events, names)
 
     def __repr__(self) -> str:
         names = ", ".join(device.name for device in self._core.devices)

@@ -15,7 +15,7 @@ from trio.lowlevel import enable_ki_protection
 
 from ..errors import ValidationError
 from ..memory.info import Array, Tensor, is_array
-from ..memory.region import regions_of
+from ..memory.ordering.region import regions_of
 from ..runtime.completion import Bell
 from ..runtime.validation import check_count
 from .admission import Admission
@@ -233,7 +233,7 @@ class Batched(Generic[T]):
     async def _copy(self, nbytes: int, function: Callable[..., Any], *args: Any) -> Any:
         if nbytes <= _LARGEST_INLINE_COPY:
             return function(*args)
-        await self._core.frontend.wait(copy := self._core.system.chores.call(function, *args))
+        await self._core.frontend.wait(copy := self._core.system.background.call(function, *args))
         return copy.unwrap()
 
 

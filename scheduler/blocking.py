@@ -15,8 +15,8 @@ from ..devices.cpu.options import Cpu
 from ..devices.opencl.options import OpenCL
 from ..memory.handle import BaseHandle
 from ..memory.info import Array
+from ..memory.kinds import MemorySource
 from ..memory.manager import WorkingMemoryManager
-from ..memory.source import MemorySource
 from ..runtime.completion import all_of
 from .api import DEFAULT_MAX_JOBS, Scheduler, SchedulerBase, open_core
 from .core import Core

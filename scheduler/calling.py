@@ -46,16 +46,16 @@ def resolve_arguments(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[An
 
 def call_plainly(ticket: Ticket, call: FunctionCall, args: Sequence[Any], kwargs: Any) -> Any:
     """On a worker of the pool, with arguments that are ready to pass."""
-    meter, pool = ticket.core.system.meter, call.pool
-    meter.count_launch()
+    metrics, pool = ticket.core.system.metrics, call.pool
+    metrics.count_launch()
     ticket.has_written = True
     function = functools.partial(call.function, **kwargs) if kwargs else call.function
     start = now()
     try:
         return pool.execute(call.context.run, function, *args)
     finally:
-        if meter.listeners:
-            meter.report_since(start, ticket.name, pool.name, "compute", {})
+        if metrics.listeners:
+            metrics.report_since(start, ticket.name, pool.name, "compute", {})
 
 
 def held_by(call: FunctionCall) -> list[Held]:
@@ -167,7 +167,7 @@ def call_with_arrays(ticket: Ticket, call: FunctionCall, hosted: dict[Held, Arra
     outs = match_outs(intake.out, intake.outs, result)
     for out, array in zip(outs, leaves_of(result), strict=True):
         np.copyto(hosted[out] if isinstance(out, Held) else out, array)
-        ticket.core.system.meter.count_copy(array.nbytes)
+        ticket.core.system.metrics.count_copy(array.nbytes)
     return ticket.out
 
 

@@ -211,8 +211,8 @@ class Core:
         for device in self.devices:
             if not isinstance(device, CpuPool):
                 device.close()
-        self.system.chores.close()
-        self.system.janitor.close()
+        self.system.background.close()
+        self.system.reaper.close()
         self.failures.take_unseen()
         self._closed.finish()
 

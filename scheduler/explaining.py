@@ -46,7 +46,7 @@ async def explain(core: Core, work: Any, args: tuple[Any, ...], options: Options
     if choice.is_free:
         choice = core.planner.free_choice(core.placement.retired)
     request = call.dataflow, job.survey().ports, choice
-    await core.frontend.wait(planning := core.system.chores.call(core.planner.plan, *request))
+    await core.frontend.wait(planning := core.system.background.call(core.planner.plan, *request))
     contest = planning.unwrap()
     best = core.placement.choose(contest)
     rivals = [

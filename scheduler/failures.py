@@ -5,7 +5,7 @@ import logging
 import weakref
 
 from ..errors import JobCancelled
-from ..memory.failure import Failure
+from ..memory.ordering.shared_error import Failure
 
 logger = logging.getLogger("treadle")
 

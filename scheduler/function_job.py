@@ -32,7 +32,7 @@ class FunctionJob(Ticket):
     def begin(self) -> None:
         if (call := self._call) is None:
             return
-        if (self.needs or self.spoiled) and self.obstacle():
+        if (self.needs or self.poisoned) and self.obstacle():
             self.start()
         else:
             self._is_queued = True

@@ -105,7 +105,7 @@ async def _deliver(ticket: Ticket) -> Any:
             fetch.unwrap()
         value = map_leaves(value, _as_array)
     if ticket.dependents and type(value) not in ATOMS:  # they must not see those changes
-        await core.frontend.wait(copying := core.system.chores.call(_copy, value))
+        await core.frontend.wait(copying := core.system.background.call(_copy, value))
         value = copying.unwrap()
     if not ticket.is_delivered:
         ticket.received, ticket.is_delivered = value, True

@@ -8,15 +8,15 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
+from ..memory.allocation.memory_space import Block, MemorySpace, View, is_dense
 from ..memory.extent import Extent
 from ..memory.foreign import address_of
 from ..memory.info import Array, TensorInfo, is_array, known_info
+from ..memory.kinds import MemorySource
 from ..memory.layout import misfit
-from ..memory.region import Region, any_overlap, owner_of, regions_of
-from ..memory.source import MemorySource
-from ..memory.space import Block, MemorySpace, View, is_dense
+from ..memory.ordering.region import Region, any_overlap, owner_of, regions_of
 from ..memory.system import MemorySystem
-from ..workloads.dataflow import Call, Constant
+from ..workloads.ir.dataflow import Call, Constant
 from .planning.plan import Port
 from .tensors import Held
 
@@ -99,7 +99,7 @@ class Surveyor:
 
     def _port_of_extent(self, extent: Extent) -> Port:
         storage, _, info, strides = extent
-        if (home := storage.home) is not None:
+        if (home := storage.location) is not None:
             return self._port_of_view(extent.view(storage.block_in(home)))
         if info.dtype.isnative and extent.is_whole:
             return self._whole(storage.spaces)
@@ -135,7 +135,7 @@ def as_array_at_hand(tensor: Any) -> Array | None:
     if isinstance(tensor, Held):
         # With its home on the host it has no other copy, and so needs no claim.
         storage = tensor.extent.storage
-        is_plain = storage.home is storage.system.host and storage.source is MemorySource.MALLOC
+        is_plain = storage.location is storage.system.host and storage.source is MemorySource.MALLOC
         if not (is_plain and tensor.info.size):
             return None
         tensor = tensor.extent.view(storage.block_in(storage.system.host)).array()
@@ -160,7 +160,9 @@ def _note_overlaps(tensors: list[View | Extent], ports: list[Port], inputs: Sequ
 
 def _overlap(one: View | Extent, other: View | Extent) -> bool:
     if isinstance(one, Extent) and isinstance(other, Extent):
-        is_seen = one.storage.home or other.storage.home  # only then can two share their bytes
+        is_seen = (
+            one.storage.location or other.storage.location
+        )  # only then can two share their bytes
         if one.storage is not other.storage and not is_seen:
             return False
     return any_overlap(_regions(one), _regions(other))
@@ -178,7 +180,7 @@ def _is_same_view(one: View | Extent, other: View | Extent) -> bool:
 def _first_element(operand: View | Extent) -> object:
     if isinstance(operand, Extent):
         host = operand.storage.system.host
-        if operand.storage.home is not host:
+        if operand.storage.location is not host:
             return operand.storage, operand.offset
         block: Block = operand.storage.block_in(host)
     else:

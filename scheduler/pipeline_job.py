@@ -14,14 +14,14 @@ from ..devices.device import Device, Help
 from ..errors import DeviceError, OutOfMemoryError, UnsupportedError, ValidationError
 from ..memory.extent import Extent
 from ..memory.info import Array
-from ..memory.region import Region, any_overlap, regions_of
+from ..memory.ordering.region import Region, any_overlap, regions_of
 from ..runtime import pytree
 from ..runtime.completion import drive
-from ..workloads.custom import Custom
-from ..workloads.dataflow import Call, in_order
+from ..workloads.ir.dataflow import Call, in_order
+from ..workloads.ir.extern import Custom
 from ..workloads.pipeline import NotRecordable, Recordable
-from ..workloads.recorder.captures import Captures
-from ..workloads.recorder.recording import capture_check
+from ..workloads.tracing.captures import Captures
+from ..workloads.tracing.recording import capture_check
 from .calling import FunctionCall, call_with_handles, resolve_arguments
 from .dispatch import dispatch
 from .intake import Intake, match_outs, resolve
@@ -123,7 +123,7 @@ class PipelineJob(Ticket):
             return
         if not self.claim():
             return
-        if (self.needs or self.spoiled) and (failure := self.obstacle()):
+        if (self.needs or self.poisoned) and (failure := self.obstacle()):
             self.settle(failure)
             return
         value = error = None
@@ -211,7 +211,7 @@ class PipelineJob(Ticket):
             # another device may be idle until it has run, so it passes the pool's backlog.
             pool = self.core.pool
             recorded = pool.call(self, self.record_late, soon=True) if pool else None
-            await (recorded or self.core.system.chores.call(self.record_late))
+            await (recorded or self.core.system.background.call(self.record_late))
         if self._fallback is not None:
             return await call_with_handles(self, self._fallback[0])
         call = self._call
@@ -254,7 +254,7 @@ class PipelineJob(Ticket):
             operands = self.survey()
             request = call.dataflow, operands.ports, choice
             contest = core.planner.known(*request) or await self.until(
-                core.system.chores.call(core.planner.plan, *request)
+                core.system.background.call(core.planner.plan, *request)
             )
             booking = placement.book(contest, self._offered if operands.are_at_hand else Help.NONE)
             results = None

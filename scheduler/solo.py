@@ -12,11 +12,11 @@ import numpy as np
 from ..devices.device import Help
 from ..devices.operations import Slots
 from ..errors import DeviceError, OutOfMemoryError
+from ..memory.allocation.memory_space import HOUSEKEEPING, View
 from ..memory.extent import Extent
 from ..memory.info import Array, TensorInfo
-from ..memory.space import HOUSEKEEPING, View
 from ..runtime.completion import Completion
-from ..workloads.dataflow import Call
+from ..workloads.ir.dataflow import Call
 from ..workloads.pipeline import NotRecordable, Recordable
 from .core import Core
 from .leaves import ATOMS

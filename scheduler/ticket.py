@@ -6,9 +6,9 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from ..errors import JobCancelled
-from ..memory.failure import Failure, clear_locals
-from ..memory.order import Turn
-from ..memory.space import Abandonable, Stoppable
+from ..memory.allocation.memory_space import Abandonable, Stoppable
+from ..memory.ordering.access_log import Access
+from ..memory.ordering.shared_error import Failure, clear_locals
 from ..runtime.completion import Completion, call_flat, finished
 from ..runtime.priority import Priority
 
@@ -23,7 +23,7 @@ _SETTLED = finished(None)
 _CLAIMED: list[None] = []
 
 
-class Ticket(Turn):
+class Ticket(Access):
     """Whoever claims it first, to run it or to abort it, is the one who settles it."""
 
     __slots__ = (
@@ -50,7 +50,7 @@ class Ticket(Turn):
     )
 
     def __init__(self, core: "Core", name: str, priority: Priority) -> None:
-        Turn.__init__(self, priority)
+        Access.__init__(self, priority)
         self.core = core
         self.name = name
         self.completion: Completion[None] = Completion()
@@ -113,11 +113,11 @@ class Ticket(Turn):
         for need in self.needs:
             if need.failure is not None:
                 return need.failure
-        return self.spoiled_input() if self.spoiled else None
+        return self.poisoned_input() if self.poisoned else None
 
     def start(self) -> None:
         if self.claim():
-            is_clear = not (self.needs or self.spoiled or self.is_cancelled)
+            is_clear = not (self.needs or self.poisoned or self.is_cancelled)
             if is_clear or (failure := self.obstacle()) is None:
                 self.run()
             else:

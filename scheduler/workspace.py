@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 
 from ..devices.operations import Slots
-from ..memory.budget import Reservation
+from ..memory.allocation.budget import Reservation
+from ..memory.allocation.memory_space import Block, MemorySpace
 from ..memory.extent import Extent
 from ..memory.info import TensorInfo
-from ..memory.space import Block, MemorySpace
 from ..memory.storage import Storage
 from .operands import Operand
 from .planning.placement import Booking

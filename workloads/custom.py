@@ -1,203 +1,127 @@
-"""Users' own workloads, as they appear in a dataflow and in a program."""
+"""`td.workload`: a user's own operation, run alone or called in a pipeline."""
 
-import math
-from collections.abc import Callable, Hashable, Sequence
-from typing import Any, TypeAlias
+from collections.abc import Callable, Sequence
+from typing import Any
 
-import attrs
 import numpy as np
 
-from ..errors import UnsupportedError, ValidationError
-from ..memory.info import Array, Shape, TensorInfo, as_shape
-from .dataflow import SCALARS, Workload
-from .hints import Hints
-
-WorkSize: TypeAlias = int | tuple[int, ...] | Callable[..., int | tuple[int, ...]] | None
-
-
-def _as_work_size(name: str, size: Any, least: int) -> Shape:
-    try:
-        lengths = as_shape(size)
-    except ValidationError:
-        lengths = ()
-    if not 1 <= len(lengths) <= 3 or min(lengths) < least:
-        message = f"{name} must be one to three whole numbers of at least {least}, not {size!r}"
-        raise ValidationError(message)
-    return lengths
+from ..errors import ValidationError
+from ..memory.info import Tensor, TensorInfo
+from ..runtime.pytree import copy_tree
+from .ir.dataflow import Constant, Node, apply
+from .ir.extern import Custom, Definition, Functions, Kernel, Result, ScalarArgument, TensorArgument
+from .ir.hints import Hints
+from .pipeline import OWN_CALL, Pipeline
+from .reference.dtypes import native
+from .tracing import Tracer
+from .tracing.opaque import Opaque, held_node
+from .tracing.recording import OPAQUE_DTYPES, active
+from .tracing.tracer import fresh_array
 
 
-def _require_text(_: object, field: "attrs.Attribute[str]", value: object) -> None:
-    if not isinstance(value, str) or not value:
-        raise ValidationError(f"a kernel's {field.name} must be text, not {value!r}")
+class UserWorkload(Pipeline[..., Any]):
+    """Called on ordinary arrays, it runs `cpu`."""
 
+    def __init__(self, definition: Definition, functions: Functions) -> None:
+        self.name = definition.name
+        self._definition, self._functions = definition, functions
 
-@attrs.frozen
-class Kernel:
-    """The kernel called `name` in OpenCL C `source`.
+    function = OWN_CALL
 
-    It takes the workload's arguments, then its outputs, with arrays dense and in C order. A size
-    is an int, a tuple, or a function of the same arguments as `infer`. By default there is one
-    work-item for each element of the first output, in groups of the driver's choosing.
-    """
-
-    source: str = attrs.field(validator=_require_text, repr=False)
-    name: str = attrs.field(validator=_require_text)
-    global_size: WorkSize = attrs.field(default=None, kw_only=True)
-    local_size: WorkSize = attrs.field(default=None, kw_only=True)
-
-    def __attrs_post_init__(self) -> None:
-        for name, least in (("global_size", 0), ("local_size", 1)):
-            size = getattr(self, name)
-            if size is not None and not callable(size):
-                object.__setattr__(self, name, _as_work_size(name, size, least))
-
-    def sizes(self, arguments: Sequence[Any], first: TensorInfo) -> tuple[Shape, Shape | None]:
-        """The global and local size, given the arguments of `infer` and the first output."""
-        whole, group = (
-            size(*arguments) if callable(size) else size
-            for size in (self.global_size, self.local_size)
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if kwargs:
+            raise ValidationError(f"{self.name} takes arguments by position, not {list(kwargs)}")
+        recording = active.get()
+        scalars: list[Any] = [] if recording is None else recording.scalars
+        tensors: list[Any] = []
+        arguments: list[TensorArgument | ScalarArgument] = []
+        for value in args:
+            if isinstance(value, Tracer | np.ndarray | Constant | Tensor):
+                arguments.append(TensorArgument(len(tensors)))
+                tensors.append(self._as_array(value) if recording is None else held_node(value))
+            else:
+                arguments.append(ScalarArgument(len(scalars)))
+                scalars.append(value if recording is None else copy_tree(value, self._check_leaf))
+        infos = tuple(
+            t.info if isinstance(t, Node) else TensorInfo(t.shape, t.dtype) for t in tensors
         )
-        whole = _as_work_size("global_size", first.size if whole is None else whole, 0)
-        if group is None:
-            return whole, None
-        group = _as_work_size("local_size", group, 1)
-        if len(group) != len(whole) or any(w % g for w, g in zip(whole, group, strict=True)):
-            raise ValidationError(f"local_size {group} doesn't divide global_size {whole}")
-        return whole, group
+        known = self._definition, len(scalars), tuple(arguments), infos
+        scalars.append(self._functions)
+        outputs, alone = self._infer(Custom(*known, ()), scalars)
+        use = Custom(*known, outputs)
+        if recording is None:
+            results = use.evaluate(scalars, *tensors)
+        else:
+            for info in outputs:
+                if info.dtype not in OPAQUE_DTYPES:
+                    recording.require_dtype(info.dtype)
+            node = apply(use, *tensors)
+            picked = [apply(Result(*each), node) for each in enumerate(outputs)]
+            results = [
+                Opaque(recording, each) if each.info.dtype in OPAQUE_DTYPES else fresh_array(each)
+                for each in picked
+            ]
+        return results[0] if alone else tuple(results)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return UserWorkload, (self._definition, self._functions)
 
-@attrs.frozen(eq=False)
-class Functions:
-    """The user's code behind a workload, with all that it closes over.
+    def __repr__(self) -> str:
+        return f"<workload {self.name}>"
 
-    It travels among a call's scalars, so no cached node, plan or executable keeps it alive.
-    """
+    def _as_array(self, value: Any) -> Any:
+        if isinstance(value, Tensor):
+            raise ValidationError(f"only a scheduler can run {self.name} on handles or jobs")
+        array = value.array if isinstance(value, Constant) else np.asarray(value)
+        return array.astype(native(array.dtype), copy=False)
 
-    infer: Callable[..., Any]
-    cpu: Callable[..., object] | None
-    #: With its sizes, which may be functions.
-    opencl: Kernel | None
+    def _check_leaf(self, value: Any) -> Any:
+        if isinstance(value, Tracer):
+            value.recording.refuse(f"it passes arrays to {self.name} inside a container")
+        return value
 
-
-@attrs.frozen(eq=False)
-class Definition:
-    """What planning and building need to know about a workload. It refers to no user's object."""
-
-    name: str
-    has_cpu: bool
-    #: Without its sizes.
-    opencl: Kernel | None
-    has_sizes: bool
-    hints: Hints | None
-
-    @classmethod
-    def of(cls, name: str, functions: Functions, hints: Hints | None) -> "Definition":
-        kernel = functions.opencl
-        bare = kernel and Kernel(kernel.source, kernel.name)
-        return cls(name, functions.cpu is not None, bare, kernel != bare, hints)
-
-
-@attrs.frozen
-class TensorArgument:
-    #: Among the node's operands, which are the step's inputs.
-    position: int
-
-
-@attrs.frozen
-class ScalarArgument:
-    #: Into `Call.scalars`, where the value is as the user passed it.
-    index: int
-
-
-@attrs.frozen(cache_hash=True)
-class Custom(Workload):
-    """One use of a user's workload. Its node holds no tensor: `Result` nodes pick the outputs."""
-
-    definition: Definition
-    #: The index of its `Functions` in `Call.scalars`.
-    functions: int
-    arguments: tuple[TensorArgument | ScalarArgument, ...]
-    input_infos: tuple[TensorInfo, ...]
-    output_infos: tuple[TensorInfo, ...]
-
-    reads = (SCALARS,)
-
-    def arrange(self, inputs: Sequence[Any], scalars: Sequence[Any]) -> list[Any]:
-        """Values for the inputs, and the call's scalars, in the user's order of arguments."""
-        return [
-            inputs[each.position] if isinstance(each, TensorArgument) else scalars[each.index]
-            for each in self.arguments
-        ]
-
-    def work_sizes(self, scalars: Sequence[Any]) -> tuple[Shape, Shape | None]:
-        """The global and local size of the OpenCL kernel. This may call the user's functions."""
-        arguments = self.arrange(self.input_infos, scalars)
-        return scalars[self.functions].opencl.sizes(arguments, self.output_infos[0])
-
-    def run_cpu(
-        self, inputs: Sequence[Array], outputs: Sequence[Array], scalars: Sequence[Any]
-    ) -> None:
-        scalars[self.functions].cpu(*self.arrange(inputs, scalars), *outputs)
-
-    def infer(self, *operands: TensorInfo) -> TensorInfo:
-        return TensorInfo((0,), np.uint8)
-
-    def evaluate(self, *operands: Any) -> Any:
-        if not self.definition.has_cpu:
-            raise UnsupportedError(
-                f"{self.name} has only an OpenCL kernel: run it on a scheduler, or give it cpu="
+    def _infer(self, use: Custom, scalars: Sequence[Any]) -> tuple[tuple[TensorInfo, ...], bool]:
+        """The outputs, and whether `infer` gave one by itself."""
+        answer: Any = self._functions.infer(*use.arrange(use.input_infos, scalars))
+        outputs: tuple[Any, ...] = tuple(answer) if type(answer) in (tuple, list) else (answer,)
+        if not outputs or not all(isinstance(info, TensorInfo) for info in outputs):
+            raise ValidationError(
+                f"{self.name}: infer must return a td.TensorInfo or a tuple of them, not {answer!r}"
             )
-        scalars, *arrays = operands
-        inputs = [np.asarray(array).view() for array in arrays]
-        for array in inputs:
-            array.flags.writeable = False
-        outputs = [np.zeros(info.shape, info.dtype) for info in self.output_infos]
-        self.run_cpu(inputs, outputs, scalars)
-        return outputs
-
-    def cost(self, result: TensorInfo, *operands: TensorInfo) -> float:
-        return math.inf
-
-    def shift_scalars(self, offset: int) -> Workload:
-        shifted = tuple(
-            ScalarArgument(each.index + offset) if isinstance(each, ScalarArgument) else each
-            for each in self.arguments
-        )
-        return attrs.evolve(self, functions=self.functions + offset, arguments=shifted)
-
-    @property
-    def name(self) -> str:
-        return self.definition.name
-
-    @property
-    def built_in(self) -> bool:
-        return False
-
-    @property
-    def structure(self) -> Hashable:
-        return self.definition
-
-    @property
-    def traffic(self) -> int:
-        return sum(info.nbytes for info in (*self.input_infos, *self.output_infos))
-
-    @property
-    def arithmetic(self) -> int:
-        return sum(info.size for info in self.output_infos)
-
-    def may_share(self, input: int, output: int) -> bool:
-        return False
+        if self._definition.hints is not None:
+            self._definition.hints.axes(outputs[0].ndim)
+        if self._functions.opencl is not None:
+            self._functions.opencl.sizes(use.arrange(use.input_infos, scalars), outputs[0])
+        return outputs, isinstance(answer, TensorInfo)
 
 
-@attrs.frozen
-class Result(Workload):
-    """One output of the `Custom` node that is its operand."""
+def workload(
+    *,
+    infer: Callable[..., TensorInfo | Sequence[TensorInfo]],
+    cpu: Callable[..., object] | None = None,
+    opencl: Kernel | None = None,
+    hints: Hints | None = None,
+    name: str | None = None,
+) -> UserWorkload:
+    """Defines an operation of your own. One of `cpu` and `opencl` is enough.
 
-    index: int
-    info: TensorInfo
+    `infer` maps the arguments, with a `TensorInfo` for each array, to the outputs' `TensorInfo`.
+    `cpu(*arguments, *outputs)` fills the outputs, and `opencl` takes the same in the same order.
+    `hints` lets the CPU pool split the work into windows.
+    """
+    _require("infer", infer, "a function", callable(infer))
+    _require("cpu", cpu, "a function", cpu is None or callable(cpu))
+    _require(
+        "opencl", opencl, "a td.Kernel(source, name)", opencl is None or type(opencl) is Kernel
+    )
+    _require("hints", hints, "a td.Hints", hints is None or type(hints) is Hints)
+    if cpu is None and opencl is None:
+        raise ValidationError("a workload needs an implementation: give cpu=, opencl= or both")
+    name = name or (opencl.name if opencl else getattr(cpu, "__name__", "workload"))
+    functions = Functions(infer, cpu, opencl)
+    return UserWorkload(Definition.of(str(name), functions, hints), functions)
 
-    def infer(self, *operands: TensorInfo) -> TensorInfo:
-        return self.info
 
-    def evaluate(self, *operands: Sequence[Array]) -> Array:
-        return operands[0][self.index]
+def _require(option: str, value: object, wanted: str, fits: bool) -> None:
+    if not fits:
+        raise ValidationError(f"{option} must be {wanted}, not {value!r}")

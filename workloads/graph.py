@@ -12,15 +12,15 @@ from ..errors import UnsupportedError, ValidationError
 from ..memory.info import Tensor, TensorInfo, is_array
 from ..memory.system import logs_with_writers
 from ..runtime.pytree import Contents, Slot, contents_of, copy_tree, kind_of, leaves_of
-from .dataflow import Call, Check, Constant, Dataflow, Node, Workload, apply, in_order
-from .dtypes import native
-from .elementwise import CAST, ERF, SATURATE, UFUNCS, WHERE, Operation
+from .ir.dataflow import Call, Check, Constant, Dataflow, Node, Workload, apply, in_order
+from .ir.primitives import Input
 from .pipeline import OWN_CALL, Recordable
-from .primitives import Input
-from .recorder import NotRecordable, Tracer, record
-from .recorder.captures import Captures
-from .recorder.recording import active, current, shared_dataflow
-from .recorder.tracer import fresh, node_of
+from .reference.dtypes import native
+from .reference.elementwise import CAST, ERF, SATURATE, UFUNCS, WHERE, Operation
+from .tracing import NotRecordable, Tracer, record
+from .tracing.captures import Captures
+from .tracing.recording import active, current, shared_dataflow
+from .tracing.tracer import fresh, node_of
 
 R = TypeVar("R")
 

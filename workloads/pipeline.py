@@ -9,8 +9,8 @@ from collections.abc import Callable
 from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar, overload
 
 from ..errors import ValidationError
-from .dataflow import Call
-from .recorder import NotRecordable, record
+from .ir.dataflow import Call
+from .tracing import NotRecordable, record
 
 __all__ = ["OWN_CALL", "NotRecordable", "Pipeline", "Recordable", "pipeline"]
 

@@ -12,7 +12,7 @@ import numpy as np
 
 from ...memory.foreign import address_of
 from ...memory.info import Array
-from ...memory.source import MemorySource
+from ...memory.kinds import MemorySource
 from ...memory.sources.descriptor import create_memfd
 from ...memory.sources.dma_buf import Sync
 from ...scheduler.api import Scheduler

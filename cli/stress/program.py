@@ -14,7 +14,7 @@ from ...devices.device import Device
 from ...errors import ClosedError, JobCancelled
 from ...memory.handle import ITensorHandle
 from ...memory.info import Array, TensorInfo
-from ...memory.source import MemorySource
+from ...memory.kinds import MemorySource
 from ...runtime.priority import Priority
 from ...scheduler.api import Scheduler
 from ...scheduler.job import Job

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from ...devices.cpu.options import Cpu
 from ...devices.opencl.options import OpenCL
 from ...errors import ValidationError
-from ...memory.source import MemorySource
+from ...memory.kinds import MemorySource
 from ...scheduler.api import Scheduler, open_scheduler
 from . import leaks
 from .oracle import Mismatch

@@ -10,7 +10,7 @@ from ...devices.device import Device
 from ...errors import MemoryImportError
 from ...memory.handle import ITensorHandle
 from ...memory.info import Array, TensorInfo, reach
-from ...memory.source import UNAVAILABLE, MemorySource
+from ...memory.kinds import UNAVAILABLE, MemorySource
 from ...scheduler.api import Scheduler
 from .oracle import Arena, Mismatch, Operand
 from .owners import Order, Owner, kinds_at_hand

@@ -8,12 +8,12 @@ not grow with its length.
 import numpy as np
 
 from ...memory.info import DType, is_bfloat16
-from ...workloads.dtypes import widened
-from ...workloads.elementwise import CAST, SATURATE, WHERE
-from ...workloads.fused import Access, Compute, Fold, Fused
-from ...workloads.product import Product
-from ...workloads.rewriting import rewrite
-from ...workloads.scan import Scan
+from ...workloads.ir.fused_step import AffineAccess, Compute, Fused, Reduction
+from ...workloads.ir.product_step import Product
+from ...workloads.ir.scan_step import Scan
+from ...workloads.passes.remapping import rewrite
+from ...workloads.reference.dtypes import widened
+from ...workloads.reference.elementwise import CAST, SATURATE, WHERE
 from .recipe import Recipe
 from .schedules.space import Operands
 from .target import Target
@@ -48,7 +48,7 @@ def refusal(workload: Fused | Product | Scan, target: Target) -> str | None:
         dtypes.add(workload.dtype)
         computed.add(workload.dtype)
     for value in values:
-        if isinstance(value, Fold):
+        if isinstance(value, Reduction):
             computed.add(value.dtype)
         elif isinstance(value, Compute) and value.operation is not WHERE:
             given, name = values[value.operands[-1]].dtype, value.operation.name
@@ -74,5 +74,7 @@ def refusal(workload: Fused | Product | Scan, target: Target) -> str | None:
 
 def _with_an_axis(fused: Fused) -> Fused:
     """A kernel of shape `()` as one of shape `(1,)`: a schedule needs an axis to run along."""
-    values, stores = rewrite(fused.values, fused.stores, lambda a: Access(a.buffer, a.offset, (0,)))
+    values, stores = rewrite(
+        fused.values, fused.stores, lambda a: AffineAccess(a.buffer, a.offset, (0,))
+    )
     return Fused((1,), 0, values, stores, fused.inputs, fused.outputs)

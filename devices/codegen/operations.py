@@ -6,7 +6,7 @@ In registers a bool is a condition, and a 16-bit float is its bits.
 from collections.abc import Sequence
 
 from ...memory.info import DType
-from ...workloads.elementwise import CAST, SATURATE, WHERE, Operation
+from ...workloads.reference.elementwise import CAST, SATURATE, WHERE, Operation
 from . import ir, maths
 from .ir import Value
 from .maths.casts import cast, narrow, widen

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from ...memory.info import Array
-from ...workloads.geometry import ceil_divide
+from ...workloads.ir.geometry import ceil_divide
 
 _ALIGNMENT = 64
 _MAX_CARVINGS = 512

@@ -8,8 +8,8 @@ import numpy as np
 
 from ...errors import UnsupportedError
 from ...memory.info import Array, Shape
-from ...workloads.custom import Custom
-from ...workloads.hints import Hints, Strategy
+from ...workloads.ir.extern import Custom
+from ...workloads.ir.hints import Hints, Strategy
 from ..stage import Stage
 
 _DYNAMIC_WINDOWS_A_THREAD = 8

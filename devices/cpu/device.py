@@ -11,15 +11,15 @@ from typing import Any, TypeVar
 import attrs
 import numpy as np
 
-from ...memory.source import HOST_SOURCES
-from ...memory.space import Errand
+from ...memory.allocation.memory_space import JobContext
+from ...memory.kinds import HOST_SOURCES
 from ...memory.system import MemorySystem
 from ...runtime.completion import Completion, finished
 from ...runtime.metrics import now
 from ...runtime.workers import Workers
-from ...workloads.custom import Custom
-from ...workloads.product import Product
-from ...workloads.program import Launchable
+from ...workloads.ir.extern import Custom
+from ...workloads.ir.product_step import Product
+from ...workloads.ir.program import Launchable
 from ..batch import Batch
 from ..copying import copy_on_host
 from ..device import HOST_CORES, Device, Help, Speed
@@ -85,7 +85,7 @@ class CpuPool(Device):
         if options.executor is not None:
             self.execute = functools.partial(_call_on, options.executor)
         self._options = options
-        self._meter = system.meter
+        self._metrics = system.metrics
         self._libraries = LibraryThreads(options.library_threads)
         self._compile = functools.lru_cache(1024)(
             lambda workload: _Windowed(workload, prepare(workload, threads))  # pyright: ignore
@@ -105,13 +105,17 @@ class CpuPool(Device):
         return self._compile(workload)
 
     def launch(
-        self, script: Sequence[Operation], slots: Slots, errand: Errand, help: Help = Help.NONE
+        self,
+        script: Sequence[Operation],
+        slots: Slots,
+        job_context: JobContext,
+        help: Help = Help.NONE,
     ) -> Completion[None]:
         stages = self._stages(script, slots)
-        return Batch(self.workers, stages, errand, inline=help is Help.FINISH).completion
+        return Batch(self.workers, stages, job_context, inline=help is Help.FINISH).completion
 
     def call(
-        self, errand: Errand, function: Callable[..., T], *args: Any, soon: bool = False
+        self, job_context: JobContext, function: Callable[..., T], *args: Any, soon: bool = False
     ) -> Completion[T]:
         """Calls a function of ours on a worker, unless the errand is cancelled first."""
         outcome, ends = Completion[T](), list[tuple[Any, BaseException | None]]()
@@ -125,7 +129,7 @@ class CpuPool(Device):
         def stages() -> Generator[Stage]:
             yield Stage(1, run)
 
-        batch = Batch(self.workers, stages(), errand, soon=soon).completion
+        batch = Batch(self.workers, stages(), job_context, soon=soon).completion
 
         def finish() -> None:
             value, error = ends.pop() if ends else (None, None)
@@ -147,9 +151,9 @@ class CpuPool(Device):
         slots.begin()
         for operation in operations:
             if isinstance(operation, Transfer):
-                yield copy_on_host(slots.copy_for(operation), self.name, self._meter)
+                yield copy_on_host(slots.copy_for(operation), self.name, self._metrics)
                 continue
-            self._meter.count_launch()
+            self._metrics.count_launch()
             executable, inputs, outputs, scratch = operation
             stages = executable.routine.stages(
                 [slots.view(place).array(writable=False) for place in inputs],
@@ -164,7 +168,7 @@ class CpuPool(Device):
     def _run_window(self, launch: Launch, stage: Stage, window: int) -> None:
         start = now()
         quietly(stage.run, window)
-        if self._meter.listeners:
+        if self._metrics.listeners:
             parameters = launch.describe() | {"window": f"{window + 1} of {stage.windows}"}
             name = launch.executable.workload.name
-            self._meter.report_since(start, name, self.name, "compute", parameters)
+            self._metrics.report_since(start, name, self.name, "compute", parameters)

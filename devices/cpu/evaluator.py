@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ...memory.info import Array, Shape, Strides
-from ...workloads.grid import Grid
+from ...workloads.ir.grid import Grid
 from .arena import Arena, aligned
 from .listing import PROVIDER, SHAPE, WINDOW, Call, Listing, Mask
 from .views import Flat
@@ -78,7 +78,7 @@ class Evaluator:
 
     def _make_frame(self, number: int) -> _Frame:
         listing, kernel = self._listing, self._listing.kernel
-        spans = self._grid.window(number)
+        spans = self._grid.tile(number)
         window = tuple([spans[dimension] for dimension in listing.order])
         shape = tuple([span.stop - span.start for span in window])
         views: list[tuple[int, int, Shape, int, Strides]] = []

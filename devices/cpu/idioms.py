@@ -6,11 +6,11 @@ import attrs
 import numpy as np
 
 from ...memory.info import Array, DType
-from ...workloads.bounds import at_least, at_most, clips_quickly
-from ...workloads.dtypes import extremes
-from ...workloads.elementwise import CAST, UFUNCS, WHERE, Operation
-from ...workloads.folding import RADIX, fold, fold_in
-from ...workloads.fused import Compute, Fold, Fused, Position
+from ...workloads.ir.fused_step import Compute, Fused, Position, Reduction
+from ...workloads.reference.axis_reduction import RADIX, reduce_axes, reduce_in_dtype
+from ...workloads.reference.clamping import at_least, at_most, clips_quickly
+from ...workloads.reference.dtypes import extremes
+from ...workloads.reference.elementwise import CAST, UFUNCS, WHERE, Operation
 from .instructions import Function, may_overwrite
 
 _ADD, _MAXIMUM, _MINIMUM = UFUNCS[np.add], UFUNCS[np.maximum], UFUNCS[np.minimum]
@@ -39,7 +39,7 @@ class Idioms:
 
     def find(self, number: int) -> Idiom | None:
         value = self._values[number]
-        if isinstance(value, Fold):
+        if isinstance(value, Reduction):
             return (
                 self._narrow_sum(value) or self._weighted_sum(value) or self._first_position(value)
             )
@@ -72,7 +72,7 @@ class Idioms:
             return Idiom(_clip, (*raised, lowered[1]))
         return Idiom(_AT_MOST, lowered)
 
-    def _weighted_sum(self, total: Fold) -> Idiom | None:
+    def _weighted_sum(self, total: Reduction) -> Idiom | None:
         """A sum of long rows, each times a number, as in a convolution."""
         factors = self._operands(total.operand, np.multiply)
         if total.operation is not _ADD or not factors or total.dtype.kind != "f":
@@ -83,7 +83,7 @@ class Idioms:
         is_column = self._varying[weights] == frozenset(self._order[:1])
         return Idiom(_weigh_rows, (rows, weights)) if is_long and is_column else None
 
-    def _narrow_sum(self, total: Fold) -> Idiom | None:
+    def _narrow_sum(self, total: Reduction) -> Idiom | None:
         """A sum of narrow integers needs only as many bits as a window of them can reach."""
         terms = self._operands(total.operand, CAST.function)
         if total.operation is not _ADD or not terms or not self._is_whole(terms[0]):
@@ -92,7 +92,7 @@ class Idioms:
         is_narrow = source.kind in "biu" and source.itemsize <= 2 < total.dtype.itemsize
         return Idiom(_summer(source, self._axes), terms) if is_narrow else None
 
-    def _first_position(self, least: Fold) -> Idiom | None:
+    def _first_position(self, least: Reduction) -> Idiom | None:
         """`where(found, positions, beyond).min()`, which `argmax` and `argmin` are made of."""
         choice = self._operands(least.operand, WHERE.function)
         if least.operation is not _MINIMUM or not choice or len(self._axes) != 1:
@@ -111,12 +111,12 @@ class Idioms:
             return Idiom(_Locator(axis, count, extreme.operation), (extreme.operand, beyond), True)
         return Idiom(_Locator(axis, count, None), (found, beyond), True)
 
-    def _extreme_behind(self, found: int) -> Fold | None:
+    def _extreme_behind(self, found: int) -> Reduction | None:
         """The fold of `x`, if `found` is `x == x.max()`, or that `| isnan(x)` for floats."""
         equal, *nan = self._operands(found, np.bitwise_or) or (found,)
         x, peak = self._operands(equal, np.equal) or (found, found)
         extreme = self._values[peak]
-        if not isinstance(extreme, Fold) or extreme.operand != x:
+        if not isinstance(extreme, Reduction) or extreme.operand != x:
             return None
         is_float = extreme.dtype.kind not in "biu"
         finds_nans = [self._operands(each, np.isnan) for each in nan] == [(x,)] * is_float
@@ -135,7 +135,7 @@ def _weigh_rows(rows: Array, weights: Array, *, out: Array) -> None:
         span = slice(start, start + RADIX)
         # In this order, the inner loop runs along a row.
         np.einsum("ij,i->j", rows[span], weights[span, 0], out=total, order="F")
-    out[...] = fold(_ADD, sums, (0,)) if len(sums) > 1 else sums
+    out[...] = reduce_axes(_ADD, sums, (0,)) if len(sums) > 1 else sums
 
 
 def _summer(source: DType, axes: tuple[int, ...]) -> Function:
@@ -147,7 +147,7 @@ def _summer(source: DType, axes: tuple[int, ...]) -> Function:
             out[...] = np.count_nonzero(terms)
             return
         dtype = next(each for each in _TOTALS if _holds(each, low * count, high * count))
-        out[...] = fold_in(dtype, np.add, terms, axes).reshape(out.shape)
+        out[...] = reduce_in_dtype(dtype, np.add, terms, axes).reshape(out.shape)
 
     return run
 
@@ -170,7 +170,7 @@ class _Locator:
         length, start = x.shape[axis], self.count.offset + window[axis].start * step
         if beyond < start + (length - 1) * step:  # Then the first position may not be the least.
             if self.extreme:
-                x = (x == fold(self.extreme, x, (axis,))) | (x != x)
+                x = (x == reduce_axes(self.extreme, x, (axis,))) | (x != x)
             positions = _along(axis, x, np.arange(length, dtype=np.int64)) * step + start
             least = np.where(x, positions, beyond).min(axis)
         elif self.extreme:
@@ -188,7 +188,7 @@ def _first_true(found: Array, axis: int) -> Array:
         first = found.argmax(axis)
         return np.where(found[..., 0] | (first > 0), first, length)
     countdown = _along(axis, found, np.arange(length, 0, -1, dtype=np.min_scalar_type(length)))
-    return length - fold(_MAXIMUM, found * countdown, (axis,)).astype(np.int64)
+    return length - reduce_axes(_MAXIMUM, found * countdown, (axis,)).astype(np.int64)
 
 
 def _along(axis: int, like: Array, vector: Array) -> Array:

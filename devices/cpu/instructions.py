@@ -6,8 +6,8 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from ...memory.info import Array
-from ...workloads.elementwise import Operation
-from ...workloads.folding import fold
+from ...workloads.reference.axis_reduction import reduce_axes
+from ...workloads.reference.elementwise import Operation
 from .tiling import SHORT
 from .views import Flat
 
@@ -94,7 +94,7 @@ def folder(operation: Operation, axes: tuple[int, ...]) -> Function:
             lengths = operand.shape or (1,) * len(shape)
             full = [shape[axis] if axis in axes else n for axis, n in enumerate(lengths)]
             operand = np.broadcast_to(operand, full)
-        out[...] = fold(operation, operand, axes).reshape(out.shape)
+        out[...] = reduce_axes(operation, operand, axes).reshape(out.shape)
 
     return run
 

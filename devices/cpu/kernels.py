@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 from ...memory.info import Array
-from ...workloads.fused import Fused
-from ...workloads.grid import Grid
-from ...workloads.pieces import split_folds
+from ...workloads.ir.fused_step import Fused
+from ...workloads.ir.grid import Grid
+from ...workloads.passes.chunking import split_reductions
 from ..stage import Stage
 from .arena import aligned
 from .evaluator import Evaluator, bytes_per_point
@@ -24,7 +24,7 @@ def prepare_kernel(kernel: Fused, threads: int) -> Routine:
     parts = math.prod(grid.counts[len(kernel.rows) :])
     if parts == 1:
         return _WholeRows(listing, grid)
-    first, second = split_folds(kernel, parts)
+    first, second = split_reductions(kernel, parts)
     return _SplitRows(Listing(first, listing.order, threads), grid, parts, second, threads)
 
 

@@ -9,9 +9,18 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 
 from ...memory.info import DType, Strides
-from ...workloads.elementwise import CAST
-from ...workloads.fused import Access, Compute, Fold, Fused, Load, Parameter, Position, operands_of
-from ...workloads.geometry import pick
+from ...workloads.ir.fused_step import (
+    AffineAccess,
+    Compute,
+    Fused,
+    Load,
+    Parameter,
+    Position,
+    Reduction,
+    operands_of,
+)
+from ...workloads.ir.geometry import pick
+from ...workloads.reference.elementwise import CAST
 from . import instructions, shortcuts
 from .idioms import Idiom, Idioms
 from .instructions import Function, works_in_place
@@ -142,17 +151,17 @@ class Listing:
         value, values = self.kernel.values[number], self.kernel.values
         # The output may be the memory of an input, which other functions may not allow for.
         operands = [values[operand] for operand in self._operands[number]]
-        return isinstance(value, Fold) or not any(
+        return isinstance(value, Reduction) or not any(
             isinstance(each, Load) and each.dtype == value.dtype for each in operands
         )
 
     def _function(
-        self, value: Compute | Fold | Position | Load, mask: Mask, sources: list[int]
+        self, value: Compute | Reduction | Position | Load, mask: Mask, sources: list[int]
     ) -> tuple[Function, Sequence[int]]:
         """What computes a value, and from which registers."""
         if isinstance(value, Compute):
             return self._compute(value, mask, sources)
-        if isinstance(value, Fold):
+        if isinstance(value, Reduction):
             leading = len(self.kernel.rows)
             axes = tuple(axis for axis, each in enumerate(self.order) if each >= leading)
             return instructions.folder(value.operation, axes), [*sources, SHAPE]
@@ -183,7 +192,7 @@ class Listing:
         return quicker or function, sources
 
     def _gather(
-        self, access: Access, displacement: int, positions: int
+        self, access: AffineAccess, displacement: int, positions: int
     ) -> tuple[Function, Sequence[int]]:
         table = self._register()
         self.tables.append((table, access.buffer))
@@ -210,7 +219,7 @@ class Listing:
         self.register_count += 1
         return self.register_count - 1
 
-    def _view(self, access: Access, first_operand: int = 0) -> View:
+    def _view(self, access: AffineAccess, first_operand: int = 0) -> View:
         strides = pick(access.strides, self.order)
         mask = self._mask([stride != 0 for stride in strides])
         view = View(self._register(), first_operand + access.buffer, access.offset, strides, mask)

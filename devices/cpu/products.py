@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from ...memory.info import Array
-from ...workloads.geometry import ceil_divide
-from ...workloads.grid import Grid
-from ...workloads.product import Product
+from ...workloads.ir.geometry import ceil_divide
+from ...workloads.ir.grid import Grid
+from ...workloads.ir.product_step import Product
 from ..stage import Stage
 from .evaluator import Evaluator, bytes_per_point
 from .listing import Listing
@@ -61,7 +61,7 @@ class ProductRoutine:
         finish = self._epilogue.bind([*inputs, *outputs], scalars)
 
         def run(number: int) -> None:
-            *batch, rows, columns = grid.window(number)
+            *batch, rows, columns = grid.tile(number)
             a, b = _for_blas(left[*batch, rows]), _for_blas(right[*batch, :, columns])
             finish(number, functools.partial(np.matmul, a, b))
 

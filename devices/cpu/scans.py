@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from ...memory.info import Array
-from ...workloads.grid import Grid
-from ...workloads.scan import Scan
+from ...workloads.ir.grid import Grid
+from ...workloads.ir.scan_step import Scan
 from ..stage import Stage
 
 #: About two milliseconds of `np.cumsum`.
@@ -40,7 +40,7 @@ class ScanRoutine:
         source, target = inputs[0].reshape(self._shape), outputs[0].reshape(self._shape)
 
         def run(start: int, number: int) -> None:
-            outer, inner = self._grid.window(number)
+            outer, inner = self._grid.tile(number)
             terms, sums = source[outer, :, inner], target[outer, :, inner]
             stop = min(start + self._run_length, self._shape[1])
             _accumulate(self._ufunc, terms, sums, start, stop)

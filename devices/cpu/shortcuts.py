@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from ...memory.info import Array, DType, Shape
-from ...workloads.elementwise import CAST, SATURATE, WHERE, Operation
+from ...workloads.reference.elementwise import CAST, SATURATE, WHERE, Operation
 from .arena import Arena, aligned
 from .instructions import Function, may_overwrite
 

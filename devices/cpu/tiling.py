@@ -3,10 +3,10 @@
 import math
 
 from ...memory.info import Strides
-from ...workloads.fused import Compute, Fold, Fused, Load, Position
-from ...workloads.geometry import by_stride, ceil_divide, counting, touched
-from ...workloads.grid import Grid
-from ...workloads.timings import BYTE_COST, SINGLY_COST, element_cost, fold_cost
+from ...workloads.ir.fused_step import Compute, Fused, Load, Position, Reduction
+from ...workloads.ir.geometry import by_stride, ceil_divide, counting, touched
+from ...workloads.ir.grid import Grid
+from ...workloads.reference.numpy_costs import BYTE_COST, SINGLY_COST, element_cost, reduction_cost
 
 #: Around this much is live in a window: small enough to stay in cache, and large enough that
 #: each NumPy call outlasts the hand-over of the GIL.
@@ -92,8 +92,8 @@ def _time_of(kernel: Fused, number: int, inner: list[int]) -> float:
     if isinstance(value, Compute):
         operand = kernel.values[value.operands[-1]].dtype
         return points * element_cost(value.operation, operand, value.dtype)
-    if isinstance(value, Fold):
-        return math.prod(kernel.shape) * fold_cost(value.dtype)
+    if isinstance(value, Reduction):
+        return math.prod(kernel.shape) * reduction_cost(value.dtype)
     if isinstance(value, Load):
         is_strided = any(value.access.strides[each] not in (0, 1) for each in inner)
         return points * SINGLY_COST * (is_strided or value.displacement is not None)

@@ -1,11 +1,11 @@
 """How the pool runs a workload: with NumPy, in windows that its threads take one at a time."""
 
 from ...errors import UnsupportedError
-from ...workloads.custom import Custom
-from ...workloads.fused import Fused
-from ...workloads.product import Product
-from ...workloads.program import Launchable
-from ...workloads.scan import Scan
+from ...workloads.ir.extern import Custom
+from ...workloads.ir.fused_step import Fused
+from ...workloads.ir.product_step import Product
+from ...workloads.ir.program import Launchable
+from ...workloads.ir.scan_step import Scan
 from .customs import CustomRoutine
 from .kernels import prepare_kernel
 from .products import ProductRoutine

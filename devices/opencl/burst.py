@@ -101,7 +101,7 @@ class Burst:
             for register, offset in self._offsets.get(slot, ()):
                 registers[register] = _pack_offset(first + offset)
         chain.held.append(registers)
-        chain.meter.count_launch(self.operation_count)
+        chain.metrics.count_launch(self.operation_count)
         for kernels, source, numbers, buffers, sizes, label in self._calls:
             chain.launch(kernels[source], numbers(registers), buffers(registers), sizes, label)
         for register, offset, nbytes in self._written:

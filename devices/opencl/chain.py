@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from ...runtime.metrics import Event, Kind, Meter, now
+from ...runtime.metrics import Event, Kind, Metrics, now
 from ..operations import Slots
 from .driver import cl, driver_errors, is_cpu
 from .programs import BuiltKernel, Sizes
@@ -33,9 +33,9 @@ class Queues:
     Nothing on the upload and download queues ever waits for an event, so neither can stall.
     """
 
-    def __init__(self, name: str, context: Any, device: Any, count: int, meter: Meter) -> None:
+    def __init__(self, name: str, context: Any, device: Any, count: int, metrics: Metrics) -> None:
         self.name = name
-        self.meter = meter
+        self.metrics = metrics
         self.wait_spins = not is_cpu(device)
         self.upload = Queue("upload", context, device)
         self.download = Queue("download", context, device)
@@ -80,7 +80,7 @@ class Chain:
         self, queues: Queues, links: Sequence[Link], slots: Slots, is_express: bool = False
     ) -> None:
         """Enqueues the links. An error is kept for `finish`, as those before it may be running."""
-        self.meter = queues.meter
+        self.metrics = queues.metrics
         #: What must outlast the commands.
         self.held: list[object] = []
         #: What the host has left to do after them: if they succeed, and in any case.
@@ -88,7 +88,7 @@ class Chain:
         self.at_last: list[Callable[[], object]] = []
         self._queues = queues
         self._is_express = is_express
-        self._is_timed = bool(self.meter.listeners)
+        self._is_timed = bool(self.metrics.listeners)
         self._compute = queues.express if is_express else queues.take()
         self._enqueued: list[_Enqueued] = []
         # The last command's event, its queue, and that queue in the driver.
@@ -248,7 +248,7 @@ class Chain:
             if label is not _UNLISTED:
                 name, kind, parameters = label
                 span = offset + event.profile.start * 1e-9, offset + event.profile.end * 1e-9
-                self.meter.report(
+                self.metrics.report(
                     Event(name, self._queues.name, kind, *span, queue.name, parameters())
                 )
 

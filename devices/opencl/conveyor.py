@@ -4,7 +4,7 @@ import threading
 from collections import deque
 
 from ...errors import JobCancelled
-from ...memory.space import Errand
+from ...memory.allocation.memory_space import JobContext
 from ...runtime.completion import Completion, call_flat, finished
 from ...runtime.priority import Priority, ShareQueue
 from ...runtime.workers import Workers
@@ -22,17 +22,17 @@ _FEW_FOLLOWERS = 16
 class _Ride:
     """One run of a script. Whoever takes its slots, to board it or to stop it, ends it."""
 
-    __slots__ = ("chain", "completion", "errand", "script", "slots", "waiting")
+    __slots__ = ("chain", "completion", "job_context", "script", "slots", "waiting")
 
     chain: Chain
 
     def __init__(
-        self, script: Script, slots: Slots, errand: Errand, waiting: "ShareQueue[_Ride]"
+        self, script: Script, slots: Slots, job_context: JobContext, waiting: "ShareQueue[_Ride]"
     ) -> None:
         self.completion = Completion[None]()
         self.script = script
         self.slots = [slots]
-        self.errand = errand
+        self.job_context = job_context
         self.waiting = waiting
 
     def take(self) -> Slots | None:
@@ -46,7 +46,7 @@ class _Ride:
             self.completion.finish(error=JobCancelled("the job was cancelled"))
 
     def promote(self) -> None:
-        self.waiting.push(self, self.errand.priority)
+        self.waiting.push(self, self.job_context.priority)
 
 
 class Conveyor:
@@ -67,7 +67,7 @@ class Conveyor:
         self._count = 0  # of those aboard or boarding
         self._is_attended = False
 
-    def run(self, script: Script, slots: Slots, errand: Errand) -> Completion[None]:
+    def run(self, script: Script, slots: Slots, job_context: JobContext) -> Completion[None]:
         """Runs a chain while the caller waits, unless the device turns out to be busy."""
         slots.begin()
         chain = Chain(self._queues, script.links, slots, self._is_express)
@@ -79,18 +79,20 @@ class Conveyor:
                 chain.finish()
         if not is_late:
             return _DONE
-        ride = _Ride(script, slots, errand, self._waiting)
+        ride = _Ride(script, slots, job_context, self._waiting)
         ride.take()
         with self._lock:
             self._count += 1
         self._carry(ride, chain)
         return ride.completion
 
-    def add(self, script: Script, slots: Slots, errand: Errand, helps: bool) -> Completion[None]:
+    def add(
+        self, script: Script, slots: Slots, job_context: JobContext, helps: bool
+    ) -> Completion[None]:
         """Unless the caller `helps`, it is enqueued by the conveyor's own thread."""
-        ride = _Ride(script, slots, errand, self._waiting)
-        errand.watch(ride)
-        self._waiting.push(ride, errand.priority)
+        ride = _Ride(script, slots, job_context, self._waiting)
+        job_context.watch(ride)
+        self._waiting.push(ride, job_context.priority)
         if helps:
             self._load()
         else:
@@ -101,7 +103,7 @@ class Conveyor:
         """At most one load, as a quick device could keep the caller here for a whole backlog."""
         for _ in range(self._depth):
             ride = self._first()
-            if not ride or ride.errand.follower_count > _FEW_FOLLOWERS:
+            if not ride or ride.job_context.follower_count > _FEW_FOLLOWERS:
                 return
             if not ride.chain.ends_within(0):
                 return

@@ -4,16 +4,16 @@ from collections.abc import Sequence
 from typing import Any
 
 from ...errors import DeviceError
-from ...memory.source import HOST_SOURCES, MemorySource
-from ...memory.space import Errand, MemorySpace
+from ...memory.allocation.memory_space import JobContext, MemorySpace
+from ...memory.kinds import HOST_SOURCES, MemorySource
 from ...memory.system import MemorySystem
 from ...runtime.cache import Cache
 from ...runtime.completion import Completion
 from ...runtime.limits import usable_cores
 from ...runtime.workers import Workers
-from ...workloads.custom import Custom
-from ...workloads.product import Product
-from ...workloads.program import Launchable
+from ...workloads.ir.extern import Custom
+from ...workloads.ir.product_step import Product
+from ...workloads.ir.program import Launchable
 from ..batch import Batch
 from ..codegen.generate import refusal
 from ..device import HOST_CORES, Device, Help, Speed
@@ -70,9 +70,9 @@ class OpenCLDevice(Device):
         host_sources = HOST_SOURCES if unified else MemorySource.UNDEFINED
         self.import_flags = self.export_flags = host_sources | MemorySource.CL_BUFFER
         self._lanes = Workers(name, lanes)
-        self._programs = Programs(name, context, device, system.meter)
+        self._programs = Programs(name, context, device, system.metrics)
         with driver_errors(f"opening {found.label}"):
-            self._queues = Queues(name, context, device, queue_count, system.meter)
+            self._queues = Queues(name, context, device, queue_count, system.metrics)
             self._buffers = BufferSpace(
                 name, context, device, unified, system, self._transfer, self._queues.may_free
             )
@@ -113,22 +113,22 @@ class OpenCLDevice(Device):
         return Script(operations, self._workshop, self._transfers, self._lanes.count)
 
     def launch(
-        self, script: Script, slots: Slots, errand: Errand, help: Help = Help.NONE
+        self, script: Script, slots: Slots, job_context: JobContext, help: Help = Help.NONE
     ) -> Completion[None]:
         if script.revision is not self._workshop.revision:
             script = script.revised()
         if script.is_one_chain:
             if help is Help.FINISH and not script.may_build:
-                return self._express.run(script, slots, errand)
+                return self._express.run(script, slots, job_context)
             if help is Help.CARRY and not script.has_copies:
-                return self._express.add(script, slots, errand, helps=True)
+                return self._express.add(script, slots, job_context, helps=True)
             if script.is_freight:
-                return self._freight.add(script, slots, errand, helps=help is Help.START)
+                return self._freight.add(script, slots, job_context, helps=help is Help.START)
             if help is Help.START and (count := script.quick_links(slots)):
                 slots.begin()
                 chain = Chain(self._queues, script.links[:count], slots)
                 return self._lanes.call(chain.finish, script.links[count:])
-        return Batch(self._lanes, script.stages(slots), errand).completion
+        return Batch(self._lanes, script.stages(slots), job_context).completion
 
     def is_only_kernels(self, script: Script) -> bool:
         return script.is_one_chain and not script.has_copies
@@ -148,8 +148,10 @@ class OpenCLDevice(Device):
             return UsersKernel(workload, self._workshop)
         return Generated(workload, self._workshop, self.estimate(workload))
 
-    def _transfer(self, transfer: Transfer, slots: Slots, errand: Errand) -> Completion[None]:
-        return self.launch(self.prepare([transfer]), slots, errand)
+    def _transfer(
+        self, transfer: Transfer, slots: Slots, job_context: JobContext
+    ) -> Completion[None]:
+        return self.launch(self.prepare([transfer]), slots, job_context)
 
 
 def _first_guess(is_cpu: bool, units: int) -> Speed:

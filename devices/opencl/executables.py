@@ -8,11 +8,11 @@ from typing import Any
 import attrs
 
 from ...errors import DeviceError, ValidationError
+from ...memory.allocation.memory_space import View
 from ...memory.foreign import address_of
-from ...memory.space import View
 from ...runtime.completion import Completion, spawn
-from ...workloads.custom import Custom
-from ...workloads.program import Launchable
+from ...workloads.ir.extern import Custom
+from ...workloads.ir.program import Launchable
 from ..codegen.generate import generate, refusal
 from ..codegen.printers.opencl import ENTRY, build_options
 from ..codegen.target import Target
@@ -124,7 +124,7 @@ class UsersKernel:
 
     def enqueue(self, launch: Launch, chain: Chain, slots: Slots) -> None:
         space = self._workshop.space
-        chain.meter.count_launch()
+        chain.metrics.count_launch()
         inputs, outputs = (list(map(slots.view, each)) for each in (launch.inputs, launch.outputs))
         given = [*self.workload.arrange(inputs, slots.scalars), *outputs]
         arguments = self._signature.check(given)
@@ -144,7 +144,7 @@ class UsersKernel:
             if buffer is None:
                 chain.held.append(block := space.allocate(nbytes))
                 buffer = block.memory.buffer
-                chain.meter.count_copy(nbytes)
+                chain.metrics.count_copy(nbytes)
                 if is_output:
                     returns.append(
                         functools.partial(chain.move, (buffer, 0), place, nbytes, _ALIGN)

@@ -5,7 +5,7 @@ import math
 import attrs
 import numpy as np
 
-from ...workloads.geometry import ceil_divide
+from ...workloads.ir.geometry import ceil_divide
 from ..codegen.printers.opencl import print_opencl
 from ..codegen.recipe import Argument, Launch
 

@@ -4,8 +4,8 @@ from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 from ...errors import DeviceError
-from ...memory.source import MemorySource
-from ...memory.space import MemorySpace
+from ...memory.allocation.memory_space import MemorySpace
+from ...memory.kinds import MemorySource
 from ..device import Device
 from . import probe_results
 from .installed import Kinds, driver_files, may_have_driver

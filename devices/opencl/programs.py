@@ -11,7 +11,7 @@ import numpy as np
 from ...errors import ClosedError, DeviceError
 from ...runtime.cache import Cache
 from ...runtime.completion import Completion
-from ...runtime.metrics import Meter, now
+from ...runtime.metrics import Metrics, now
 from ...runtime.workers import Workers
 from .. import kernel_store
 from .driver import cl, driver_errors, identity_of
@@ -83,11 +83,11 @@ class KernelSource(NamedTuple):
 
 
 class Programs:
-    def __init__(self, name: str, context: Any, device: Any, meter: Meter) -> None:
+    def __init__(self, name: str, context: Any, device: Any, metrics: Metrics) -> None:
         self._name = name
         self._context = context
         self._device = device
-        self._meter = meter
+        self._metrics = metrics
         self._identity = identity_of(device), driver_environment()
         self._builder = Workers(f"{name} build", 1)
         self._is_closed = False
@@ -121,8 +121,8 @@ class Programs:
             options = [*allowed_options(self._device, source.options), "-cl-kernel-arg-info"]
             key = repr(("opencl", self._identity, options, source.entry, source.text))
             built = self._load(key, source, options) or self._compile(key, source, options)
-        self._meter.count_build()
-        self._meter.report_since(start, source.label, self._name, "build", {})
+        self._metrics.count_build()
+        self._metrics.report_since(start, source.label, self._name, "build", {})
         return built
 
     def _load(self, key: str, source: KernelSource, options: list[str]) -> BuiltKernel | None:

@@ -4,8 +4,8 @@ import functools
 from collections.abc import Callable, Generator, Sequence
 from typing import NamedTuple
 
+from ...memory.allocation.memory_space import View, is_dense
 from ...memory.info import TensorInfo
-from ...memory.space import View, is_dense
 from ..copying import CHUNK_BYTES, chunks, copy_on_host
 from ..operations import Copy, Launch, Operation, Slots, Transfer
 from ..stage import Stage
@@ -25,7 +25,7 @@ class _WholeCopy(NamedTuple):
     transfers: Transfers
 
     def __call__(self, chain: Chain, slots: Slots) -> None:
-        chain.meter.count_copy(self.transfer.source.info.nbytes)
+        chain.metrics.count_copy(self.transfer.source.info.nbytes)
         self.transfers.enqueue(slots.copy_for(self.transfer), chain)
 
     def is_direct_upload(self, slots: Slots) -> bool:
@@ -159,13 +159,13 @@ class Script:
 
     def _copy_on_host(self, transfer: Transfer, slots: Slots) -> Stage:
         queues = self._workshop.queues
-        return copy_on_host(slots.copy_for(transfer), queues.name, queues.meter)
+        return copy_on_host(slots.copy_for(transfer), queues.name, queues.metrics)
 
     def _copy_in_chunks(self, transfer: Transfer, nbytes: int, slots: Slots) -> Stage:
         def link(part: Copy) -> Link:
             return lambda chain, _: self._transfers.enqueue(part, chain)
 
-        self._workshop.queues.meter.count_copy(transfer.source.info.nbytes)
+        self._workshop.queues.metrics.count_copy(transfer.source.info.nbytes)
         parts = chunks(slots.copy_for(transfer), nbytes)
         return self._side_by_side([[link(part)] for part in parts], slots)
 

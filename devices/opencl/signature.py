@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ...errors import ValidationError
+from ...memory.allocation.memory_space import View
 from ...memory.info import DType
-from ...memory.space import View
 from .driver import cl
 
 _DTYPES: dict[str, DType] = {

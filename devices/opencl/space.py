@@ -7,13 +7,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ...errors import MemoryExportError, MemoryImportError
+from ...memory.allocation.host_space import Pages, lease_behind, leased_bytes
+from ...memory.allocation.memory_space import Block, Borrowed, DeviceSpace, JobContext, Name, View
+from ...memory.allocation.pool import Pool
 from ...memory.foreign import address_of
-from ...memory.host import Pages, lease_behind, leased_bytes
 from ...memory.info import Array, TensorInfo, reach
-from ...memory.pool import Pool
-from ...memory.region import ADDRESSES
-from ...memory.source import MemorySource
-from ...memory.space import Block, Borrowed, DeviceSpace, Errand, Name, View
+from ...memory.kinds import MemorySource
+from ...memory.ordering.region import ADDRESSES
 from ...memory.system import MemorySystem
 from ...runtime.completion import Completion
 from ..operations import Slots, Transfer
@@ -48,7 +48,7 @@ class BufferSpace(DeviceSpace):
         device: Any,
         shares_host: bool,
         system: MemorySystem,
-        transfer: Callable[[Transfer, Slots, Errand], Completion[None]],
+        transfer: Callable[[Transfer, Slots, JobContext], Completion[None]],
         may_free: Callable[[], bool],
     ) -> None:
         self.name = name
@@ -65,12 +65,12 @@ class BufferSpace(DeviceSpace):
         #: For what belongs to no job, such as pinning.
         self.spare_queue = cl.CommandQueue(context, device)
         max_idle = min(self.capacity // 5, system.budget.limit or self.capacity)
-        self._buffers = Pool(self._create_buffer, system.janitor, max_idle, may_free=may_free)
+        self._buffers = Pool(self._create_buffer, system.reaper, max_idle, may_free=may_free)
         # Pinned pages can't be swapped, and users may keep any number of results.
         self._max_pinned = system.host.largest_block // 4
         self._pinned_sizes: dict[object, int] = {}
         max_idle = min(self._max_pinned, system.budget.limit or self._max_pinned)
-        self._pinned = Pool(self._pin, system.janitor, max_idle, _PINNED_LINGER_SECONDS, may_free)
+        self._pinned = Pool(self._pin, system.reaper, max_idle, _PINNED_LINGER_SECONDS, may_free)
 
     def allocate(self, nbytes: int) -> Block:
         if nbytes > self.largest_block * 7 // 8:  # the pool's rounding could exceed the limit
@@ -98,13 +98,13 @@ class BufferSpace(DeviceSpace):
         assert borrowed is not None
         return borrowed
 
-    def copy(self, source: View, target: View, errand: Errand) -> Completion[None]:
+    def copy(self, source: View, target: View, job_context: JobContext) -> Completion[None]:
         reason = "the tensor is needed on the " + (
             "device" if target.block.space is self else "host"
         )
         slots = Slots()
         return self._transfer(
-            Transfer(slots.hold(source), slots.hold(target), reason), slots, errand
+            Transfer(slots.hold(source), slots.hold(target), reason), slots, job_context
         )
 
     def adopt(self, obj: Any) -> Borrowed | None:

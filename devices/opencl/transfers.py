@@ -5,15 +5,15 @@ from collections.abc import Callable
 
 import numpy as np
 
+from ...memory.allocation.memory_space import Block, View, is_dense
 from ...memory.info import Array, TensorInfo
 from ...memory.layout import element_strides
-from ...memory.space import Block, View, is_dense
 from ...memory.system import MemorySystem
 from ...runtime.metrics import now
-from ...workloads.dataflow import Dataflow, apply
-from ...workloads.fusion import fuse
-from ...workloads.primitives import Input
-from ...workloads.program import Launchable
+from ...workloads.ir.dataflow import Dataflow, apply
+from ...workloads.ir.primitives import Input
+from ...workloads.ir.program import Launchable
+from ...workloads.passes.fusion import fuse
 from ..copying import describe
 from ..operations import Copy, Launch, Slots, Transfer
 from .burst import Burst
@@ -33,7 +33,7 @@ class Transfers:
     ) -> None:
         self._space = space
         self._host = system.host
-        self._meter = system.meter
+        self._metrics = system.metrics
         self._compile = compile
 
     def enqueue(self, copy: Copy, chain: Chain) -> None:
@@ -111,8 +111,8 @@ class Transfers:
     def _copy_on_host(self, target: Array, source: Array, label: Label) -> None:
         start = now()
         np.copyto(target, source)
-        if self._meter.listeners:
-            self._meter.report_since(start, "staging", self._space.name, "copy", label[2]())
+        if self._metrics.listeners:
+            self._metrics.report_since(start, "staging", self._space.name, "copy", label[2]())
 
 
 def _as_bytes(array: Array) -> Array:

@@ -9,7 +9,7 @@ import numpy as np
 from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto, TypeProto, defs, helper
 
 from ...errors import UnsupportedError
-from ...workloads.recorder import Tracer
+from ...workloads.tracing import Tracer
 from .operators.table import Data, Opset, Plain, Proto, operator
 from .translation import Translator
 from .weights import lift_copy

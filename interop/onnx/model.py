@@ -8,10 +8,10 @@ import numpy as np
 
 from ...memory.info import Array, Tensor, TensorInfo
 from ...runtime.cache import Cache
-from ...workloads.dataflow import Call
 from ...workloads.graph import Graph, array_types, trace
+from ...workloads.ir.dataflow import Call
 from ...workloads.pipeline import OWN_CALL, NotRecordable, Recordable
-from ...workloads.recorder import Tracer
+from ...workloads.tracing import Tracer
 from .network import Network
 from .signature import Signature
 from .weights import Weights

@@ -12,8 +12,8 @@ import numpy as np
 
 from ...errors import UnsupportedError, ValidationError
 from ...memory.info import Array
-from ...workloads.recorder import Tracer
-from ...workloads.recorder.refusals import MISTAKES, as_validation_error
+from ...workloads.tracing import Tracer
+from ...workloads.tracing.refusals import MISTAKES, as_validation_error
 from .operators.table import Operator, Role
 
 #: Arrays and tracers, by their numbers.

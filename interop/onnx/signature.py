@@ -8,7 +8,7 @@ from onnx import ValueInfoProto
 
 from ...errors import UnsupportedError, ValidationError
 from ...memory.info import DType, Tensor, TensorInfo
-from ...workloads.recorder import Tracer
+from ...workloads.tracing import Tracer
 from .reading import dtype_of
 
 

@@ -11,7 +11,7 @@ from onnx import GraphProto, ModelProto, NodeProto, OperatorSetIdProto, defs
 
 from ...errors import TreadleError, UnsupportedError, ValidationError
 from ...memory.info import Array
-from ...workloads.recorder import lift
+from ...workloads.tracing import lift
 from .network import Block, Choice, Network, Step
 from .operators.table import NEWEST_OPSET, OLDEST_OPSET, OPERATORS, Operator, Role
 from .reading import array_of, value_of

@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 
 from ...memory.info import Array, DType
-from ...workloads.dataflow import Constant
-from ...workloads.recorder import lift
+from ...workloads.ir.dataflow import Constant
+from ...workloads.tracing import lift
 
 #: The least that OpenCL promises for one buffer. A larger weight has a pack to itself.
 _PACK_BYTES = 128 << 20

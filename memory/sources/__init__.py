@@ -1,8 +1,8 @@
 """Reaching other people's memory. Each kind is a module with a `borrow`, tried in this order."""
 
 from ...errors import MemoryImportError
-from ..source import UNAVAILABLE, MemorySource
-from ..space import Borrowed
+from ..allocation.memory_space import Borrowed
+from ..kinds import UNAVAILABLE, MemorySource
 from ..system import MemorySystem
 from . import descriptor, device_buffer, malloc
 

@@ -12,12 +12,12 @@ from typing import Any, cast
 import numpy as np
 
 from ...errors import ClosedError, MemoryImportError, OutOfMemoryError, UnsupportedError
+from ..allocation.memory_space import Block, Borrowed, View
 from ..export import ExportedDescriptor
 from ..foreign import Origin, Span, address_of
 from ..info import Array
-from ..region import identity_of_file
-from ..source import MemorySource
-from ..space import Block, Borrowed, View
+from ..kinds import MemorySource
+from ..ordering.region import identity_of_file
 from ..system import MemorySystem
 from . import dma_buf
 

@@ -1,8 +1,8 @@
 """Memory that is on a device already."""
 
 from ...errors import MemoryImportError
-from ..source import MemorySource
-from ..space import Borrowed
+from ..allocation.memory_space import Borrowed
+from ..kinds import MemorySource
 from ..system import MemorySystem
 
 

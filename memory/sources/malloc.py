@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 
 from ...errors import MemoryExportError, MemoryImportError
+from ..allocation.memory_space import Borrowed, View
 from ..foreign import address_of
 from ..info import Array, is_array
-from ..region import SOME_FILE, export_behind, identity_of_file, origin_of
-from ..source import MemorySource
-from ..space import Borrowed, View
+from ..kinds import MemorySource
+from ..ordering.region import SOME_FILE, export_behind, identity_of_file, origin_of
 from ..system import MemorySystem
 from . import dlpack
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from ...runtime.pytree import kind_of
 from ..info import Array
-from ..region import Region, regions_of
+from ..ordering.region import Region, regions_of
 from . import dlpack
 
 _CPU = 1

@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 from ...devices.device import Device
 from ...devices.operations import Launch, Place, Transfer
+from ...memory.allocation.memory_space import MemorySpace
 from ...memory.info import Strides, TensorInfo, dense_strides
-from ...memory.space import MemorySpace
-from ...workloads.program import Launchable, Program, Step
+from ...workloads.ir.program import Launchable, Program, Step
 from .plan import Plan, Port
 from .sequence import Sequencer
 

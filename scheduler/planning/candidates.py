@@ -7,12 +7,12 @@ from typing import NamedTuple
 
 from ...devices.device import Device
 from ...errors import OutOfMemoryError, TreadleError, UnsupportedError
-from ...memory.budget import Budget
+from ...memory.allocation.budget import Budget
 from ...memory.info import Strides, TensorInfo, dense_strides, reach
 from ...memory.layout import element_strides
-from ...workloads.dataflow import Dataflow
-from ...workloads.fusion import fuse
-from ...workloads.program import Program, Step
+from ...workloads.ir.dataflow import Dataflow
+from ...workloads.ir.program import Program, Step
+from ...workloads.passes.fusion import fuse
 from .builder import Builder, Site, home_of
 from .oversized import Oversized
 from .plan import Plan, Port

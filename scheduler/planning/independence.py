@@ -10,9 +10,9 @@ import numpy as np
 
 from ...memory.info import Array
 from ...runtime.cache import Cache
-from ...workloads.dataflow import Call, Constant, Dataflow, in_order
+from ...workloads.ir.dataflow import Call, Constant, Dataflow, in_order
+from ...workloads.ir.primitives import Iota, Reduce, Scalar
 from ...workloads.pipeline import Recordable
-from ...workloads.primitives import Iota, Reduce, Scalar
 from .windows import row_axes
 
 logger = logging.getLogger("treadle")

@@ -8,8 +8,8 @@ import numpy as np
 from ...devices.cpu.device import CpuPool, quietly
 from ...memory.info import Array
 from ...runtime.cache import Cache
-from ...runtime.metrics import Meter, now
-from ...workloads.dataflow import Call, Dataflow
+from ...runtime.metrics import Metrics, now
+from ...workloads.ir.dataflow import Call, Dataflow
 from ..operands import as_array_at_hand
 from .placement import Placement
 
@@ -25,14 +25,14 @@ class Inlining:
     """Any thread may call: a lost count only puts a plan off."""
 
     def __init__(
-        self, pool: CpuPool | None, has_kernels: bool, placement: Placement, meter: Meter
+        self, pool: CpuPool | None, has_kernels: bool, placement: Placement, metrics: Metrics
     ) -> None:
         """`has_kernels` says that a device could run kernels on the host's memory instead."""
         #: On whose behalf it runs. With none, nothing does.
         self.pool = pool
         self._always = _BELOW_KERNEL if has_kernels else _BELOW_POOL
         self._placement = placement
-        self._meter = meter
+        self._metrics = metrics
         self._runs = Cache[Dataflow, list[int]](_KEPT_COUNTS)
 
     def takes(self, call: Call, outs: Sequence[Any] = ()) -> bool:
@@ -49,12 +49,12 @@ class Inlining:
         return True
 
     def evaluate(self, call: Call, name: str) -> list[Array]:
-        dataflow, meter, start = call.dataflow, self._meter, now()
+        dataflow, metrics, start = call.dataflow, self._metrics, now()
         arrays = [t if type(t) is np.ndarray else as_array_at_hand(t) for t in call.tensors]
         results = quietly(dataflow.evaluate, arrays, call.scalars)
-        meter.count_launch()
-        if meter.listeners and self.pool:
-            meter.report_since(start, name, self.pool.name, "compute", {"inline": "yes"})
+        metrics.count_launch()
+        if metrics.listeners and self.pool:
+            metrics.report_since(start, name, self.pool.name, "compute", {"inline": "yes"})
         if dataflow.cost > self._always:
             self._runs.put(dataflow, [0])[0] += 1
         return results

@@ -9,11 +9,11 @@ from collections.abc import Callable, Iterator, Sequence
 
 import attrs
 
+from ...memory.allocation.liveness import Allocation
+from ...memory.allocation.memory_space import MemorySpace
 from ...memory.info import TensorInfo
-from ...memory.planner import Bin
-from ...memory.space import MemorySpace
-from ...workloads.dataflow import Dataflow, Node, apply, in_order
-from ...workloads.primitives import Input, Reduce, Reshape
+from ...workloads.ir.dataflow import Dataflow, Node, apply, in_order
+from ...workloads.ir.primitives import Input, Reduce, Reshape
 from .plan import Plan, Port
 from .repeating import Part, in_turn, keeps_windows_apart, window_parts
 from .windows import Windowing, fold_windowings, windowings
@@ -46,7 +46,7 @@ class Oversized:
             return
         fold, windows = found
         rest, join = _after_pass(dataflow, fold, len(windows))
-        link, slot = Bin(self.host, rest.inputs[-1].nbytes), len(ports)
+        link, slot = Allocation(self.host, rest.inputs[-1].nbytes), len(ports)
         parts = [Part(plan, [*places[:-1], (slot, places[-1][1])]) for plan, places in windows]
         slots = [*range(input_count), slot, *range(input_count, len(ports))]
         rest_ports = [*fixed[:input_count], self._on_host, *fixed[input_count:]]

@@ -12,9 +12,9 @@ import attrs
 
 from ...devices.device import Device, Executable
 from ...devices.operations import Launch, Operation, Place
+from ...memory.allocation.liveness import Allocation
+from ...memory.allocation.memory_space import MemorySpace
 from ...memory.info import Strides
-from ...memory.planner import Bin
-from ...memory.space import MemorySpace
 from ...runtime.completion import Completion, spawn
 
 
@@ -62,7 +62,7 @@ class Plan:
     kept: Mapping[int, int]
     #: The fresh results that a device downloads into, which are better pinned.
     downloads: frozenset[int]
-    bins: tuple[Bin, ...]
+    bins: tuple[Allocation, ...]
     bin_of: Mapping[int, int]
     piece_count: int
     #: Why some workloads aren't on a device that was preferred.

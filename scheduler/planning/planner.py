@@ -10,7 +10,7 @@ from ...devices.roster import Roster
 from ...errors import UnsupportedError, ValidationError
 from ...memory.system import MemorySystem
 from ...runtime.cache import Cache
-from ...workloads.dataflow import Dataflow
+from ...workloads.ir.dataflow import Dataflow
 from .builder import Site
 from .candidates import Preference, plan_candidates
 from .inlining import Inlining
@@ -43,7 +43,7 @@ class Choice:
         has_kernels = is_free and any(
             each is not pool and each.space is system.host for each in devices
         )
-        self.inlining = Inlining(inline_pool, has_kernels, placement, system.meter)
+        self.inlining = Inlining(inline_pool, has_kernels, placement, system.metrics)
 
 
 class Planner:

@@ -7,10 +7,10 @@ from typing import NamedTuple
 import attrs
 
 from ...devices.operations import Operation, Place
+from ...memory.allocation.liveness import Allocation
+from ...memory.allocation.memory_space import MemorySpace, is_dense
 from ...memory.info import Strides, TensorInfo, dense_strides
-from ...memory.planner import Bin
-from ...memory.space import MemorySpace, is_dense
-from ...workloads.dataflow import Dataflow
+from ...workloads.ir.dataflow import Dataflow
 from .plan import Plan, Port, Task
 from .windows import Windowing
 
@@ -76,10 +76,10 @@ def _window_of(port: Port, info: TensorInfo, strides: Strides) -> Port:
 
 
 def in_turn(
-    parts: Sequence[Part], ports: Sequence[Port], input_count: int, link: Bin | None = None
+    parts: Sequence[Part], ports: Sequence[Port], input_count: int, link: Allocation | None = None
 ) -> Plan:
     """A `link` is memory that lasts from part to part. Its slot is the first after the ports."""
-    bins: list[Bin] = []
+    bins: list[Allocation] = []
     bin_of: dict[int, int] = {}
     shifts: dict[Plan, int] = {}
     homes: dict[int, MemorySpace] = {}
@@ -116,17 +116,17 @@ def in_turn(
     )
 
 
-def _share_bins(wanted: Sequence[Bin], bins: list[Bin]) -> dict[int, int]:
+def _share_bins(wanted: Sequence[Allocation], bins: list[Allocation]) -> dict[int, int]:
     """Finds each wanted bin a different one of `bins`, growing those as needed."""
     shared: dict[int, int] = {}
     free = sorted(range(len(bins)), key=lambda index: -bins[index].nbytes)
     for number, (space, nbytes) in sorted(enumerate(wanted), key=lambda item: -item[1].nbytes):
         index = shared[number] = next((n for n in free if bins[n].space is space), len(bins))
         if index == len(bins):
-            bins.append(Bin(space, nbytes))
+            bins.append(Allocation(space, nbytes))
         else:
             free.remove(index)
-            bins[index] = Bin(space, max(nbytes, bins[index].nbytes))
+            bins[index] = Allocation(space, max(nbytes, bins[index].nbytes))
     return shared
 
 

@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 from ...devices.device import Device
 from ...devices.operations import Launch, Operation, Place
+from ...memory.allocation.liveness import Allocation, LiveRange, plan_allocations
+from ...memory.allocation.memory_space import MemorySpace
 from ...memory.info import Strides, TensorInfo, dense_strides, reach
-from ...memory.planner import Bin, Life, plan_bins
-from ...memory.space import MemorySpace
 from .plan import Task
 
 #: Work that is briefer than this gains less from overlapping than a task of its own costs.
@@ -53,7 +53,7 @@ class Sequencer:
 
     def finish(
         self, kept: Iterable[int], serial: bool
-    ) -> tuple[tuple[Task, ...], list[Bin], dict[int, int]]:
+    ) -> tuple[tuple[Task, ...], list[Allocation], dict[int, int]]:
         """With `serial`, no branches overlap, which lets more slots share their memory."""
         groups, afters = self._group()
         if serial:
@@ -62,7 +62,7 @@ class Sequencer:
         for group, after in zip(groups, afters, strict=True):
             predecessors.append([groups[task][-1] for task in after])
             predecessors.extend([earlier] for earlier in group[:-1])
-        bins, bin_of = plan_bins(self._lives(frozenset(kept)), predecessors)
+        bins, bin_of = plan_allocations(self._lives(frozenset(kept)), predecessors)
         tasks = tuple(
             Task(
                 self.entries[group[0]].device,
@@ -108,14 +108,14 @@ class Sequencer:
             all_brief &= is_brief
         return groups, afters
 
-    def _lives(self, kept: frozenset[int]) -> dict[int, Life]:
+    def _lives(self, kept: frozenset[int]) -> dict[int, LiveRange]:
         users: dict[int, list[int]] = {}
         for index, entry in enumerate(self.entries):
             for place in entry.operation.places:
                 if place.slot >= self._port_count:
                     users.setdefault(place.slot, []).append(index)
         return {
-            slot: Life(*self._slots[slot - self._port_count], steps, slot in kept)
+            slot: LiveRange(*self._slots[slot - self._port_count], steps, slot in kept)
             for slot, steps in users.items()
         }
 

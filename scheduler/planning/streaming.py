@@ -6,10 +6,10 @@ from collections.abc import Collection, Sequence
 
 from ...devices.device import Device
 from ...devices.operations import Place, Transfer
+from ...memory.allocation.memory_space import is_dense
 from ...memory.info import TensorInfo, dense_strides
-from ...memory.space import is_dense
-from ...workloads.pieces import Cut, Piece, Window, cut
-from ...workloads.program import Step
+from ...workloads.ir.program import Step
+from ...workloads.passes.chunking import Chunk, Chunking, OperandSlice, split_into_chunks
 from .builder import Builder, Located
 
 
@@ -27,31 +27,31 @@ def add_streamed(
     found = _cut(step, infos, staged, piece_bytes)
     for position, buffer in enumerate(step.inputs):
         is_kept = found and position in staged and builder.may_keep(buffer, device.space)
-        if found and is_kept and not _tiles(found.pieces, position, infos[position].size):
+        if found and is_kept and not _tiles(found.chunks, position, infos[position].size):
             del staged[position]  # it is to stay on the device, so it goes there whole
             found = _cut(step, infos, staged, piece_bytes)
     if found is None:
         builder.add_whole(step, device)
         return
 
-    stream = _Stream(builder, step, device, staged, found.pieces, found.temporaries)
+    stream = _Stream(builder, step, device, staged, found.chunks, found.temporaries)
     ends = deque[int]()
-    for piece in found.pieces:
+    for piece in found.chunks:
         ends.append(stream.add(piece, [ends[-depth]] if len(ends) >= depth else []))
     if found.finish is not None:
         ends.append(stream.add(found.finish, list(ends)))
-    builder.piece_count += len(found.pieces)
+    builder.piece_count += len(found.chunks)
     builder.wrote(step.outputs, ends)
 
 
 def _cut(
     step: Step, infos: Sequence[TensorInfo], staged: Collection[int], piece_bytes: int
-) -> Cut | None:
+) -> Chunking | None:
     is_worth_it = sum(infos[position].nbytes for position in staged) > piece_bytes
-    return cut(step.workload, piece_bytes, frozenset(staged)) if is_worth_it else None
+    return split_into_chunks(step.workload, piece_bytes, frozenset(staged)) if is_worth_it else None
 
 
-def _tiles(pieces: Sequence[Piece], operand: int, size: int) -> bool:
+def _tiles(pieces: Sequence[Chunk], operand: int, size: int) -> bool:
     """Whether the operand's windows are runs that cover each of its elements once."""
     windows = [each for piece in pieces for each in piece.inputs if each.operand == operand]
     if len(set(windows)) == 1 and len(windows) == len(pieces):
@@ -92,7 +92,7 @@ class _Stream:
         step: Step,
         device: Device,
         staged: dict[int, str],
-        pieces: Sequence[Piece],
+        pieces: Sequence[Chunk],
         temporaries: Sequence[TensorInfo],
     ) -> None:
         self._builder = builder
@@ -120,7 +120,7 @@ class _Stream:
             if window in common and window.shape is not None
         }
 
-    def add(self, piece: Piece, after: list[int]) -> int:
+    def add(self, piece: Chunk, after: list[int]) -> int:
         """Adds a piece as one task, and returns its last operation."""
         builder, first = self._builder, len(self._builder.sequence.entries)
         inputs = [
@@ -163,7 +163,7 @@ class _Stream:
             builder.held[buffer] = [Located(builder.sequence.new_place(builder.site.host, info))]
         return builder.locate(buffer, device)[0]
 
-    def _on_host(self, window: Window) -> Place:
+    def _on_host(self, window: OperandSlice) -> Place:
         assert window.shape is not None
         whole = self._operands[window.operand].place
         size = whole.info.dtype.itemsize
@@ -173,13 +173,15 @@ class _Stream:
             strides=tuple(stride * size for stride in window.strides),
         )
 
-    def _transfer(self, window: Window, source: Place, target: Place, is_piece: bool) -> Transfer:
+    def _transfer(
+        self, window: OperandSlice, source: Place, target: Place, is_piece: bool
+    ) -> Transfer:
         builder, on_host = self._builder, self._on_host(window)
         is_direct = builder.is_port(on_host.slot) and not builder.ports[on_host.slot].needs_staging
         is_pinned = is_piece and is_direct and is_dense(on_host.info, on_host.strides)
         return Transfer(source, target, self._reasons[window.operand], is_piece, is_pinned)
 
-    def _upload(self, window: Window, after: list[int], piece: int | None) -> Located:
+    def _upload(self, window: OperandSlice, after: list[int], piece: int | None) -> Located:
         source = self._on_host(window)
         if residence := self._residences.get(window.operand):
             strides = dense_strides(source.info.shape, source.info.dtype.itemsize)

@@ -7,9 +7,9 @@ from typing import TypeAlias
 import attrs
 
 from ...memory.info import Shape, TensorInfo
-from ...workloads.custom import Custom, Result
-from ...workloads.dataflow import Dataflow, Node, Workload, apply, in_order
-from ...workloads.primitives import (
+from ...workloads.ir.dataflow import Dataflow, Node, Workload, apply, in_order
+from ...workloads.ir.extern import Custom, Result
+from ...workloads.ir.primitives import (
     Concatenate,
     CumSum,
     Elementwise,

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Self
 
 from ...errors import ValidationError
-from ...runtime.metrics import Event, Meter, now
+from ...runtime.metrics import Event, Metrics, now
 from .busy import BusyTime
 from .perfetto import as_trace
 from .timeline import as_timeline
@@ -23,8 +23,8 @@ class Profile:
     It may be read while it records. Any thread adds events; the lock guards all that they change.
     """
 
-    def __init__(self, meter: Meter, max_events: int, devices: Iterable[str] = ()) -> None:
-        self._meter = meter
+    def __init__(self, metrics: Metrics, max_events: int, devices: Iterable[str] = ()) -> None:
+        self._metrics = metrics
         self._lock = threading.Lock()
         self._events = deque[Event](maxlen=max_events)
         self._count = 0
@@ -66,11 +66,11 @@ class Profile:
         if self._start is not None:
             raise ValidationError("a profile records once: call scheduler.profile() for another")
         self._start = now()
-        self._meter.listen(self._add)
+        self._metrics.listen(self._add)
         return self
 
     def __exit__(self, *exception: object) -> None:
-        self._meter.stop_listening(self._add)
+        self._metrics.stop_listening(self._add)
         self._end = now()
 
     def __str__(self) -> str:

@@ -17,9 +17,9 @@ from treadle.devices.codegen.printers.llvm import print_llvm
 from treadle.devices.codegen.schedules.cpu import caches
 from treadle.devices.codegen.schedules.cpu.fused import schedule
 from treadle.devices.codegen.schedules.space import Operands
-from treadle.workloads.dataflow import Constant
-from treadle.workloads.fused import Fused
-from treadle.workloads.pieces import cut
+from treadle.workloads.ir.dataflow import Constant
+from treadle.workloads.ir.fused_step import Fused
+from treadle.workloads.passes.chunking import split_into_chunks
 
 
 def recipe_of(fused, target):
@@ -209,7 +209,7 @@ def test_photos_of_any_size_share_their_builds_whole_or_streamed(function):
         (whole,) = workloads_of(function, np.empty((*shape, 3), "u1"))
         workloads.add(whole)
         if whole.traffic > 4 << 20:
-            found = cut(whole, 4 << 20, frozenset(range(3)))
-            workloads |= {piece.workload for piece in (*found.pieces, found.finish) if piece}
+            found = split_into_chunks(whole, 4 << 20, frozenset(range(3)))
+            workloads |= {piece.workload for piece in (*found.chunks, found.finish) if piece}
     launches = [each for w in workloads for each in recipe_of(w, host_target(16)).launches]
     assert len({print_llvm(launch.kernel) for launch in launches}) <= 4

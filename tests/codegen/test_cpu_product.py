@@ -9,10 +9,10 @@ from support.guarded import TARGETS, run_twice
 from treadle.devices.codegen.printers.llvm import print_llvm
 from treadle.devices.codegen.schedules.cpu.product import schedule
 from treadle.memory.info import TensorInfo
-from treadle.workloads import primitives as p
-from treadle.workloads.dataflow import Dataflow, apply
-from treadle.workloads.elementwise import CAST
-from treadle.workloads.fusion import fuse
+from treadle.workloads.ir import primitives as p
+from treadle.workloads.ir.dataflow import Dataflow, apply
+from treadle.workloads.passes.fusion import fuse
+from treadle.workloads.reference.elementwise import CAST
 
 HOST = TARGETS["host"]
 every_target = pytest.mark.parametrize("target", TARGETS.values(), ids=TARGETS)

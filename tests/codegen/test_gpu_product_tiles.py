@@ -9,8 +9,8 @@ from support.dataflows import check_case
 from support.kernels import transpose, whole_numbers
 from support.recipes import Runner, case_of
 from treadle.devices.codegen.schedules.gpu import product
-from treadle.workloads import primitives as p
-from treadle.workloads.dataflow import apply
+from treadle.workloads.ir import primitives as p
+from treadle.workloads.ir.dataflow import apply
 
 
 @pytest.mark.parametrize("tile", product.TILES, ids=str)

@@ -4,7 +4,7 @@ import numpy as np
 
 import treadle as td
 from support.recipes import Runner, launches_of
-from treadle.workloads.fusion import fuse
+from treadle.workloads.passes.fusion import fuse
 
 
 def test_every_launch_on_a_cpu_has_the_same_grid():

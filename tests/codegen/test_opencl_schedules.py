@@ -27,10 +27,10 @@ from support.kernels import (
 from support.oracle import BFLOAT16
 from support.recipes import Runner, case_of, launches_of, workloads_of
 from treadle.devices.codegen.generate import refusal
-from treadle.workloads import primitives as p
-from treadle.workloads.dataflow import apply
-from treadle.workloads.fusion.limits import MAX_COLUMN_LENGTH
-from treadle.workloads.pieces import cut
+from treadle.workloads.ir import primitives as p
+from treadle.workloads.ir.dataflow import apply
+from treadle.workloads.passes.chunking import split_into_chunks
+from treadle.workloads.passes.fusion.thresholds import MAX_COLUMN_LENGTH
 
 pytestmark = pytest.mark.parametrize("is_cpu", [True, False], ids=["cpu", "gpu"])
 
@@ -299,8 +299,8 @@ def test_photos_of_any_size_share_their_sources_whole_or_streamed(is_cpu, build)
         (whole,) = workloads_of(build, np.empty((*shape, 3), U1))
         workloads.add(whole)
         if whole.traffic > 4 << 20:
-            found = cut(whole, 4 << 20, frozenset(range(3)))
-            workloads |= {piece.workload for piece in (*found.pieces, found.finish) if piece}
+            found = split_into_chunks(whole, 4 << 20, frozenset(range(3)))
+            workloads |= {piece.workload for piece in (*found.chunks, found.finish) if piece}
     launches = [launch for workload in workloads for launch in launches_of(workload, target)]
     assert len({launch.source for launch in launches}) <= 4
 

@@ -15,8 +15,8 @@ from support.elementwise import (
 from support.oracle import BFLOAT16
 from support.recipes import Runner
 from treadle.memory.info import FLOAT_DTYPES
-from treadle.workloads.elementwise import CAST, ERF, SATURATE, UFUNCS, WHERE
-from treadle.workloads.fused import Access, Compute, Fused, Load, Store
+from treadle.workloads.ir.fused_step import AffineAccess, Compute, Fused, Load, Store
+from treadle.workloads.reference.elementwise import CAST, ERF, SATURATE, UFUNCS, WHERE
 
 pytestmark = [
     pytest.mark.parametrize("is_cpu", [True, False], ids=["cpu", "gpu"]),
@@ -27,8 +27,8 @@ pytestmark = [
 def run_all(is_cpu, inputs, computes):
     """The result of each `Compute`, whose operands number the inputs, from one kernel."""
     count, length = len(inputs), len(inputs[0])
-    loads = [Load(array.dtype, Access(i, 0, (1,))) for i, array in enumerate(inputs)]
-    stores = [Store(count + i, Access(i, 0, (1,))) for i in range(len(computes))]
+    loads = [Load(array.dtype, AffineAccess(i, 0, (1,))) for i, array in enumerate(inputs)]
+    stores = [Store(count + i, AffineAccess(i, 0, (1,))) for i in range(len(computes))]
     dtypes = [tuple(value.dtype for value in side) for side in (loads, computes)]
     fused = Fused((length,), 0, (*loads, *computes), tuple(stores), *dtypes)
     outputs = [np.zeros(length, compute.dtype) for compute in computes]
@@ -103,8 +103,8 @@ def test_integer_quotients_next_to_whole_ones(is_cpu, dtype):
 def test_division_by_a_shared_divisor_is_exact(is_cpu):
     x, f4 = operands(np.dtype("f4"))[0], np.dtype("f4")
     divisors = np.concatenate([edges(f4), x[-40:], x[-4040:-4000], [np.nextafter(f4.type(2), 0)]])
-    values = (Load(f4, Access(0, 0, (0, 1))), Load(f4, Access(1, 0, (1, 0))))
-    store, found = Store(2, Access(0, 0, (len(x), 1))), np.zeros((len(divisors), len(x)), f4)
+    values = (Load(f4, AffineAccess(0, 0, (0, 1))), Load(f4, AffineAccess(1, 0, (1, 0))))
+    store, found = Store(2, AffineAccess(0, 0, (len(x), 1))), np.zeros((len(divisors), len(x)), f4)
     divide = Compute(f4, UFUNCS[np.divide], (0, 1))
     Runner(is_cpu)(
         Fused(found.shape, 0, (*values, divide), (store,), (f4, f4), (f4,)),

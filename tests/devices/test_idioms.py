@@ -8,7 +8,7 @@ import pytest
 import treadle as td
 from support.oracle import DTYPES, FLOATS, INTEGERS, assert_same, evaluate, sample
 from treadle.devices.cpu import tiling
-from treadle.workloads.dtypes import extremes
+from treadle.workloads.reference.dtypes import extremes
 
 
 @pytest.fixture(params=[40_000, tiling.WINDOW_BYTES], ids=["in windows", "whole"])

@@ -23,7 +23,7 @@ from treadle.devices.codegen.host import _target, host_target, llvm, processor
 from treadle.devices.codegen.printers.llvm import print_llvm
 from treadle.devices.codegen.recipe import Kernel
 from treadle.memory.info import FLOAT_DTYPES
-from treadle.workloads.elementwise import CAST, ERF, SATURATE, UFUNCS
+from treadle.workloads.reference.elementwise import CAST, ERF, SATURATE, UFUNCS
 
 F2, F4, F8 = map(np.dtype, ["f2", "f4", "f8"])
 INTEGERS = [dtype for dtype in DTYPES if dtype.kind in "iu"]

@@ -21,11 +21,17 @@ from treadle.devices.cpu import instructions, products, scans, shortcuts, tiling
 from treadle.devices.cpu.windows import prepare
 from treadle.errors import UnsupportedError
 from treadle.memory.info import TensorInfo
-from treadle.workloads import primitives as p
-from treadle.workloads.custom import Custom, Definition, Functions, ScalarArgument, TensorArgument
-from treadle.workloads.dataflow import Dataflow, apply
-from treadle.workloads.elementwise import UFUNCS, WHERE
-from treadle.workloads.hints import Hints, Strategy
+from treadle.workloads.ir import primitives as p
+from treadle.workloads.ir.dataflow import Dataflow, apply
+from treadle.workloads.ir.extern import (
+    Custom,
+    Definition,
+    Functions,
+    ScalarArgument,
+    TensorArgument,
+)
+from treadle.workloads.ir.hints import Hints, Strategy
+from treadle.workloads.reference.elementwise import UFUNCS, WHERE
 
 HALF, SINGLE = np.dtype("f2"), np.dtype("f4")
 EVERY_HALF = np.arange(1 << 16, dtype="u2").view(HALF)

@@ -7,23 +7,23 @@ import weakref
 import numpy as np
 import pytest
 
-from treadle.memory import pool as pools
-from treadle.memory.pool import Janitor, Pool, size_class
-from treadle.memory.source import MemorySource
-from treadle.memory.space import HOUSEKEEPING, Block
+from treadle.memory.allocation import pool as pools
+from treadle.memory.allocation.memory_space import HOUSEKEEPING, Block
+from treadle.memory.allocation.pool import Pool, Reaper, size_class
+from treadle.memory.kinds import MemorySource
 from treadle.memory.storage import Storage
 from treadle.memory.system import MemorySystem
 from treadle.scheduler.frontends.on_threads import ThreadFrontend
 
 
 @pytest.fixture
-def janitor():
-    yield (janitor := Janitor())
-    janitor.close()
+def reaper():
+    yield (reaper := Reaper())
+    reaper.close()
 
 
-def test_similar_sizes_share_memory_but_never_at_once(janitor):
-    pool = Pool(bytearray, janitor, max_idle=1 << 20, linger=60)
+def test_similar_sizes_share_memory_but_never_at_once(reaper):
+    pool = Pool(bytearray, reaper, max_idle=1 << 20, linger=60)
     first, second = pool.lease(100_000), pool.lease(100_000)
     memory = first.memory
     del first
@@ -31,9 +31,9 @@ def test_similar_sizes_share_memory_but_never_at_once(janitor):
     assert all(n <= size_class(n) <= n * 1.125 for n in range(4096, 1 << 20, 997))
 
 
-def test_idle_memory_goes_back_by_itself(janitor, monkeypatch):
+def test_idle_memory_goes_back_by_itself(reaper, monkeypatch):
     monkeypatch.setattr(pools, "_SWEEP_SECONDS", 0.001)
-    pool = Pool(np.ones, janitor, max_idle=1 << 20, linger=0)
+    pool = Pool(np.ones, reaper, max_idle=1 << 20, linger=0)
     for _ in range(2):  # the second time, the janitor has to be woken
         lease, freed = pool.lease(4096), threading.Event()
         weakref.finalize(lease.memory, freed.set)
@@ -41,24 +41,24 @@ def test_idle_memory_goes_back_by_itself(janitor, monkeypatch):
         assert freed.wait(60)
 
 
-def test_new_memory_displaces_idle_memory_and_closing_frees_the_rest(janitor):
-    pool = Pool(bytearray, janitor, max_idle=10_000, linger=60)
+def test_new_memory_displaces_idle_memory_and_closing_frees_the_rest(reaper):
+    pool = Pool(bytearray, reaper, max_idle=10_000, linger=60)
     for size in 2048, 4096, 5120:
         pool.lease(size)
     assert pool.idle_bytes == 4096 + 5120
-    janitor.close()
+    reaper.close()
     assert pool.idle_bytes == 0
 
 
-def test_a_small_lease_leaves_freeing_a_large_block_to_the_janitor(janitor):
+def test_a_small_lease_leaves_freeing_a_large_block_to_the_janitor(reaper):
     pool, freers = (
-        Pool(lambda size: np.empty(size, "u1"), janitor, max_idle=128 << 20, linger=60),
+        Pool(lambda size: np.empty(size, "u1"), reaper, max_idle=128 << 20, linger=60),
         queue.SimpleQueue(),
     )
     weakref.finalize(pool.lease(128 << 20).memory, lambda: freers.put(threading.current_thread()))
     lease = pool.lease(4096)
     assert pool.idle_bytes == 0 and lease.memory.size == 4096
-    assert freers.get(timeout=60).name == "treadle janitor"
+    assert freers.get(timeout=60).name == "treadle reaper"
 
 
 class Elsewhere:

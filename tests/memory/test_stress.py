@@ -7,9 +7,9 @@ import pytest
 
 from treadle.cli import main
 from treadle.cli.stress import leaks
-from treadle.memory.order import AccessLog
-from treadle.memory.source import MemorySource
-from treadle.memory.space import Block
+from treadle.memory.allocation.memory_space import Block
+from treadle.memory.kinds import MemorySource
+from treadle.memory.ordering.access_log import AccessLog
 from treadle.memory.storage import Storage
 
 ON_THE_POOL = "treadle stress --device cpu --seed 0 --operations 2000"

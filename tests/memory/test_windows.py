@@ -5,7 +5,7 @@ import pytest
 
 import treadle as td
 from treadle.scheduler.planning.windows import windowings
-from treadle.workloads.dataflow import Constant
+from treadle.workloads.ir.dataflow import Constant
 
 X = np.random.default_rng(0).integers(0, 4, (6, 4, 10))
 W = np.arange(100).reshape(10, 10)

@@ -27,8 +27,8 @@ from support.kernels import (
 from support.recipes import Runner, case_of, workloads_of
 from treadle.devices.codegen.schedules.cpu import tiles
 from treadle.devices.opencl.launches import grid_launches
-from treadle.workloads import primitives as p
-from treadle.workloads.dataflow import apply
+from treadle.workloads.ir import primitives as p
+from treadle.workloads.ir.dataflow import apply
 
 
 class Simulator(Runner):

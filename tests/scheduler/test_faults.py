@@ -15,7 +15,7 @@ import treadle as td
 from treadle.devices.opencl import chain, programs
 from treadle.devices.opencl.discovery import context_of, list_devices
 from treadle.devices.opencl.driver import cl
-from treadle.memory import host
+from treadle.memory.allocation import host_space
 
 #: This kind of pool runs nothing inline, so every job is placed.
 DEVICES = [td.Cpu(td.SchedulerType.SINGLE), td.OpenCL(unified=False)]
@@ -41,7 +41,7 @@ def driver_error():
 
 CONTEXT = context_of(list_devices()[0].device, "opencl:0")
 SITES = {
-    "host allocation": (host.HostSpace, "allocate", lambda: td.OutOfMemoryError("injected")),
+    "host allocation": (host_space.HostSpace, "allocate", lambda: td.OutOfMemoryError("injected")),
     "device allocation": (cl, "Buffer", driver_error),
     "pinning": (cl, "enqueue_map_buffer", driver_error),
     "build": (programs, "build_program", driver_error),

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import treadle as td
-from treadle.runtime.metrics import Meter, now
+from treadle.runtime.metrics import Metrics, now
 from treadle.scheduler.profile.busy import BusyTime
 
 SVG = "{http://www.w3.org/2000/svg}"
@@ -17,12 +17,12 @@ SVG = "{http://www.w3.org/2000/svg}"
 
 def recorded(spans, max_events=100_000):
     """A profile of (name, start, end) spans, each with optional fields of its event."""
-    meter = Meter()
-    with td.Profile(meter, max_events) as profile:
+    metrics = Metrics()
+    with td.Profile(metrics, max_events) as profile:
         origin = now()
         for name, start, end, *fields in spans:
             place = {"device": "cpu", "kind": "compute", "lane": "cpu 0"} | dict(*fields)
-            meter.report(td.Event(name, start=origin + start, end=origin + end, **place))
+            metrics.report(td.Event(name, start=origin + start, end=origin + end, **place))
     return profile
 
 
@@ -99,16 +99,16 @@ def test_busy_time_stays_right_over_very_many_spans():
 
 
 def test_memory_is_bounded_with_endless_names_and_lanes():
-    meter = Meter()
+    metrics = Metrics()
 
     def bytes_after(numbers):
         for n in numbers:
             start = origin + n
-            meter.report(td.Event(f"job {n}", "cpu", "compute", start, start + 0.5, f"lane {n}"))
+            metrics.report(td.Event(f"job {n}", "cpu", "compute", start, start + 0.5, f"lane {n}"))
         gc.collect()
         return tracemalloc.get_traced_memory()[0]
 
-    with td.Profile(meter, 100) as profile:
+    with td.Profile(metrics, 100) as profile:
         origin = now()
         tracemalloc.start()
         try:
@@ -166,13 +166,13 @@ def test_other_suffixes_are_refused(name, tmp_path):
 
 
 def test_it_can_be_read_while_threads_report():
-    meter = Meter()
+    metrics = Metrics()
 
     def report():
         for n in range(3000):
-            meter.report_since(now(), f"job {n % 300}", "cpu", "compute", {})
+            metrics.report_since(now(), f"job {n % 300}", "cpu", "compute", {})
 
-    with td.Profile(meter, 50) as profile:
+    with td.Profile(metrics, 50) as profile:
         threads = [threading.Thread(target=report) for _ in range(3)]
         for thread in threads:
             thread.start()

@@ -13,10 +13,10 @@ from hypothesis import strategies as st
 
 from treadle.devices.cpu.windows import prepare
 from treadle.memory.info import TensorInfo
-from treadle.workloads import primitives as p
-from treadle.workloads.dataflow import Dataflow, apply
-from treadle.workloads.elementwise import CAST, UFUNCS, WHERE
-from treadle.workloads.fusion import fuse
+from treadle.workloads.ir import primitives as p
+from treadle.workloads.ir.dataflow import Dataflow, apply
+from treadle.workloads.passes.fusion import fuse
+from treadle.workloads.reference.elementwise import CAST, UFUNCS, WHERE
 
 INT64, INT32, BOOL = np.dtype("i8"), np.dtype("i4"), np.dtype("?")
 

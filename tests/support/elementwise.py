@@ -7,7 +7,7 @@ import numpy as np
 
 from support.oracle import BFLOAT16
 from treadle.memory.info import COMPUTE_DTYPES, FLOAT_DTYPES
-from treadle.workloads.elementwise import ERF
+from treadle.workloads.reference.elementwise import ERF
 
 DTYPES = sorted([*COMPUTE_DTYPES.built_in, BFLOAT16], key=str)
 APPROXIMATE = {

@@ -6,9 +6,9 @@ import numpy as np
 
 from support.dataflows import cast, elementwise
 from treadle.devices.codegen.schedules.gpu import teams
-from treadle.workloads import primitives as p
-from treadle.workloads.dataflow import apply
-from treadle.workloads.elementwise import UFUNCS
+from treadle.workloads.ir import primitives as p
+from treadle.workloads.ir.dataflow import apply
+from treadle.workloads.reference.elementwise import UFUNCS
 
 F2, F4, F8, U1, I4, I8 = map(np.dtype, ["f2", "f4", "f8", "u1", "i4", "i8"])
 

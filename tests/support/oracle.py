@@ -4,7 +4,7 @@ import ml_dtypes
 import numpy as np
 
 from treadle.memory.info import COMPUTE_DTYPES, FLOAT_DTYPES
-from treadle.workloads.dataflow import Constant
+from treadle.workloads.ir.dataflow import Constant
 from treadle.workloads.pipeline import Recordable, pipeline
 
 BFLOAT16 = np.dtype(ml_dtypes.bfloat16)

@@ -11,9 +11,9 @@ from support.opencl_kernels import CPU_TARGET, GPU_TARGET, argument_values, buil
 from treadle.devices.codegen.generate import generate, refusal
 from treadle.devices.opencl.launches import grid_launches
 from treadle.memory.info import TensorInfo
-from treadle.workloads import primitives as p
-from treadle.workloads.dataflow import Dataflow, apply
-from treadle.workloads.fusion import fuse
+from treadle.workloads.ir import primitives as p
+from treadle.workloads.ir.dataflow import Dataflow, apply
+from treadle.workloads.passes.fusion import fuse
 
 GUARD, FILLER = 256, 0xA5
 

@@ -7,7 +7,7 @@ import treadle as td
 from treadle.devices.cpu.windows import prepare
 from treadle.devices.device import Device, DeviceEntry, Speed, next_name
 from treadle.devices.operations import Slots, Transfer
-from treadle.memory.space import Block, DeviceSpace
+from treadle.memory.allocation.memory_space import Block, DeviceSpace
 from treadle.runtime.completion import Completion, finished
 from treadle.scheduler.core import Core
 from treadle.scheduler.frontends.on_threads import ThreadFrontend, complete
@@ -35,10 +35,10 @@ class _Space(DeviceSpace):
     def allocate(self, nbytes):
         return Block(self, np.full(nbytes, 0x5A, np.uint8))
 
-    def copy(self, source, target, errand):
+    def copy(self, source, target, job_context):
         slots = Slots()
         transfer = Transfer(slots.hold(source), slots.hold(target), "asked for")
-        return self._device.launch([transfer], slots, errand)
+        return self._device.launch([transfer], slots, job_context)
 
     def allocate_pinned(self, nbytes):
         return None
@@ -66,11 +66,11 @@ class _Executable:
 class Task:
     """Operations that run one at a time, when the test says so."""
 
-    def __init__(self, queue, operations, slots, errand):
-        self.completion, self.errand = Completion(), errand
+    def __init__(self, queue, operations, slots, job_context):
+        self.completion, self.job_context = Completion(), job_context
         self._queue, self._rest, self._slots = queue, iter(operations), slots
         queue.append(self)
-        errand.watch(self)
+        job_context.watch(self)
 
     def step(self):
         slots, operation = self._slots, next(self._rest, None)
@@ -119,8 +119,8 @@ class SteppedDevice(Device):
     def compile(self, workload):
         return _Executable(workload, prepare(workload, 1))
 
-    def launch(self, script, slots, errand, help=None):
-        return Task(self._queue, script, slots, errand).completion
+    def launch(self, script, slots, job_context, help=None):
+        return Task(self._queue, script, slots, job_context).completion
 
     def close(self):
         pass
@@ -139,7 +139,7 @@ def open_stepped(queue, memory_limit, max_jobs):
     """One device on the host's memory and two on their own. Their tasks gather in `queue`."""
     entries = [Stepped(queue, separate) for separate in (False, True, True)]
     core = Core(SteppedFrontend(), entries, memory_limit, max_jobs)
-    core.system.chores.close()  # so that chores are done on the spot
+    core.system.background.close()  # so that chores are done on the spot
     return core, td.Scheduler(core)
 
 

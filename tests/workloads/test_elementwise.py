@@ -5,7 +5,7 @@ import math
 import numpy as np
 import pytest
 
-from treadle.workloads.elementwise import CAST, ERF, SATURATE
+from treadle.workloads.reference.elementwise import CAST, ERF, SATURATE
 
 
 @pytest.mark.parametrize("dtype", ["f2", "f4", "f8"])

@@ -9,9 +9,9 @@ import pytest
 
 import treadle as td
 from support.oracle import assert_same, evaluate, sample
-from treadle.workloads.dataflow import in_order
+from treadle.workloads.ir.dataflow import in_order
+from treadle.workloads.ir.primitives import Take
 from treadle.workloads.pipeline import NotRecordable
-from treadle.workloads.primitives import Take
 
 X = sample((4, 5, 6))
 GAPS = np.where(X > 2, np.nan, X)

@@ -4,14 +4,14 @@ import pytest
 from support.dataflows import Case, check_case, layout_of, random_case, run_case, run_step, seeded
 from treadle.memory.info import TensorInfo, dense_strides
 from treadle.workloads import functions
-from treadle.workloads.dataflow import Constant
-from treadle.workloads.fused import Fused, Parameter
-from treadle.workloads.fusion import fuse, limits
-from treadle.workloads.geometry import coalesce
-from treadle.workloads.product import Product
-from treadle.workloads.recorder import record
-from treadle.workloads.rewriting import accesses_of
-from treadle.workloads.user import workload
+from treadle.workloads.custom import workload
+from treadle.workloads.ir.dataflow import Constant
+from treadle.workloads.ir.fused_step import Fused, Parameter
+from treadle.workloads.ir.geometry import coalesce
+from treadle.workloads.ir.product_step import Product
+from treadle.workloads.passes.fusion import fuse, thresholds
+from treadle.workloads.passes.remapping import accesses_of
+from treadle.workloads.tracing import record
 
 RNG = np.random.default_rng(0)
 
@@ -62,9 +62,11 @@ def assert_well_formed(program):
                 assert coalesce(kernel.shape, dimensions, layouts)[1] == list(dimensions)
         else:
             continue
-        assert len(kernel.values) <= limits.MAX_VALUES
-        assert len(step.inputs + step.outputs) <= limits.MAX_BUFFERS
-        assert sum(isinstance(each, Parameter) for each in kernel.values) <= limits.MAX_PARAMETERS
+        assert len(kernel.values) <= thresholds.MAX_VALUES
+        assert len(step.inputs + step.outputs) <= thresholds.MAX_BUFFERS
+        assert (
+            sum(isinstance(each, Parameter) for each in kernel.values) <= thresholds.MAX_PARAMETERS
+        )
     assert read >= set(range(first_intermediate, len(program.buffers)))
 
 

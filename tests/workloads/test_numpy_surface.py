@@ -8,7 +8,7 @@ import pytest
 from numpy.lib.stride_tricks import sliding_window_view
 
 from support.oracle import FLOATS, evaluate, sample
-from treadle.workloads.elementwise import UFUNCS
+from treadle.workloads.reference.elementwise import UFUNCS
 
 X = sample((4, 5, 6))
 COUNTS = sample((4, 5, 6), "i1")

@@ -7,9 +7,9 @@ from pathlib import Path
 import numpy as np
 
 from treadle.workloads import functions
-from treadle.workloads.elementwise import UFUNCS
-from treadle.workloads.recorder import Tracer, protocols
-from treadle.workloads.recorder.dispatch import HANDLERS
+from treadle.workloads.reference.elementwise import UFUNCS
+from treadle.workloads.tracing import Tracer, protocols
+from treadle.workloads.tracing.registry import HANDLERS
 
 PAGE = (Path(__file__).parents[2] / "docs" / "operations.md").read_text()
 

@@ -12,10 +12,10 @@ from .activations import (
     silu,
     softplus,
 )
+from .conv_and_pool import avg_pool2d, conv2d, max_pool2d
 from .conversions import cast, dequantize, quantize
+from .image_resize import resize
 from .normalizations import layer_norm, log_softmax, rms_norm, softmax
-from .resizing import resize
-from .spatial import avg_pool2d, conv2d, max_pool2d
 
 __all__ = [
     "avg_pool2d",

@@ -7,8 +7,8 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from ...memory.info import Array
-from ..elementwise import ERF
-from .operands import array_function, as_array, as_float, elementwise
+from ..reference.elementwise import ERF
+from .coercion import array_function, as_array, as_float, elementwise
 
 
 def _logistic(x: Any) -> Any:

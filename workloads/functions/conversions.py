@@ -7,9 +7,9 @@ from numpy.lib.array_utils import normalize_axis_index
 from numpy.typing import ArrayLike, DTypeLike
 
 from ...memory.info import FLOAT_DTYPES, Array
-from ..dtypes import widened
-from ..elementwise import CAST, SATURATE
-from .operands import array_function, as_array, as_float, computable, elementwise
+from ..reference.dtypes import widened
+from ..reference.elementwise import CAST, SATURATE
+from .coercion import array_function, as_array, as_float, computable, elementwise
 
 
 @array_function

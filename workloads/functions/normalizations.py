@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from ...memory.info import Array
-from .operands import array_function, as_array, as_float
+from .coercion import array_function, as_array, as_float
 
 Axes: TypeAlias = int | tuple[int, ...] | None
 

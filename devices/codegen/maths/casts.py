@@ -1,9 +1,9 @@
-"""Conversions between dtypes, as `workloads/casts.py` defines them."""
+"""Conversions between dtypes, as `workloads/reference/astype.py` defines them."""
 
 import numpy as np
 
 from ....memory.info import HALF_DTYPES, DType, is_bfloat16
-from ....workloads.dtypes import extremes
+from ....workloads.reference.dtypes import extremes
 from .. import ir
 from ..ir import F32, F64, I32, U16, U32, U64, Value, select
 from .integers import magnitude

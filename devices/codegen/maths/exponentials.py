@@ -5,7 +5,7 @@ and r at most ln 2 / 2.
 import math
 from typing import NamedTuple
 
-from ....workloads.erf import DOUBLE, SINGLE
+from ....workloads.reference.erf import DOUBLE, SINGLE
 from .. import ir
 from ..ir import F32, Value, copysign, fabs, multiply_add, select
 from .common import bits_of, by_width, clamp, for_cpus, fraction_bits, polynomial, rounder

@@ -8,7 +8,7 @@ from typing import NamedTuple, Self, TypeVar
 import numpy as np
 
 from ....memory.info import Strides
-from ....workloads.fused import TINY, Compute, Fold, Load, Parameter, Position, Store
+from ....workloads.ir.fused_step import TINY, Compute, Load, Parameter, Position, Reduction, Store
 from .. import ir, operations
 from ..ir import Value
 from ..recipe import Kernel
@@ -204,7 +204,7 @@ class Point:
                 self.take(index, self.load(value, further))
             case Compute():
                 self.known[index] = self.compute(value, [self.known[i] for i in value.operands])
-            case Fold():
+            case Reduction():
                 raise AssertionError(f"value {index} is wanted before its pass")
 
 

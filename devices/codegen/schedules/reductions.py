@@ -5,8 +5,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ....workloads.dtypes import widened
-from ....workloads.fused import Fold
+from ....workloads.ir.fused_step import Reduction
+from ....workloads.reference.dtypes import widened
 from .. import ir, operations
 from ..ir import Value
 from .points import Point
@@ -15,7 +15,7 @@ from .points import Point
 class Reducer:
     """Combines one reduction's operands, in a dtype that is never a 16-bit float."""
 
-    def __init__(self, kernel: ir.Function, reduction: Fold) -> None:
+    def __init__(self, kernel: ir.Function, reduction: Reduction) -> None:
         self.kernel, self.reduction = kernel, reduction
         self.dtype = widened(reduction.dtype)
         #: Whether a long run of these needs its rounding errors kept.

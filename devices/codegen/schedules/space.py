@@ -8,7 +8,17 @@ from typing import NamedTuple
 import attrs
 
 from ....memory.info import DType, Shape, reach
-from ....workloads.fused import TINY, Access, Fold, Fused, Load, Position, Store, Value, operands_of
+from ....workloads.ir.fused_step import (
+    TINY,
+    AffineAccess,
+    Fused,
+    Load,
+    Position,
+    Reduction,
+    Store,
+    Value,
+    operands_of,
+)
 
 #: The number of parts that a join is laid out for, whatever it really has.
 _USUAL_PARTS = 64
@@ -18,7 +28,7 @@ _MAX_UNROLLED = 16
 class Stream(NamedTuple):
     """A load or a store, as memory sees it."""
 
-    access: Access
+    access: AffineAccess
     dtype: DType
     is_store: bool
 
@@ -60,7 +70,7 @@ def needed(values: Sequence[Value], roots: Iterable[int], known: Iterable[int] =
     return sorted(found)
 
 
-def farthest(shape: Shape, index_map: Access | Position) -> int:
+def farthest(shape: Shape, index_map: AffineAccess | Position) -> int:
     """A bound on the size of every position that a map gives over `shape`."""
     return abs(index_map.offset) + reach(shape, tuple(map(abs, index_map.strides)))[1]
 
@@ -81,7 +91,7 @@ class Space:
         self.first_reduced = len(self.shape) - fused.reduced
         self.live = needed(self.values, [store.value for store in fused.stores])
         self.loads = {i: load for i in self.live if isinstance(load := self.values[i], Load)}
-        self.reductions = {i: v for i in self.live if isinstance(v := self.values[i], Fold)}
+        self.reductions = {i: v for i in self.live if isinstance(v := self.values[i], Reduction)}
         self.streams = [
             *[Stream(load.access, load.dtype, False) for load in self.loads.values()],
             *[Stream(s.access, self.values[s.value].dtype, True) for s in fused.stores],

@@ -6,10 +6,10 @@ from typing import TypeAlias
 
 import attrs
 
-from ....workloads.fused import Access, Fused
-from ....workloads.geometry import ceil_divide
-from ....workloads.pieces import split_folds
-from ....workloads.rewriting import rewrite, unmoved
+from ....workloads.ir.fused_step import AffineAccess, Fused
+from ....workloads.ir.geometry import ceil_divide
+from ....workloads.passes.chunking import split_reductions
+from ....workloads.passes.remapping import rewrite, unmoved
 from ..recipe import Launch, Recipe
 from .space import Cut, Operands, Space
 
@@ -27,14 +27,14 @@ def with_parts(
     `partials` gives, for each output that takes a reduction, its offset and its stride by part.
     """
 
-    def moved(access: Access) -> Access:
+    def moved(access: AffineAccess) -> AffineAccess:
         return attrs.evolve(access, strides=(access.strides[axis] * span, *access.strides))
 
-    def moved_store(access: Access) -> Access:
+    def moved_store(access: AffineAccess) -> AffineAccess:
         if access.buffer not in partials:
             return moved(access)
         offset, stride = partials[access.buffer]
-        return Access(access.buffer, offset, (stride, *access.strides))
+        return AffineAccess(access.buffer, offset, (stride, *access.strides))
 
     values, stores = rewrite(fused.values, fused.stores, moved, moved_store)
     length = fused.shape[axis]
@@ -53,13 +53,13 @@ def in_two_stages(space: Space, parts: int, schedule: Schedule) -> Recipe:
     span = step * ceil_divide(space.shape[axis], parts * step)
     parts, rows = ceil_divide(space.shape[axis], span), math.prod(fused.rows)
 
-    first, join = split_folds(fused, parts)
+    first, join = split_reductions(fused, parts)
     dtypes = join.inputs[len(fused.inputs) :]
     region = 128 * ceil_divide(parts * rows * max(dtype.itemsize for dtype in dtypes), 128)
     starts = [number * region // dtype.itemsize for number, dtype in enumerate(dtypes)]
     scratch = (len(fused.inputs) + len(fused.outputs),) * len(dtypes)
 
-    def in_scratch(access: Access) -> Access:
+    def in_scratch(access: AffineAccess) -> AffineAccess:
         number = access.buffer - len(fused.inputs)
         return access if number < 0 else attrs.evolve(access, offset=starts[number])
 

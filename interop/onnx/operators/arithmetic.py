@@ -8,7 +8,7 @@ import numpy as np
 
 from ....memory.info import FLOAT_DTYPES
 from ....workloads import functions as td
-from ....workloads.functions.operands import as_float
+from ....workloads.functions.coercion import as_float
 from .table import Data, Like, Type, Unlifted, is_known, operator
 
 _UNARY: dict[str, Callable[[Any], Any]] = {

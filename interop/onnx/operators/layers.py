@@ -10,7 +10,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 from ....errors import UnsupportedError
 from ....memory.info import FLOAT_DTYPES
 from ....workloads import functions as td
-from ....workloads.functions.operands import as_float
+from ....workloads.functions.coercion import as_float
 from .movement import positions
 from .shapes import flatten
 from .table import Data, OutputCount, Plain, Type, operator

@@ -5,7 +5,7 @@ from typing import Any, Literal
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
-from ....workloads.recorder.views import along
+from ....workloads.tracing.handlers.reshaping import along
 from .arithmetic import where
 from .table import Data, Known, Plain, Unlifted, is_known, operator
 

@@ -8,14 +8,14 @@ from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from ....memory.info import FLOAT_DTYPES, DType
 from ....workloads import functions as td
+from ....workloads.functions.coercion import as_float
 from ....workloads.functions.normalizations import log_of_total
-from ....workloads.functions.operands import as_float
-from ....workloads.recorder.views import along
+from ....workloads.tracing.handlers.reshaping import along
 from .movement import positions
 from .table import Data, Plain, operator
 
 #: Folds the axes down to length 1.
-Fold = Callable[[Any, tuple[int, ...]], Any]
+Reduction = Callable[[Any, tuple[int, ...]], Any]
 
 
 def extremes(dtype: DType) -> tuple[Any, Any]:
@@ -29,7 +29,7 @@ def _sum(x: Any, axes: tuple[int, ...]) -> Any:
     return x.sum(axes, keepdims=True)
 
 
-def _extreme(function: Callable[..., Any], of_nothing: int) -> Fold:
+def _extreme(function: Callable[..., Any], of_nothing: int) -> Reduction:
     def fold(x: Any, axes: tuple[int, ...]) -> Any:
         if x.size:
             return function(x, axes, keepdims=True)
@@ -48,7 +48,7 @@ def _log_sum_exp(x: Any, axes: tuple[int, ...]) -> Any:
     return log_of_total(x - peak, axes) + peak
 
 
-def _reduction(fold: Fold) -> Callable[..., Any]:
+def _reduction(fold: Reduction) -> Callable[..., Any]:
     def reduce(
         x: Data, axes: Plain = None, *, keepdims: int = 1, noop_with_empty_axes: int = 0
     ) -> Any:
@@ -60,7 +60,7 @@ def _reduction(fold: Fold) -> Callable[..., Any]:
     return reduce
 
 
-_FOLDS: dict[str, Fold] = {
+_FOLDS: dict[str, Reduction] = {
     "ReduceSum": _sum,
     "ReduceMax": _max,
     "ReduceMin": _min,

@@ -8,7 +8,7 @@ from numpy.lib.array_utils import normalize_axis_tuple
 
 from ....memory.info import FLOAT_DTYPES, Array
 from ....workloads import functions as td
-from ....workloads.functions.operands import as_float
+from ....workloads.functions.coercion import as_float
 from .table import Data, Plain, operator
 
 Transformation: TypeAlias = Literal[

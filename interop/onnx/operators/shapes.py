@@ -6,7 +6,7 @@ from typing import Any, Literal
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
-from ....workloads.recorder.views import along
+from ....workloads.tracing.handlers.reshaping import along
 from .movement import positions
 from .table import Data, Known, Like, OptionalType, OutputCount, Plain, operator
 

@@ -6,8 +6,8 @@ from typing import Any, Literal, TypeAlias
 import numpy as np
 
 from ....errors import UnsupportedError
-from ....workloads.functions.operands import as_float
-from ....workloads.functions.sliding import Sliding, convolve, lowest
+from ....workloads.functions.coercion import as_float
+from ....workloads.functions.sliding_windows import Sliding, convolve, lowest
 from .arithmetic import where
 from .movement import numbered, positions
 from .table import Data, OutputCount, operator

@@ -15,7 +15,7 @@ from onnx import NodeProto
 
 from ....errors import UnsupportedError
 from ....memory.info import DType
-from ....workloads.recorder import Tracer
+from ....workloads.tracing import Tracer
 from ..reading import dtype_of
 
 F = TypeVar("F", bound=Callable[..., Any])

@@ -6,7 +6,7 @@ rows at once, which leaves a row to a lane, for all that is computed or stored o
 
 import contextlib
 
-from .....workloads.geometry import ceil_divide
+from .....workloads.ir.geometry import ceil_divide
 from ... import ir, operations
 from ...ir import Value
 from ...recipe import Launch

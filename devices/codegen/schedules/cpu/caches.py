@@ -1,7 +1,7 @@
 """How a kernel treats the caches: it fetches ahead, aligns stores, and may bypass them."""
 
-from .....workloads.fused import Load, Store
-from .....workloads.geometry import ceil_divide
+from .....workloads.ir.fused_step import Load, Store
+from .....workloads.ir.geometry import ceil_divide
 from ... import ir
 from ...ir import Value
 from ..points import Layouts

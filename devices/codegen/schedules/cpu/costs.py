@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterable
 
-from .....workloads.fused import Compute, Load, Store
+from .....workloads.ir.fused_step import Compute, Load, Store
 from ...target import Target
 from ..space import Space, Stream
 from .vectors import LINE_BYTES, LONGEST_STEP, can_mask

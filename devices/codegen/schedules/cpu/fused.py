@@ -2,8 +2,8 @@
 
 import functools
 
-from .....workloads.fused import Fused
-from .....workloads.geometry import ceil_divide
+from .....workloads.ir.fused_step import Fused
+from .....workloads.ir.geometry import ceil_divide
 from ...recipe import Kernel, Launch, Recipe
 from ...target import Target
 from ..points import Layouts

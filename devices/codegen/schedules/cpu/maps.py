@@ -1,7 +1,7 @@
 """Kernels that loop over no reduced axis: elementwise work, data movement and tiny windows."""
 
 from .....memory.info import Strides
-from .....workloads.fused import Access, Load, Position
+from .....workloads.ir.fused_step import AffineAccess, Load, Position
 from ... import ir
 from ...ir import Value
 from ...recipe import Launch
@@ -92,7 +92,7 @@ def _column_values(space: Space) -> tuple[list[int], bool]:
 
     rest = [space.values[index] for index in needed(space.values, roots, columns)]
     maps = [value.access if isinstance(value, Load) else value for value in rest]
-    maps = [each for each in maps if isinstance(each, Access | Position)]
+    maps = [each for each in maps if isinstance(each, AffineAccess | Position)]
     maps += [store.access for store in space.fused.stores]
     if (
         space.shape[space.along] <= _LONGEST_JOINED

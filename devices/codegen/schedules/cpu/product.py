@@ -8,9 +8,9 @@ import math
 from collections.abc import Callable
 from typing import NamedTuple
 
-from .....workloads.fused import Access, Fused, Load, Store
-from .....workloads.geometry import ceil_divide, counting
-from .....workloads.product import Product
+from .....workloads.ir.fused_step import AffineAccess, Fused, Load, Store
+from .....workloads.ir.geometry import ceil_divide, counting
+from .....workloads.ir.product_step import Product
 from ... import ir
 from ...ir import Value
 from ...recipe import Kernel, Launch, Recipe
@@ -43,7 +43,7 @@ def _in_parts(product: Product, tiling: Tiling, operands: Operands, target: Targ
     """Each part of the inner axis leaves its sums in scratch memory, for a second launch to add."""
     dtype, parts = product.dtype, ceil_divide(product.depth, tiling.depth)
     shape, scratch = (parts, *product.shape), (_scratch(product),)
-    dense = Access(0, 0, counting(shape, range(len(shape))))
+    dense = AffineAccess(0, 0, counting(shape, range(len(shape))))
     copy = Fused(shape, 0, (Load(dtype, dense),), (Store(0, dense),), (dtype,), (dtype,))
     first = _Writer(product, tiling, copy, Operands((), scratch), target).launch()
     operands = Operands(operands.inputs + scratch, operands.outputs)

@@ -4,8 +4,8 @@ import math
 from typing import NamedTuple
 
 from .....memory.info import Shape
-from .....workloads.geometry import ceil_divide
-from .....workloads.product import Product
+from .....workloads.ir.geometry import ceil_divide
+from .....workloads.ir.product_step import Product
 from ... import ir
 from ...ir import Value
 from ...recipe import Kernel, Launch

@@ -6,11 +6,11 @@ from collections.abc import Sequence
 import attrs
 import numpy as np
 
-from .....workloads.elementwise import UFUNCS
-from .....workloads.fused import TINY, Access, Compute, Fold, Fused, Load
-from .....workloads.geometry import counting, pick
-from .....workloads.product import Product
-from .....workloads.rewriting import rewrite, unmoved
+from .....workloads.ir.fused_step import TINY, AffineAccess, Compute, Fused, Load, Reduction
+from .....workloads.ir.geometry import counting, pick
+from .....workloads.ir.product_step import Product
+from .....workloads.passes.remapping import rewrite, unmoved
+from .....workloads.reference.elementwise import UFUNCS
 
 #: Shorter sums, unless they are tiny, spend more on joining their lanes than a tile wastes.
 _LONG = 128
@@ -29,7 +29,7 @@ def is_thin(product: Product) -> bool:
 def as_sum(product: Product) -> Fused:
     """The same work on the same operands, with the inner axis reduced."""
 
-    def factor(access: Access, inner: int) -> Access:
+    def factor(access: AffineAccess, inner: int) -> AffineAccess:
         """The inner axis moves to the end, and the factor repeats where it was."""
         strides = list(access.strides)
         step, strides[inner] = strides[inner], 0
@@ -42,16 +42,16 @@ def sum_of_parts(product: Product, parts: int) -> Fused:
     """The epilogue of the sum of so many dense products, which are its last input."""
     shape, epilogue = product.shape, product.epilogue
     strides = (*counting(shape, range(len(shape))), math.prod(shape))
-    fused = _summed(product, parts, [Access(len(epilogue.inputs) - 1, 0, strides)])
+    fused = _summed(product, parts, [AffineAccess(len(epilogue.inputs) - 1, 0, strides)])
     return attrs.evolve(fused, inputs=epilogue.inputs, joins_parts=True)
 
 
-def _summed(product: Product, length: int, factors: Sequence[Access]) -> Fused:
+def _summed(product: Product, length: int, factors: Sequence[AffineAccess]) -> Fused:
     """The epilogue, of a sum along a new last axis of one factor, or of two multiplied."""
     epilogue, dtype = product.epilogue, product.dtype
     axes = [axis for axis, each in enumerate(product.shape) if each > 1]
 
-    def moved(access: Access) -> Access:
+    def moved(access: AffineAccess) -> AffineAccess:
         inner = access.strides[len(product.shape) :] or (0,)
         return attrs.evolve(access, strides=(*pick(access.strides, axes), *inner))
 
@@ -60,7 +60,7 @@ def _summed(product: Product, length: int, factors: Sequence[Access]) -> Fused:
     terms: list[Load | Compute] = [Load(dtype, moved(factor)) for factor in factors]
     if len(terms) == 2:
         terms.append(Compute(dtype, UFUNCS[np.multiply], (end, end + 1)))
-    total = Fold(dtype, UFUNCS[np.add], end + len(terms) - 1)
+    total = Reduction(dtype, UFUNCS[np.add], end + len(terms) - 1)
     summed = [
         total if isinstance(v, Load) and v.access.buffer == len(inputs) else v for v in values
     ]

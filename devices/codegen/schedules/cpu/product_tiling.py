@@ -3,9 +3,9 @@
 import math
 from typing import NamedTuple
 
-from .....workloads.fused import TINY
-from .....workloads.geometry import ceil_divide
-from .....workloads.product import Product
+from .....workloads.ir.fused_step import TINY
+from .....workloads.ir.geometry import ceil_divide
+from .....workloads.ir.product_step import Product
 from ...target import Target
 from ..points import power_of_two
 from .tiles import even_step

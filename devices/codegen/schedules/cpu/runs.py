@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 
 import attrs
 
-from .....workloads.dtypes import widened
+from .....workloads.reference.dtypes import widened
 from ... import ir
 from ...ir import Value
 from ..points import Layouts, power_of_two

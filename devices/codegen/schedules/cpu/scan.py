@@ -9,10 +9,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .....workloads.dtypes import widened
-from .....workloads.fused import TINY
-from .....workloads.geometry import ceil_divide
-from .....workloads.scan import Scan
+from .....workloads.ir.fused_step import TINY
+from .....workloads.ir.geometry import ceil_divide
+from .....workloads.ir.scan_step import Scan
+from .....workloads.reference.dtypes import widened
 from ... import ir, operations
 from ...ir import Value
 from ...recipe import Kernel, Launch, Recipe

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 
-from .....workloads.fused import operands_of
+from .....workloads.ir.fused_step import operands_of
 from ... import ir, operations
 from ...ir import Value
 from ..points import Layouts

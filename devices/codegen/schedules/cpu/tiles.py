@@ -5,7 +5,7 @@ import math
 from collections.abc import Generator
 from typing import NamedTuple
 
-from .....workloads.geometry import ceil_divide
+from .....workloads.ir.geometry import ceil_divide
 from ... import ir
 from ...ir import Value
 from ...recipe import Launch

@@ -6,7 +6,7 @@ from typing import Self
 import numpy as np
 
 from .....memory.info import DType, Strides
-from .....workloads.fused import Load, Position, Store
+from .....workloads.ir.fused_step import Load, Position, Store
 from ... import ir
 from ...ir import Value
 from ...target import Target

@@ -7,7 +7,7 @@ Elsewhere they are a warp apart, so that each single access is still coalesced.
 import enum
 from collections.abc import Sequence
 
-from .....workloads.fused import Store
+from .....workloads.ir.fused_step import Store
 from ... import ir
 from ...ir import Value
 from ..points import Coordinate, Layouts, Point, write

@@ -2,7 +2,7 @@
 
 import functools
 
-from .....workloads.fused import Fused
+from .....workloads.ir.fused_step import Fused
 from ...recipe import Launch, Recipe
 from ...target import Target
 from ..space import Operands, Space

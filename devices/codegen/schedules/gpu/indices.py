@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from .....workloads.geometry import ceil_divide
+from .....workloads.ir.geometry import ceil_divide
 from ... import ir
 from ...ir import Value
 from ...recipe import Kernel

@@ -3,8 +3,8 @@
 import functools
 import operator
 
-from .....workloads.fused import Store
-from .....workloads.geometry import ceil_divide
+from .....workloads.ir.fused_step import Store
+from .....workloads.ir.geometry import ceil_divide
 from ... import ir
 from ...ir import Value
 from ...recipe import Kernel, Launch

@@ -9,7 +9,7 @@ from typing import TypeAlias
 import numpy as np
 
 from .....memory.info import DType
-from .....workloads.fused import Load, Store
+from .....workloads.ir.fused_step import Load, Store
 from ... import ir
 from ...ir import Value
 from ..points import Layouts, Point

@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
-from .....workloads.dtypes import widened
-from .....workloads.fused import Compute, Store
+from .....workloads.ir.fused_step import Compute, Store
+from .....workloads.reference.dtypes import widened
 from ... import ir, operations
 from ...ir import Value
 from ...maths.floats import CloseQuotient

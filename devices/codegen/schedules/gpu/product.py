@@ -10,9 +10,9 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from .....memory.info import DType
-from .....workloads.fused import Access
-from .....workloads.geometry import ceil_divide
-from .....workloads.product import Product
+from .....workloads.ir.fused_step import AffineAccess
+from .....workloads.ir.geometry import ceil_divide
+from .....workloads.ir.product_step import Product
 from ... import ir
 from ...ir import Value
 from ...recipe import Kernel, Launch, Recipe
@@ -86,7 +86,9 @@ def _counts(product: Product, tile: Tile) -> list[int]:
 class _Factor:
     """A tile's lines of one factor: the rows of the left one, or the columns of the right."""
 
-    def __init__(self, writer: "_Writer", access: Access, block: Value, is_left: bool) -> None:
+    def __init__(
+        self, writer: "_Writer", access: AffineAccess, block: Value, is_left: bool
+    ) -> None:
         self._writer, self._is_left = writer, is_left
         kernel, tile, product = writer.kernel, writer.tile, writer.product
         outer, inner = access.strides[-2:] if is_left else access.strides[:-3:-1]

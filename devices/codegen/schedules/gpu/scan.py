@@ -5,10 +5,10 @@ import math
 import numpy as np
 
 from .....memory.info import Shape
-from .....workloads.dtypes import widened
-from .....workloads.fused import Access, Fold, Fused, Load, Store
-from .....workloads.geometry import ceil_divide
-from .....workloads.scan import Scan
+from .....workloads.ir.fused_step import AffineAccess, Fused, Load, Reduction, Store
+from .....workloads.ir.geometry import ceil_divide
+from .....workloads.ir.scan_step import Scan
+from .....workloads.reference.dtypes import widened
 from ... import ir, operations
 from ...ir import Value
 from ...recipe import Kernel, Launch, Recipe
@@ -33,8 +33,11 @@ def schedule(scan: Scan, target: Target) -> Recipe:
     if parts == 1:
         return Recipe((_Writer(scan, scan.shape, length, target, _INPUT, _OUTPUT).launch(),))
 
-    values = (Load(dtype, Access(0, 0, (length * inner, 1, inner))), Fold(dtype, scan.operation, 0))
-    store = Store(1, Access(0, 0, (parts * inner, 1, 0)))
+    values = (
+        Load(dtype, AffineAccess(0, 0, (length * inner, 1, inner))),
+        Reduction(dtype, scan.operation, 0),
+    )
+    store = Store(1, AffineAccess(0, 0, (parts * inner, 1, 0)))
     sums = Fused((outer, inner, length), 1, values, (store,), (dtype,), (dtype,))
     totals = with_parts(sums, Operands((_INPUT,), (_SCRATCH,)), 2, span, {0: (0, inner)})
     launches = (

@@ -10,7 +10,7 @@ import itertools
 import operator
 from collections.abc import Iterator, Sequence
 
-from .....workloads.geometry import ceil_divide
+from .....workloads.ir.geometry import ceil_divide
 from ... import ir
 from ...ir import Value
 from ...recipe import Kernel, Launch

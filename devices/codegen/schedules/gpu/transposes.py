@@ -4,7 +4,7 @@ import contextlib
 import math
 from collections.abc import Generator
 
-from .....workloads.geometry import ceil_divide
+from .....workloads.ir.geometry import ceil_divide
 from ... import ir
 from ...ir import Value
 from ...recipe import Kernel, Launch

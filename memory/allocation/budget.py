@@ -1,0 +1,201 @@
+"""The memory limit: who holds how much, who waits for more, and what is spilled to make room.
+
+A job reserves all that it needs at once, and holds nothing while it waits. What stands in its way
+is either a running job, which will end, or an idle copy on a device, which can be spilled. So a
+reservation that fits the limit is always granted in the end.
+"""
+
+import threading
+import weakref
+from collections import OrderedDict, defaultdict, deque
+from collections.abc import Callable, Mapping
+from typing import Protocol
+
+from ...errors import JobCancelled
+from ...runtime.completion import Completion, call_flat
+from ...runtime.priority import ShareQueue
+from .memory_space import JobContext, MemorySpace
+
+Needs = Mapping[MemorySpace, int]
+
+
+class Spillable(Protocol):
+    def is_idle(self, space: MemorySpace) -> bool: ...
+
+    def spill(self, space: MemorySpace) -> Completion[None]:
+        """Saves the bytes on the host, then drops the copy in `space` if it is still idle."""
+        ...
+
+
+class Charge:
+    """The bytes of a copy that stays on a device. They are free again once this is collected."""
+
+    __slots__ = ("_budget", "key")
+
+    def __init__(self, budget: "Budget") -> None:
+        self._budget = budget
+        self.key = object()
+
+    def __del__(self) -> None:
+        self._budget.dropped.append(self.key)  # a finalizer must take no lock
+
+
+class Reservation:
+    """One job's working memory. It is the job's once `completion` succeeds."""
+
+    def __init__(self, budget: "Budget", needs: Needs, job_context: JobContext) -> None:
+        self.completion = Completion[None]()
+        self.needs = dict(needs)
+        self.job_context = job_context
+        self.is_waiting = True
+        self._budget = budget
+
+    def stop(self) -> None:
+        self._budget.refuse(self, JobCancelled("the job was cancelled"))
+
+    def promote(self) -> None:
+        self._budget.enqueue(self)
+
+
+class Budget:
+    """Any thread may call. The lock guards the counts, the copies and whose turn is next.
+
+    `dropped` and `_waiting` are added to without it, by one atomic call. `_is_spilling` is set
+    under it, and cleared by the one spill that is running.
+    """
+
+    def __init__(self, limit: int | None) -> None:
+        self.limit = limit
+        self.peak = 0
+        self.dropped = deque[object]()
+        self._lock = threading.Lock()
+        self._used = defaultdict[MemorySpace, int](int)
+        self._waiting = ShareQueue[Reservation]()
+        self._next: Reservation | None = None
+        self._is_spilling = False
+        # Copies on devices by their charge's key, the least recently used first.
+        self._copies = OrderedDict[object, tuple[weakref.ref[Spillable], MemorySpace, int]]()
+
+    @property
+    def in_use(self) -> int:
+        with self._lock:
+            self._collect()
+            return sum(self._used.values())
+
+    def could_hold(self, needs: Needs) -> bool:
+        if self.limit is not None and sum(needs.values()) > self.limit:
+            return False
+        return all(nbytes <= space.capacity for space, nbytes in needs.items())
+
+    def try_reserve(self, needs: Needs, job_context: JobContext) -> Reservation | None:
+        """A reservation that is granted at once, if nobody is waiting and it fits."""
+        reservation = Reservation(self, needs, job_context)
+        with self._lock:
+            if self._next is not None or self._waiting or not self._take(reservation):
+                return None
+        reservation.completion.finish()
+        return reservation
+
+    def reserve(self, needs: Needs, job_context: JobContext) -> Reservation:
+        if (reservation := self.try_reserve(needs, job_context)) is None:
+            self.enqueue(reservation := Reservation(self, needs, job_context))
+            job_context.watch(reservation)
+        return reservation
+
+    def release(self, reservation: Reservation | None) -> None:
+        """Ends a job. Even one that reserved nothing may have kept a copy from being spilled."""
+        with self._lock:
+            for space, nbytes in reservation.needs.items() if reservation else ():
+                self._used[space] -= nbytes
+            if self._next is None and not self._waiting:
+                return
+        self.grant()
+
+    def charge(
+        self, owner: Spillable, space: MemorySpace, nbytes: int, reservation: Reservation
+    ) -> Charge:
+        """Turns part of a reservation into a copy that outlasts its job."""
+        charge = Charge(self)
+        with self._lock:
+            reservation.needs[space] -= nbytes
+            self._copies[charge.key] = (weakref.ref(owner), space, nbytes)
+        return charge
+
+    def touch(self, charge: Charge) -> None:
+        with self._lock:
+            self._copies.move_to_end(charge.key)
+
+    def enqueue(self, reservation: Reservation) -> None:
+        self._waiting.push(reservation, reservation.job_context.priority)
+        self.grant()
+
+    def refuse(self, reservation: Reservation, error: BaseException) -> None:
+        with self._lock:
+            was_waiting, reservation.is_waiting = reservation.is_waiting, False
+        if was_waiting:
+            reservation.completion.finish(error=error)
+            self.grant()
+
+    def grant(self) -> None:
+        """Serves those who wait, in turn, and starts a spill if the next one doesn't fit."""
+        granted: list[Reservation] = []
+        victim = None
+        with self._lock:
+            while True:
+                self._collect()
+                while (first := self._first()) and self._take(first):
+                    granted.append(first)
+                if first and not self._is_spilling:
+                    victim = self._choose_victim(first)
+                    self._is_spilling = victim is not None
+                # Nobody calls for a copy that is dropped, so one that went just now must count.
+                if victim or not self.dropped:
+                    break
+        calls: list[Callable[[], object]] = [each.completion.finish for each in granted]
+        if first and victim:
+            calls.append(lambda: self._spill(*victim, first))
+        if calls:
+            call_flat(calls)
+
+    def _take(self, reservation: Reservation) -> bool:
+        """Gives it its memory, if that fits."""
+        self._collect()
+        used = self._used.copy()
+        for space, nbytes in reservation.needs.items():
+            used[space] += nbytes
+        if not self.could_hold(used):
+            return False
+        self._used, self.peak = used, max(self.peak, sum(used.values()))
+        reservation.is_waiting = False
+        return True
+
+    def _first(self) -> Reservation | None:
+        while self._next is None or not self._next.is_waiting:
+            self._next = self._waiting.pop()
+            if self._next is None:
+                break
+        return self._next
+
+    def _collect(self) -> None:
+        while self.dropped:
+            if (copy := self._copies.pop(self.dropped.popleft(), None)) is not None:
+                _, space, nbytes = copy
+                self._used[space] -= nbytes
+
+    def _choose_victim(self, reservation: Reservation) -> tuple[Spillable, MemorySpace] | None:
+        for key, (reference, space, _) in self._copies.items():
+            if (owner := reference()) is None:  # another thread is collecting it
+                self.dropped.append(key)
+            elif (self.limit is not None or space in reservation.needs) and owner.is_idle(space):
+                return owner, space
+        return None
+
+    def _spill(self, owner: Spillable, space: MemorySpace, reservation: Reservation) -> None:
+        def spilled() -> None:
+            self._is_spilling = False
+            if spill.error is not None:
+                self.refuse(reservation, spill.error)
+            self.grant()
+
+        spill = owner.spill(space)
+        spill.on_done(spilled)

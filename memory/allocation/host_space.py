@@ -1,0 +1,81 @@
+"""The host's memory space."""
+
+import contextlib
+import mmap
+from typing import Any, NamedTuple, cast
+
+import numpy as np
+
+from ...errors import OutOfMemoryError
+from ...runtime.limits import usable_memory
+from ..foreign import Span, address_of
+from ..info import Array
+from .memory_space import Block, MemorySpace
+from .pool import Lease, Pool, Reaper
+
+ALIGNMENT = 128
+# Below this, the C library's allocator recycles memory as well as we could.
+_SMALLEST_POOLED = 64 << 10
+_HUGE_PAGE = 2 << 20
+
+
+class HostSpace(MemorySpace):
+    name = "host"
+
+    def __init__(self, reaper: Reaper, memory_limit: int | None) -> None:
+        self.largest_block = usable_memory()
+        self.capacity = memory_limit or self.largest_block // 2
+        self._pool = Pool(_map_pages, reaper, max_idle=memory_limit or self.largest_block // 4)
+
+    def allocate(self, nbytes: int) -> Block:
+        if nbytes < _SMALLEST_POOLED:
+            return Block(self, _aligned(np.empty(nbytes + ALIGNMENT, np.uint8), nbytes, ALIGNMENT))
+        self.check_fits(nbytes)
+        return Block(self, leased_bytes(self._pool.lease(nbytes), nbytes))
+
+    def check_fits(self, nbytes: int) -> None:
+        if nbytes > self.largest_block:
+            raise OutOfMemoryError(
+                f"a tensor of {nbytes:,} bytes exceeds the host's {self.largest_block:,}"
+            )
+
+
+class Pages(NamedTuple):
+    """Host memory in a pool."""
+
+    owner: Array
+    address: int
+
+    @classmethod
+    def of(cls, array: Array) -> "Pages":
+        return cls(array, address_of(array))
+
+
+def leased_bytes(lease: Lease[Pages], nbytes: int) -> Array:
+    """The first bytes of a lease, which lasts as long as any view of them."""
+    return np.asarray(Span(lease.memory.address, nbytes, lease))
+
+
+def lease_behind(array: Array) -> Lease[Pages] | None:
+    owner: Any = array
+    while isinstance(owner, (np.ndarray, Span)):
+        owner = owner.owner if isinstance(owner, Span) else owner.base
+    return cast("Lease[Pages]", owner) if isinstance(owner, Lease) else None
+
+
+def _aligned(memory: Array, nbytes: int, alignment: int) -> Array:
+    start = -address_of(memory) % alignment
+    return memory[start : start + nbytes]
+
+
+def _map_pages(nbytes: int) -> Pages:
+    """Pages straight from the kernel, so that freeing them really gives them back."""
+    slack = _HUGE_PAGE if nbytes >= _HUGE_PAGE else 0
+    try:
+        mapping = mmap.mmap(-1, nbytes + slack, access=mmap.ACCESS_COPY)
+    except OSError as error:
+        raise OutOfMemoryError(f"the host has no {nbytes:,} bytes to spare: {error}") from error
+    if slack:
+        with contextlib.suppress(AttributeError, OSError):  # not every kernel has huge pages
+            mapping.madvise(mmap.MADV_HUGEPAGE)
+    return Pages.of(_aligned(np.frombuffer(mapping, np.uint8), nbytes, slack or mmap.PAGESIZE))

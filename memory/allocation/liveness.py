@@ -1,0 +1,89 @@
+"""Shares working memory between tensors whose lives can't overlap, in whatever order steps run."""
+
+import functools
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from .memory_space import MemorySpace
+
+
+class LiveRange(NamedTuple):
+    """A tensor's need for memory."""
+
+    space: MemorySpace
+    nbytes: int
+    #: The steps that touch it, in order.
+    users: Sequence[int]
+    #: It must last beyond the run, at exactly its own size.
+    is_kept: bool = False
+
+
+class Allocation(NamedTuple):
+    space: MemorySpace
+    nbytes: int
+
+
+# So many of the latest free bins are looked at, and of the oldest, which a stream's pieces need.
+# Looking at all would make planning a wide graph quadratic.
+_CANDIDATES = 16
+
+
+def plan_allocations(
+    live_ranges: Mapping[int, LiveRange], predecessors: Sequence[Sequence[int]]
+) -> tuple[list[Allocation], dict[int, int]]:
+    """The bins to allocate, and each tensor's bin. Predecessors come before their steps.
+
+    A tensor may move into a bin only if every user of the last tenant is an ancestor of every one
+    of its own users. Being earlier in the list is not enough, as branches overlap.
+    """
+    ancestors: list[int] = []  # sets of steps, as bits
+    for before in predecessors:
+        ancestors.append(_union([ancestors[step] | 1 << step for step in before]))
+    allocations: list[Allocation] = []
+    allocation_of: dict[int, int] = {}
+    # Bins by the last step that uses them, with all of their tenant's users.
+    leaving: dict[int, list[tuple[int, int]]] = {}
+    free: list[tuple[int, int]] = []
+    reached = 0
+    for tensor, live_range in sorted(live_ranges.items(), key=lambda item: item[1].users[0]):
+        for step in range(reached, live_range.users[0]):
+            free += leaving.pop(step, ())
+        reached = live_range.users[0]
+        finished = ancestors[live_range.users[0]]
+        for user in live_range.users[1:]:
+            finished &= ancestors[user]
+        oldest = range(min(len(free), _CANDIDATES))
+        latest = range(max(len(free) - _CANDIDATES, _CANDIDATES), len(free))
+        fitting = [
+            position
+            for position in (*oldest, *latest)
+            for index, users in [free[position]]
+            if allocations[index].space == live_range.space
+            and users & finished == users
+            and (not live_range.is_kept or allocations[index].nbytes <= live_range.nbytes)
+        ]
+        if fitting:
+            chosen = min(
+                fitting, key=lambda at: _waste(allocations[free[at][0]].nbytes, live_range.nbytes)
+            )
+            index, _ = free.pop(chosen)
+            allocations[index] = Allocation(
+                live_range.space, max(allocations[index].nbytes, live_range.nbytes)
+            )
+        else:
+            index = len(allocations)
+            allocations.append(Allocation(live_range.space, live_range.nbytes))
+        allocation_of[tensor] = index
+        if not live_range.is_kept:
+            users = _union([1 << user for user in live_range.users])
+            leaving.setdefault(live_range.users[-1], []).append((index, users))
+    return allocations, allocation_of
+
+
+def _union(sets: Sequence[int]) -> int:
+    return functools.reduce(int.__or__, sets, 0)
+
+
+def _waste(capacity: int, nbytes: int) -> tuple[bool, int]:
+    """Prefers the smallest bin that fits, then the one that must grow least."""
+    return capacity < nbytes, abs(capacity - nbytes)

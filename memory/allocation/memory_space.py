@@ -1,0 +1,194 @@
+"""Memory spaces, the blocks that they hand out, and tensors' views of those blocks."""
+
+import abc
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, Generic, NamedTuple, Protocol, TypeAlias, TypeVar
+
+import numpy as np
+
+from ...errors import JobCancelled
+from ...runtime.completion import Completion
+from ...runtime.priority import Priority
+from ..foreign import bytes_under
+from ..info import Array, Strides, TensorInfo, dense_strides, known_info
+from ..kinds import MemorySource
+
+T = TypeVar("T")
+
+
+class JobContext(Protocol):
+    """Whoever a device is working for."""
+
+    @property
+    def priority(self) -> Priority: ...
+
+    @property
+    def follower_count(self) -> int:
+        """How many others wait for it to end."""
+        ...
+
+    def watch(self, work: "Stoppable") -> None:
+        """Passes cancellation and promotion on to the work, until it is done."""
+
+
+class Stoppable(Protocol):
+    @property
+    def completion(self) -> Completion[Any]: ...
+
+    def stop(self) -> None:
+        """Ends the work with `JobCancelled`, as soon as it touches no memory."""
+
+    def promote(self) -> None:
+        """Queues the work again, as its errand's priority has risen."""
+
+
+class Abandonable(Generic[T]):
+    """A wait that may simply be given up, as what it waits for touches none of the job's memory."""
+
+    def __init__(self) -> None:
+        self.completion = Completion[T]()
+
+    def stop(self) -> None:
+        self.completion.finish(error=JobCancelled("the job was cancelled"))
+
+    def promote(self) -> None:
+        pass
+
+
+class _Housekeeping:
+    priority = Priority.HIGH
+    follower_count = 0
+
+    def watch(self, work: Stoppable) -> None:
+        pass
+
+
+#: The errand of copies that several jobs may wait for, so that none of them may cancel it.
+HOUSEKEEPING: JobContext = _Housekeeping()
+
+
+class Block(NamedTuple):
+    """Bytes in one space. Pooled memory goes back when nothing refers to `memory` any more."""
+
+    space: "MemorySpace"
+    #: On the host, a flat array of bytes. Elsewhere, whatever the space uses.
+    memory: Any
+
+
+class View(NamedTuple):
+    """A tensor in a block. The offset of its first element, and its strides, are in bytes."""
+
+    block: Block
+    offset: int
+    info: TensorInfo
+    strides: Strides
+
+    @classmethod
+    def dense(cls, block: Block, info: TensorInfo, offset: int = 0) -> "View":
+        return cls(block, offset, info, dense_strides(info.shape, info.dtype.itemsize))
+
+    @classmethod
+    def of(cls, array: Array, host: "MemorySpace") -> "View":
+        memory, offset = bytes_under(array)
+        return cls(Block(host, memory), offset, known_info(array.shape, array.dtype), array.strides)
+
+    def array(self, writable: bool = True) -> Array:
+        """The tensor, if its block is on the host."""
+        info = self.info
+        offset = self.offset if info.size else 0
+        array = np.ndarray(info.shape, info.dtype, self.block.memory, offset, self.strides)
+        if not writable:
+            array.flags.writeable = False
+        return array
+
+
+def is_dense(info: TensorInfo, strides: Strides) -> bool:
+    """Whether these byte strides are C order's, wherever a stride matters."""
+    expected = dense_strides(info.shape, info.dtype.itemsize)
+    return (
+        strides == expected
+        or not info.size
+        or all(
+            length == 1 or a == b
+            for length, a, b in zip(info.shape, strides, expected, strict=True)
+        )
+    )
+
+
+class MemorySpace(abc.ABC):
+    """Where bytes can be. Devices that see the same memory share one space."""
+
+    name: str
+    #: The most that working memory may take here, in bytes.
+    capacity: int
+    #: The most that one block may hold.
+    largest_block: int
+
+    @abc.abstractmethod
+    def allocate(self, nbytes: int) -> Block:
+        """Uninitialised bytes, aligned for any use. It may be slow, so never call it on a loop."""
+
+
+#: An identity of some memory, and the position of a block's first byte under that identity.
+Name: TypeAlias = tuple[Hashable, int]
+
+
+class Fence(Protocol):
+    """What must happen around every access to some borrowed memory. Both calls may block."""
+
+    def begin(self, write: bool) -> None: ...
+
+    def end(self, write: bool) -> None: ...
+
+
+class Borrowed(NamedTuple):
+    """Someone else's memory, however it was reached."""
+
+    block: Block
+    nbytes: int
+    source: MemorySource
+    writable: bool
+    #: The tensor in it, if its owner knows of one.
+    view: View | None = None
+    #: What it is known by. Host memory can be asked later, so it may leave this out.
+    names: Sequence[Name] = ()
+    fence: Fence | None = None
+    #: Gives a new descriptor of the memory, and the block's offset in that.
+    reopen: Callable[[], tuple[int, int]] | None = None
+    #: Keeps the owner from closing the buffer under an array.
+    export: memoryview | None = None
+
+
+class DeviceSpace(MemorySpace):
+    """A space that the host can't address."""
+
+    #: Whether its device works on host memory in place, and so uses this space only when asked.
+    shares_host: bool
+
+    @abc.abstractmethod
+    def copy(self, source: View, target: View, job_context: JobContext) -> Completion[None]:
+        """Copies between views of one shape, each of them here or on the host."""
+
+    @abc.abstractmethod
+    def allocate_pinned(self, nbytes: int) -> Array | None:
+        """Host bytes that move to and from here at full speed, if there are such and to spare."""
+
+    def would_pin(self, nbytes: int) -> bool:
+        """Whether `allocate_pinned` would be slow just now."""
+        return False
+
+    @abc.abstractmethod
+    def is_pinned(self, array: Array) -> bool:
+        """Whether it lies in bytes from `allocate_pinned`."""
+
+    @abc.abstractmethod
+    def allocate_to_give(self, nbytes: int) -> Borrowed:
+        """Bytes that no pool takes back, as a user will hold on to them."""
+
+    @abc.abstractmethod
+    def adopt(self, obj: object) -> Borrowed | None:
+        """The memory behind `obj`, or `None` if that isn't memory of this space."""
+
+    @abc.abstractmethod
+    def expose(self, view: View) -> object:
+        """The driver's own object for a view's bytes, or `MemoryExportError`."""

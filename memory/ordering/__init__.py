@@ -1,0 +1,1 @@
+"""Dependency tracking: which bytes each access touches, and so which accesses must wait."""

@@ -1,0 +1,270 @@
+"""The access log: it makes overlapping work behave as if it ran one piece at a time.
+
+Jobs, maps, exports and closes each take a `Access`. A turn waits for the earlier turns that write
+what it touches or read what it writes, and for any that it names. Edges only point backwards, so
+there is never a cycle. One lock guards the log and every turn's edges; no callback runs under it.
+"""
+
+import threading
+from collections.abc import Callable, Iterable, Sequence
+
+from ...runtime.priority import Priority
+from .region import Region
+from .region_index import RegionIndex
+from .shared_error import Failure
+
+#: When one access meets more turns than this, they merge into one barrier over all their bytes.
+#: That may order disjoint work, but it keeps the cost of a submission constant.
+_CROWD = 128
+
+
+class _Poison:
+    """Bytes that a failure left half written. News of it reaches a turn by many paths."""
+
+    __slots__ = ("failure", "is_overwritten")
+
+    def __init__(self, failure: Failure) -> None:
+        self.failure = failure
+        #: Set by a turn that overwrote them all. Readers that came before it have ended by then.
+        self.is_overwritten = False
+
+
+class Access:
+    """A place in the order."""
+
+    __slots__ = (
+        "awaited",
+        "followers",
+        "is_over",
+        "poisoned",
+        "priority",
+        "reads",
+        "writes",
+    )
+
+    def __init__(self, priority: Priority) -> None:
+        self.priority = priority
+        #: Bytes that it both reads and writes are in both.
+        self.reads: Sequence[Region] = ()
+        self.writes: Sequence[Region] = ()
+        self.awaited: set[Access] | None = None
+        self.followers: dict[Access, None] | None = None
+        #: A turn that is over before it began keeps its place until its predecessors pass.
+        self.is_over = False
+        #: What its predecessors left half written.
+        self.poisoned: dict[Region, _Poison] | None = None
+
+    def begin(self) -> None:
+        """Called once nothing is ahead of it. `AccessLog.leave` must follow, sooner or later."""
+
+    def promoted(self) -> None:
+        """Called when it has inherited a higher priority."""
+
+    def poisoned_input(self) -> Failure | None:
+        """The failure that left half written something that this turn reads."""
+        for region, poison in (self.poisoned or {}).items():
+            if not poison.is_overwritten and any(region.overlaps(read) for read in self.reads):
+                return poison.failure
+        return None
+
+
+class _Barrier(Access):
+    __slots__ = ()
+
+
+class AccessLog:
+    """Any thread may call. The lock guards both indexes, and the edges of every turn in them."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._readers = RegionIndex[Access]()
+        self._writers = RegionIndex[Access]()
+
+    @property
+    def is_empty(self) -> bool:
+        return not (self._writers.grids or self._readers.grids)
+
+    @property
+    def has_writers(self) -> bool:
+        return bool(self._writers.grids)
+
+    def enter(self, access: Access, after: Iterable[Access] = ()) -> bool:
+        """Gives a turn its place. If true, it may begin now; if not, `begin` will be called."""
+        with self._lock:
+            awaited = {other for other in after if not other.is_over}
+            for region in access.reads:
+                if self._writers.grids and region not in access.writes:
+                    self._find_conflicts(self._writers, region, awaited, replace=False)
+            for region in access.writes:
+                self._find_conflicts(self._writers, region, awaited, replace=True)
+                self._find_conflicts(self._readers, region, awaited, replace=True)
+            self._index(access)
+            if not awaited:
+                return True
+            _link(access, awaited)
+            promoted = _pass_priority_back(access) if access.priority else ()
+        for other in promoted:
+            other.promoted()
+        return False
+
+    def enter_running(
+        self, access: Access, reads: Sequence[Region], writes: Sequence[Region]
+    ) -> None:
+        """Gives a place to a turn that began while the log was empty, unless it is over."""
+        with self._lock:
+            if not access.is_over:
+                access.reads, access.writes = reads, writes
+                self._index(access)
+
+    def is_being_written(self, regions: Sequence[Region]) -> bool:
+        with self._lock:
+            return any(
+                region.overlaps(other)
+                for region in regions
+                for other, _ in self._writers.near(region)
+            )
+
+    def leave(
+        self, access: Access, *, wrote: bool, failure: Failure | None = None
+    ) -> list[Callable[[], object]]:
+        """Ends a turn, and returns the `begin` of each that was waiting only for it.
+
+        `wrote` says that it made all its writes; a `failure`, that their bytes are not to be read.
+        """
+        with self._lock:
+            access.is_over = True
+            if not (access.reads or access.writes or access.followers or access.awaited):
+                return []
+            if access.poisoned or failure:
+                _update_poisoned(access, wrote, failure)
+            ready: list[Callable[[], object]] = []
+            if access.awaited and not (access.writes or access.followers):
+                _unlink(access)  # nothing is ordered through it, so it needn't keep its place
+            passing = [] if access.awaited else [access]
+            while passing:
+                self._pass(passing.pop(), passing, ready)
+            return ready
+
+    def held_up_by(self, accesses: Iterable[Access]) -> set[Access]:
+        """Every turn that can't begin until one of these has ended."""
+        with self._lock:
+            found: set[Access] = set()
+            stack = list(accesses)
+            while stack:
+                fresh = set(stack.pop().followers or ()) - found
+                found |= fresh
+                stack.extend(fresh)
+            return found
+
+    def _index(self, access: Access) -> None:
+        for region in access.reads:
+            if region not in access.writes:
+                self._readers.add(region, access)
+        for region in access.writes:
+            self._writers.add(region, access)
+
+    def _pass(
+        self, access: Access, passing: list[Access], ready: list[Callable[[], object]]
+    ) -> None:
+        for region in access.reads:
+            self._readers.remove(region, access)
+        for region in access.writes:
+            self._writers.remove(region, access)
+        # Readers of any other spoiled bytes wait for the culprit directly.
+        poisoned = access.poisoned and {
+            region: poison
+            for region, poison in access.poisoned.items()
+            if not poison.is_overwritten
+            and any(region.overlaps(written) for written in access.writes)
+        }
+        for follower in access.followers or ():
+            if poisoned:
+                _inherit(follower, poisoned)
+            assert follower.awaited is not None
+            follower.awaited.remove(access)
+            if not follower.awaited:
+                if follower.is_over:
+                    passing.append(follower)
+                else:
+                    ready.append(follower.begin)
+        access.awaited = access.followers = access.poisoned = None
+        access.reads = access.writes = ()
+
+    def _find_conflicts(
+        self, index: RegionIndex[Access], region: Region, awaited: set[Access], replace: bool
+    ) -> None:
+        """With `replace`, drops what the region covers: waiting for its writer implies those."""
+        entries = index.near(region)
+        if sum(len(accesses) for _, accesses in entries) > _CROWD:
+            entries = [self._merge(index, entries)]
+        for other, accesses in entries:
+            if region.overlaps(other):
+                awaited |= accesses
+                if replace and region.covers(other):
+                    index.remove(other)
+
+    def _merge(
+        self, index: RegionIndex[Access], entries: list[tuple[Region, set[Access]]]
+    ) -> tuple[Region, set[Access]]:
+        regions = [region for region, _ in entries]
+        start, stop = min(r.start for r in regions), max(r.stop for r in regions)
+        bounds = Region(regions[0].identity, start, stop)
+        barrier = _Barrier(Priority.LOW)
+        barrier.is_over = True
+        if index is self._writers:
+            barrier.writes = (bounds,)
+        else:
+            barrier.reads = (bounds,)
+        _link(barrier, {access for _, accesses in entries for access in accesses})
+        for region in regions:
+            index.remove(region)
+        index.add(bounds, barrier)
+        return bounds, {barrier}
+
+
+def _link(access: Access, awaited: set[Access]) -> None:
+    access.awaited = awaited
+    for other in awaited:
+        if other.followers is None:
+            other.followers = {access: None}
+        else:
+            other.followers[access] = None
+
+
+def _unlink(access: Access) -> None:
+    for other in access.awaited or ():
+        assert other.followers is not None
+        del other.followers[access]
+    access.awaited = None
+
+
+def _pass_priority_back(access: Access) -> list[Access]:
+    promoted: list[Access] = []
+    stack = [access]
+    while stack:
+        for other in stack.pop().awaited or ():
+            if other.priority < access.priority:
+                other.priority = access.priority
+                promoted.append(other)
+                stack.append(other)
+    return promoted
+
+
+def _inherit(access: Access, poisoned: dict[Region, _Poison]) -> None:
+    if access.poisoned is None:
+        access.poisoned = {}
+    for region, poison in poisoned.items():
+        if region not in access.poisoned or access.poisoned[region].is_overwritten:
+            access.poisoned[region] = poison
+
+
+def _update_poisoned(access: Access, wrote: bool, failure: Failure | None) -> None:
+    if failure is not None:
+        fresh = {region: _Poison(failure) for region in access.writes}
+        if access.awaited:  # one of those may yet mend what it has inherited so far
+            access.poisoned = (access.poisoned or {}) | fresh
+        else:
+            _inherit(access, fresh)
+    elif wrote and access.poisoned:
+        for region, poison in access.poisoned.items():
+            poison.is_overwritten |= any(written.covers(region) for written in access.writes)

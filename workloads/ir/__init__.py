@@ -1,0 +1,1 @@
+"""The intermediate representations: dataflow graphs of primitives, and programs of steps."""

@@ -1,0 +1,223 @@
+"""Dataflow: workloads joined into a graph, free of data, layouts and devices."""
+
+import abc
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar, TypeAlias
+
+import attrs
+import numpy as np
+
+from ...errors import ValidationError
+from ...memory.info import Array, TensorInfo
+from ...runtime.cache import Cache
+from ...runtime.pytree import Leaf
+from ..reference.numpy_costs import BYTE_COST, CALL_COST
+
+#: The parts of a call that a workload may ask for, in `Workload.reads`.
+ARRAYS, SCALARS = 0, 1
+#: The most axes that NumPy broadcasts.
+MAX_RANK = 32
+
+
+class Workload(abc.ABC):
+    """One operation, defined once: its validation, its output type and its NumPy implementation."""
+
+    __slots__ = ()
+
+    #: Parts of the call, `ARRAYS` or `SCALARS`, that `evaluate` is given before its operands.
+    reads: ClassVar[tuple[int, ...]] = ()
+    #: Whether `evaluate` always returns new memory.
+    allocates: ClassVar[bool] = True
+
+    @abc.abstractmethod
+    def infer(self, *operands: TensorInfo) -> TensorInfo:
+        """The result's type, or a `ValidationError` that says what is wrong with the operands."""
+
+    @abc.abstractmethod
+    def evaluate(self, *operands: Any) -> Array:
+        """The result, computed whole with NumPy. It may be a view of an operand."""
+
+    def prepare(self, *operands: TensorInfo) -> Callable[..., Any]:
+        """`evaluate`, or something faster for these operands, which may give a NumPy scalar."""
+        return self.evaluate
+
+    def cost(self, result: TensorInfo, *operands: TensorInfo) -> float:
+        """Roughly how many nanoseconds `evaluate` takes."""
+        if not self.allocates:
+            return CALL_COST / 2
+        return CALL_COST + BYTE_COST * max(info.nbytes for info in (result, *operands))
+
+    def shift_scalars(self, offset: int) -> "Workload":
+        """The same work, for a call that has `offset` more scalars in front."""
+        return self
+
+
+@attrs.frozen(eq=False, repr=False)
+class Node:
+    """A workload applied to other nodes. Made by `apply`, and compared by identity."""
+
+    workload: Workload
+    operands: tuple["Node", ...]
+    info: TensorInfo
+
+    def __repr__(self) -> str:
+        return f"<{type(self.workload).__name__} -> {self.info}>"
+
+
+# A lost entry costs only a second plan.
+_nodes = Cache[tuple[Workload, tuple[Node, ...]], Node](200_000)
+
+
+def apply(workload: Workload, *operands: Node) -> Node:
+    """The node for this work. Equal work gives the same node, so a node stands for its graph."""
+    key = (workload, operands)
+    node = _nodes.get(key)
+    if node is None:
+        info = workload.infer(*[operand.info for operand in operands])
+        if info.ndim > MAX_RANK:
+            raise ValidationError(f"an array can have at most {MAX_RANK} axes, not {info.ndim}")
+        node = _nodes.put(key, Node(workload, operands, info))
+    return node
+
+
+def in_order(roots: Sequence[Node]) -> list[Node]:
+    """Every node that `roots` need, each after its operands."""
+    order: list[Node] = []
+    seen: set[Node] = set()
+    stack = [(root, False) for root in reversed(roots)]
+    while stack:
+        node, expanded = stack.pop()
+        if expanded:
+            order.append(node)
+        elif node not in seen:
+            seen.add(node)
+            stack.append((node, True))
+            stack.extend((operand, False) for operand in reversed(node.operands))
+    return order
+
+
+@attrs.frozen
+class Check:
+    """An error that only the data can reveal, such as an index out of range."""
+
+    #: A bool of shape `()`.
+    failed: Node
+    error: type[Exception]
+    message: str
+
+
+#: A function, the registers that it is called with, and the register for its result.
+_Instruction: TypeAlias = tuple[Callable[..., Any], tuple[int, ...], int]
+
+
+def _assign_registers(roots: Sequence[Node]) -> tuple[list[_Instruction], dict[Node, int]]:
+    """A register is reused after its last reader, which frees the array that it held."""
+    order = in_order(roots)
+    last_reader = {operand: node for node in order for operand in node.operands}
+    for root in roots:
+        last_reader.pop(root, None)
+    instructions: list[_Instruction] = []
+    registers: dict[Node, int] = {}
+    free: list[int] = []
+    unused = SCALARS + 1
+    for node in order:
+        sources = (*node.workload.reads, *(registers[operand] for operand in node.operands))
+        free += {
+            registers[operand] for operand in node.operands if last_reader.get(operand) is node
+        }
+        if not free:
+            free.append(unused)
+            unused += 1
+        registers[node] = free.pop()
+        function = node.workload.prepare(*(operand.info for operand in node.operands))
+        instructions.append((function, sources, registers[node]))
+    return instructions, registers
+
+
+@attrs.frozen(eq=False, slots=False)
+class Dataflow:
+    """A recorded computation. Equal recordings share one instance, which keys their plans."""
+
+    #: In native byte order, whatever the arguments' is. Some may be unused.
+    inputs: tuple[TensorInfo, ...]
+    outputs: tuple[Node, ...]
+    checks: tuple[Check, ...] = ()
+
+    @functools.cached_property
+    def roots(self) -> tuple[Node, ...]:
+        """All that a run produces: the outputs, then the checks' flags."""
+        return (*self.outputs, *(check.failed for check in self.checks))
+
+    @functools.cached_property
+    def cost(self) -> float:
+        """Roughly how many nanoseconds `evaluate` takes: infinite with a user's workload."""
+        roots = self.roots
+        copied = sum(root.info.nbytes for root in roots if not root.workload.allocates)
+        delivery = len(roots) * CALL_COST / 2 + BYTE_COST * copied
+        return delivery + sum(
+            node.workload.cost(node.info, *(operand.info for operand in node.operands))
+            for node in in_order(roots)
+        )
+
+    def evaluate(self, arrays: Sequence[Array], scalars: Sequence[Any]) -> list[Array]:
+        """A fresh, dense, native array for each root, computed with plain NumPy."""
+        instructions, blank, deliveries = self._prepared
+        held: list[Any] = [arrays, scalars, *blank]
+        for function, sources, target in instructions:
+            if len(sources) == 2:
+                held[target] = function(held[sources[0]], held[sources[1]])
+            elif len(sources) == 1:
+                held[target] = function(held[sources[0]])
+            else:
+                held[target] = function(*[held[source] for source in sources])
+        return [deliver(held[register], order="C") for deliver, register in deliveries]
+
+    def raise_failed_check(self, results: Sequence[Array]) -> None:
+        """Given the value of each root, raises the error of the first check that failed."""
+        for check, failed in zip(self.checks, results[len(self.outputs) :], strict=True):
+            if failed:
+                raise check.error(check.message)
+
+    @functools.cached_property
+    def _prepared(
+        self,
+    ) -> tuple[list[_Instruction], list[None], list[tuple[Callable[..., Array], int]]]:
+        instructions, registers = _assign_registers(self.roots)
+        deliveries: list[tuple[Callable[..., Array], int]] = []
+        delivered: set[Node] = set()
+        for root in self.roots:
+            fresh = root.workload.allocates and root not in delivered
+            deliveries.append((np.asarray if fresh else np.array, registers[root]))
+            delivered.add(root)
+        return instructions, [None] * max(registers.values(), default=0), deliveries
+
+
+@attrs.define
+class Call:
+    """A dataflow with what to run it on."""
+
+    dataflow: Dataflow
+    #: One for each input: an array or `Tensor` among the arguments, or a `Constant`.
+    tensors: Sequence[Any]
+    #: What `Scalar` nodes, and users' workloads for their functions and other arguments, refer to.
+    scalars: Sequence[Any]
+    #: Arranges one value for each output as the pipeline returned them: alone, a tuple, a dict.
+    assemble: Callable[[Sequence[Any]], Any]
+
+    def deliver(self, results: Sequence[Any]) -> Any:
+        """Given the value of each root, the pipeline's result, or the error of a failed check."""
+        dataflow = self.dataflow
+        if not dataflow.checks:
+            return self.assemble(results)
+        dataflow.raise_failed_check(results)
+        return self.assemble(results[: len(dataflow.outputs)])
+
+
+@attrs.define(eq=False)
+class Constant(Leaf):
+    """A private, dense, native copy of an array that a pipeline captured. It never changes."""
+
+    array: Array
+    #: Whether later calls use this same object, so that a copy on a device is worth keeping.
+    lasting: bool

@@ -1,0 +1,235 @@
+"""The fused kernel: an iteration space, index maps, an expression and optional reductions.
+
+This is all that a device needs to know about elementwise work, data movement and reductions.
+"""
+
+import math
+from collections.abc import Hashable
+from typing import TypeAlias
+
+import attrs
+
+from ...memory.info import DType, Shape, Strides
+from ..reference.elementwise import Operation
+from .geometry import touched
+from .program import cached
+
+#: Lengths and strides up to this, such as those of colour channels, may be written into a source.
+TINY = 4
+
+
+@attrs.frozen
+class AffineAccess:
+    """Which element of a buffer belongs to each point of the iteration space."""
+
+    #: A position among the step's inputs (for a load) or outputs (for a store).
+    buffer: int
+    #: In elements from the buffer's first, as are the strides. Either may be negative.
+    offset: int
+    #: One for each dimension of the space; 0 repeats the element.
+    strides: Strides
+
+
+@attrs.frozen
+class Load:
+    dtype: DType
+    access: AffineAccess
+    #: For a gather: an int64 value, in range, to add to the element's position.
+    displacement: int | None = None
+
+
+@attrs.frozen
+class Parameter:
+    """One of the call's scalars. It is a kernel argument, so a new value builds nothing."""
+
+    dtype: DType
+    index: int
+
+
+@attrs.frozen
+class Position:
+    """`offset` plus the point's coordinates times `strides`, as an int64."""
+
+    dtype: DType
+    offset: int
+    strides: Strides
+
+
+@attrs.frozen
+class Compute:
+    dtype: DType
+    operation: Operation
+    operands: tuple[int, ...]
+
+
+@attrs.frozen
+class Reduction:
+    """A value combined over all reduced dimensions, by add, multiply, maximum or minimum.
+
+    The operand has the fold's dtype; sums and products are never in a 16-bit float. A float sum
+    must be as tight as pairwise summation, and the same on every run.
+    """
+
+    dtype: DType
+    operation: Operation
+    operand: int
+
+
+#: Values refer to earlier values by their position in `Fused.values`.
+Value: TypeAlias = Load | Parameter | Position | Compute | Reduction
+
+
+def operands_of(value: Value) -> tuple[int, ...]:
+    if isinstance(value, Compute):
+        return value.operands
+    if isinstance(value, Reduction):
+        return (value.operand,)
+    if isinstance(value, Load) and value.displacement is not None:
+        return (value.displacement,)
+    return ()
+
+
+@attrs.frozen
+class Store:
+    """Writes a value of the buffer's dtype.
+
+    If its strides are 0 in all reduced dimensions, the value doesn't vary along them, and is
+    written once for each row. Otherwise each point has an element of its own.
+    """
+
+    value: int
+    access: AffineAccess
+
+
+@attrs.frozen(cache_hash=True)
+class Fused:
+    """For each row (a point of the leading dimensions), folds run over the `reduced` last ones.
+
+    Elements may depend on their row's folds, and folds on earlier folds, as in a softmax; then
+    the row is short. An output may be the very memory of an input only where `may_share` says so.
+    """
+
+    #: No length is 0 or 1, and no two neighbours could be merged, except in a piece of a cut.
+    #: The order within the leading dimensions, and within the reduced ones, is free to change.
+    shape: Shape
+    reduced: int
+    values: tuple[Value, ...]
+    stores: tuple[Store, ...]
+    inputs: tuple[DType, ...]
+    outputs: tuple[DType, ...]
+    #: Whether the last dimension counts the parts of a split fold, whose number no source may hold.
+    joins_parts: bool = False
+
+    built_in = True
+
+    @property
+    def rows(self) -> Shape:
+        """The leading dimensions."""
+        return self.shape[: len(self.shape) - self.reduced]
+
+    @property
+    def row_length(self) -> int:
+        return math.prod(self.shape[len(self.shape) - self.reduced :])
+
+    @cached
+    def loads(self) -> tuple[Load, ...]:
+        return tuple(value for value in self.values if isinstance(value, Load))
+
+    def is_row_store(self, store: Store) -> bool:
+        return self.reduced > 0 and not any(store.access.strides[-self.reduced :])
+
+    @cached
+    def is_multipass(self) -> bool:
+        """Whether an element or a fold needs a fold, so that a row is visited more than once."""
+        if not self.reduced:
+            return False
+        after_reduction: set[int] = set()
+        for number, value in enumerate(self.values):
+            needs_reduction = not after_reduction.isdisjoint(operands_of(value))
+            if needs_reduction and isinstance(value, Reduction):
+                return True
+            if needs_reduction or isinstance(value, Reduction):
+                after_reduction.add(number)
+        return any(
+            store.value in after_reduction and not self.is_row_store(store) for store in self.stores
+        )
+
+    @cached
+    def varying(self) -> tuple[frozenset[int], ...]:
+        """For each value, the dimensions along which it changes."""
+        varying: list[frozenset[int]] = []
+        for value in self.values:
+            dimensions = frozenset[int]().union(*[varying[each] for each in operands_of(value)])
+            if isinstance(value, Load | Position):
+                strides = value.access.strides if isinstance(value, Load) else value.strides
+                dimensions |= {dimension for dimension, stride in enumerate(strides) if stride}
+            elif isinstance(value, Reduction):
+                dimensions &= set(range(len(self.rows)))
+            varying.append(dimensions)
+        return tuple(varying)
+
+    @cached
+    def name(self) -> str:
+        labels = dict.fromkeys(filter(None, map(_label, self.values)))
+        shown = list(labels) or ["copy"]
+        return "·".join(shown if len(shown) <= 6 else [*shown[:3], "…", *shown[-2:]])
+
+    @cached
+    def structure(self) -> Hashable:
+        values = tuple(
+            (value.dtype, value.displacement, _pattern(value.access))
+            if isinstance(value, Load)
+            else (Position if isinstance(value, Position) else value)
+            for value in self.values
+        )
+        stores = tuple((store.value, _pattern(store.access)) for store in self.stores)
+        return self.reduced, values, stores
+
+    @cached
+    def traffic(self) -> int:
+        # The loads of a stencil differ only in their offsets, and bring each byte in once.
+        read = {
+            (value.access.buffer, value.access.strides, value.displacement): value.dtype.itemsize
+            * math.prod(self.shape[dimension] for dimension in dimensions)
+            for value, dimensions in zip(self.values, self.varying, strict=True)
+            if isinstance(value, Load)
+        }
+        return sum(read.values()) + sum(
+            self.values[store.value].dtype.itemsize * touched(self.shape, store.access.strides)
+            for store in self.stores
+        )
+
+    @cached
+    def arithmetic(self) -> int:
+        total = 0
+        for value, dimensions in zip(self.values, self.varying, strict=True):
+            if isinstance(value, Compute):
+                total += value.operation.cost * math.prod(self.shape[each] for each in dimensions)
+            elif isinstance(value, Reduction):
+                total += math.prod(self.shape)
+        return total
+
+    def may_share(self, input: int, output: int) -> bool:
+        # A lone store needs every fold, so it comes in a row's last pass. A second store might
+        # read the input after the first has overwritten it.
+        store, *others = self.stores
+        if others or self.is_row_store(store) or self.inputs[input] != self.outputs[output]:
+            return False
+        in_place = Load(self.inputs[input], attrs.evolve(store.access, buffer=input))
+        return all(load == in_place for load in self.loads if load.access.buffer == input)
+
+
+_REDUCTION_LABELS = {"add": "sum", "multiply": "prod", "maximum": "max", "minimum": "min"}
+
+
+def _label(value: Value) -> str | None:
+    if isinstance(value, Reduction):
+        return _REDUCTION_LABELS[value.operation.name]
+    if isinstance(value, Compute):
+        return value.operation.name
+    return "take" if operands_of(value) else None
+
+
+def _pattern(access: AffineAccess) -> Hashable:
+    """An access without its sizes: along each dimension it repeats, steps or jumps."""
+    return access.buffer, tuple(min(abs(stride), 2) for stride in access.strides)

@@ -1,0 +1,129 @@
+"""Splitting a step: its folds into partial ones, and its space into pieces that stream."""
+
+import math
+
+import attrs
+
+from ...memory.info import TensorInfo, dense_strides
+from ..ir.fused_step import AffineAccess, Fused, Load, Reduction, Store
+from ..ir.grid import Grid
+from ..ir.product_step import Product
+from ..ir.program import Launchable
+from .remapping import rewrite, unmoved
+from .subkernels import Chunk, Chunker, OperandSlice
+
+__all__ = ["Chunk", "Chunking", "OperandSlice", "split_into_chunks", "split_reductions"]
+
+
+def split_reductions(fused: Fused, parts: int) -> tuple[Fused, Fused]:
+    """Two kernels that do the work of one that is not multipass, a part of a row at a time.
+
+    Each fold gets a dense buffer of shape `(parts, rows)`. These follow the first kernel's outputs,
+    and the second's inputs; other buffers keep their numbers, even where they are now unused.
+
+    The first kernel has the original's space, and does its element stores. Run it once for each of
+    `parts` ranges that cover the reduced dimensions, with `part * rows` added to the offsets of its
+    partial stores. The second kernel joins the parts, and does the row stores.
+    """
+    assert fused.reduced and not fused.is_multipass
+    rows, leading = fused.rows, len(fused.rows)
+    reductions = {
+        number: each for number, each in enumerate(fused.values) if isinstance(each, Reduction)
+    }
+    dtypes = tuple(reduction.dtype for reduction in reductions.values())
+    by_row = (*dense_strides(rows), *[0] * fused.reduced)
+
+    stores = [store for store in fused.stores if not fused.is_row_store(store)]
+    for buffer, number in enumerate(reductions, len(fused.outputs)):
+        stores.append(Store(number, AffineAccess(buffer, 0, by_row)))
+    first = rewrite(fused.values, stores, unmoved)
+
+    def over_parts(access: AffineAccess) -> AffineAccess:
+        step = math.prod(rows) if access.buffer >= len(fused.inputs) else 0
+        return AffineAccess(access.buffer, access.offset, (*access.strides[:leading], step))
+
+    def over_rows(access: AffineAccess) -> AffineAccess:
+        return AffineAccess(access.buffer, access.offset, (*access.strides[:leading], 0))
+
+    values = list(fused.values)
+    for buffer, (number, reduction) in enumerate(reductions.items(), len(fused.inputs)):
+        values[number] = Reduction(reduction.dtype, reduction.operation, len(values))
+        values.append(Load(reduction.dtype, AffineAccess(buffer, 0, by_row)))
+    second = rewrite(values, filter(fused.is_row_store, fused.stores), over_parts, over_rows)
+    return (
+        Fused(fused.shape, fused.reduced, *first, fused.inputs, fused.outputs + dtypes),
+        Fused((*rows, parts), 1, *second, fused.inputs + dtypes, fused.outputs, joins_parts=True),
+    )
+
+
+@attrs.frozen
+class Chunking:
+    #: Independent of each other.
+    chunks: tuple[Chunk, ...]
+    #: Memory for partial folds, on the device.
+    temporaries: tuple[TensorInfo, ...] = ()
+    #: Joins the partial folds, after all the pieces.
+    finish: Chunk | None = None
+
+
+def split_into_chunks(
+    workload: Launchable, max_bytes: int, staged: frozenset[int]
+) -> Chunking | None:
+    """Pieces whose windows of the `staged` operands hold at most `max_bytes`, if there are any.
+
+    `staged` counts the inputs, then the outputs. Other operands are used in place.
+    """
+    if not isinstance(workload, Fused | Product):
+        return None
+    kernel = workload if isinstance(workload, Fused) else workload.epilogue
+    # Only the data says which part of its input a gather needs.
+    if any(each.displacement is not None and each.access.buffer in staged for each in kernel.loads):
+        return None
+    chunker = Chunker(workload, staged)
+    if isinstance(workload, Fused) and workload.reduced and not workload.is_multipass:
+        return _split_reduction(workload, chunker, max_bytes, staged)
+    free = len(kernel.rows) if isinstance(workload, Fused) else len(workload.shape) - 1
+    grid = chunker.grid(chunker.outermost_first(range(free)), max_bytes)
+    return grid and Chunking(chunker.chunks(grid))
+
+
+def _split_reduction(
+    kernel: Fused, chunker: Chunker, max_bytes: int, staged: frozenset[int]
+) -> Chunking | None:
+    by_memory = chunker.outermost_first(range(len(kernel.shape)))
+    by_row = sorted(by_memory, key=lambda dimension: dimension >= len(kernel.rows))
+    for order in by_memory, by_row:
+        grid = chunker.grid(order, max_bytes)
+        if grid is None:
+            return None
+        parts = math.prod(grid.counts[len(kernel.rows) :])
+        if parts == 1:
+            return Chunking(chunker.chunks(grid))
+        # Partial folds take the device's memory too. Cutting the rows first leaves the fewest.
+        row_bytes = sum(
+            each.dtype.itemsize for each in kernel.values if isinstance(each, Reduction)
+        )
+        is_small = order == by_row or parts * math.prod(kernel.rows) * row_bytes <= max_bytes
+        if is_small and (found := _split_reduced_axes(kernel, grid, parts, max_bytes, staged)):
+            return found
+    return None
+
+
+def _split_reduced_axes(
+    kernel: Fused, grid: Grid, parts: int, max_bytes: int, staged: frozenset[int]
+) -> Chunking | None:
+    first, second = split_reductions(kernel, parts)
+    inputs, operands = len(kernel.inputs), len(kernel.inputs) + len(kernel.outputs)
+    rows, dtypes = math.prod(kernel.rows), second.inputs[inputs:]
+    partials = range(operands, operands + len(dtypes))
+
+    finisher = Chunker(second, staged, [*range(inputs), *partials, *range(inputs, operands)])
+    if finisher.staged_bytes(second.shape) > max_bytes:
+        return None
+    chunker = Chunker(first, staged)
+    chunks = tuple(
+        chunker.chunk(grid.tile(number), dict.fromkeys(partials, number % parts * rows))
+        for number in range(grid.size)
+    )
+    temporaries = tuple(TensorInfo((parts, rows), dtype) for dtype in dtypes)
+    return Chunking(chunks, temporaries, *finisher.chunks(Grid(second.shape, second.shape)))

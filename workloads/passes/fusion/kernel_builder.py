@@ -1,0 +1,82 @@
+"""A kernel while it grows from its store towards its loads."""
+
+from collections.abc import Sequence
+
+from ....memory.info import Shape, dense_strides
+from ...ir.dataflow import Node
+from ...ir.fused_step import AffineAccess, Fused, Store, Value
+from ...ir.geometry import by_stride, counting, pick
+from ...ir.primitives import Scalar
+from ..remapping import rewrite
+from .index_maps import Index, Space
+from .thresholds import MAX_BUFFERS, MAX_PARAMETERS, MAX_VALUES
+
+
+class KernelBuilder:
+    """Stores the value in slot 0. Slots are reserved by a value's user, and filled later."""
+
+    def __init__(self, shape: Shape, target: AffineAccess, reduced: Sequence[int] = ()) -> None:
+        self.space = Space(shape)
+        self.target = target
+        #: The index of a tensor that has the space's shape.
+        self.whole = Index(0, dense_strides(shape))
+        self._values: dict[int, Value] = {}
+        #: The distinct values so far, counting those that are only reserved.
+        self.size = 1
+        self._slots = 1
+        self._row = counting(shape, [axis for axis in range(len(shape)) if axis not in reduced])
+        #: What is loaded, or may yet have to be.
+        self._sources: set[Node] = set()
+        self._scalars: set[Node] = set()
+
+    @property
+    def is_bare(self) -> bool:
+        """Whether it has computed nothing so far."""
+        return self._slots == 1
+
+    def reserve(self) -> int:
+        self._slots += 1
+        self.size += 1
+        return self._slots - 1
+
+    def fill(self, slots: Sequence[int], value: Value) -> None:
+        for slot in slots:
+            self._values[slot] = value
+
+    def add(self, value: Value) -> int:
+        slot = self.reserve()
+        self._values[slot] = value
+        return slot
+
+    def has_room(self, operands: int, uses: int) -> bool:
+        """Whether a node may be replaced by its operands, at that many indices."""
+        return (
+            self.size + (operands + 1) * uses < MAX_VALUES
+            and len(self._sources) + operands < MAX_BUFFERS
+            and len(self._scalars) + len(self._sources) + operands <= MAX_PARAMETERS
+        )
+
+    def replace(self, node: Node, operands: Sequence[Node]) -> None:
+        """Notes that `node` is computed here, and so takes no buffer, but its operands may."""
+        self._sources.discard(node)
+        for operand in operands:
+            (self._scalars if isinstance(operand.workload, Scalar) else self._sources).add(operand)
+
+    def finish(self) -> Fused:
+        """The kernel, with the program's numbers for buffers, and no dtypes for them yet."""
+        lengths, extend = self.space.lengths, self.space.extend
+        row = extend(self._row)
+        rows = [dimension for dimension in by_stride(row) if lengths[dimension] > 1]
+        reduced = [
+            dimension
+            for dimension in by_stride(extend(self.whole.strides))
+            if lengths[dimension] > 1 and not row[dimension]
+        ]
+        order = rows + reduced
+
+        def arrange(access: AffineAccess) -> AffineAccess:
+            return AffineAccess(access.buffer, access.offset, pick(extend(access.strides), order))
+
+        values = [self._values[slot] for slot in range(self._slots)]
+        values, stores = rewrite(values, [Store(0, self.target)], arrange)
+        return Fused(pick(lengths, order), len(reduced), values, stores, (), ())

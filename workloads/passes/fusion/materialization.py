@@ -1,0 +1,41 @@
+"""The choice between computing a tensor wherever it is used, and storing it once."""
+
+from collections.abc import Sequence
+
+from ...ir.dataflow import Node
+from ...ir.primitives import Elementwise, Iota, Reshape, Scalar, View
+
+# In additions an element.
+_LOAD = 8
+_STORE = 4
+_PROHIBITIVE = 1000
+
+#: Keeps planning linear, where the uses of a tensor would double at each level of a diamond.
+_MAX_USES = 32
+
+
+def weigh(order: Sequence[Node]) -> dict[Node, int]:
+    """What an element of each node costs, computed afresh from what is in memory anyway."""
+    weights: dict[Node, int] = {}
+    for node in order:
+        workload = node.workload
+        if isinstance(workload, Elementwise):
+            # Operands that broadcast are small. If one is dear, it will be stored.
+            whole = {each for each in node.operands if each.info.size == node.info.size}
+            weight = workload.operation.cost + sum(weights[operand] for operand in whole)
+            weights[node] = min(weight, _PROHIBITIVE)
+        elif isinstance(workload, View | Reshape):
+            weights[node] = weights[node.operands[0]]
+        else:
+            weights[node] = 0 if isinstance(workload, Scalar | Iota) else _LOAD
+    return weights
+
+
+def is_worth_storing(weight: int, size: int, uses: Sequence[int]) -> bool:
+    """Whether to store a tensor of `size` elements, given the points of each use of it."""
+    if len(uses) > _MAX_USES:
+        return True
+    if size == 1:  # Every device computes a lone value outside its loops.
+        return False
+    repeats = sum(uses) / size
+    return (weight - _LOAD) * (repeats - 1) > _STORE + _LOAD * repeats

@@ -1,0 +1,1 @@
+"""What each operation computes, defined with NumPy. Every device must agree with it."""

@@ -1,0 +1,172 @@
+"""Finds what a body can reach without being handed it, before it runs.
+
+A body may compute with a captured array where no tracer sees it, as in `x * w.sum()`. So this
+follows closures, defaults and containers, and the globals and attributes that the code names.
+"""
+
+import dis
+import functools
+import sys
+import types
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import numpy as np
+
+from ...memory.info import is_array
+from ...memory.ordering.region import Region, regions_of
+from ...memory.sources.producers import is_producer, regions_of_producer
+from ...runtime.pytree import ATOMS, Node, contents_of, is_bare, kind_of, members_of
+
+_LIBRARIES = sys.stdlib_module_names | {"numpy", "treadle", "trio", "anyio"}
+#: Methods that syntax calls, and the attributes in which wrappers keep their functions.
+_IMPLIED = frozenset(
+    ["__call__", "__getitem__", "__getattr__", "__iter__", "__array__", "__wrapped__"]
+)
+#: Where our own objects keep the functions of pipelines and workloads.
+_USERS_CODE = ("function", "_functions", "cpu")
+#: Code that uses these may read any attribute.
+_REFLECTIVE = frozenset(["getattr", "vars", "__dict__", "attrgetter"])
+#: It keeps a submission short. The check of each array that meets a tracer has no such limit.
+_MAX_OBJECTS = 20_000
+_UNSET = object()
+
+
+class Captures:
+    def __init__(self, roots: Iterable[Any]) -> None:
+        #: Arrays, buffers and DLPack producers.
+        self.tensors: list[Any] = []
+        self._names, self._assigned = set(_IMPLIED), set[str]()
+        #: Each variable that was followed: its name, a way to read it again, and its value.
+        self._variables: list[tuple[str, Callable[[], Any], Any]] = []
+        #: Each object with attributes, and the names that have been looked up in it.
+        self._owners: list[tuple[Any, set[str]]] = []
+        self._waiting = list(roots)
+        seen: dict[int, Any] = {}
+        while self._waiting and len(seen) < _MAX_OBJECTS:
+            value = self._waiting.pop()
+            if kind_of(value) not in ATOMS and id(value) not in seen:
+                seen[id(value)] = value
+                self._visit(value)
+            if not self._waiting:  # code that was found since may name more of their attributes
+                for owner, done in self._owners:
+                    self._follow_attributes(owner, done)
+
+    def regions(self) -> list[Region]:
+        return [
+            region
+            for each in self.tensors
+            for region in (regions_of(each) if is_array(each) else regions_of_producer(each))
+        ]
+
+    def reassigned(self) -> str | None:
+        """A variable that has another value by now, and that the body doesn't assign itself."""
+        for name, read, value in self._variables:
+            now = read()
+            is_same = now is value or (kind_of(now) is kind_of(value) in ATOMS and now == value)
+            if not is_same and name not in self._assigned:
+                return name
+        return None
+
+    def _visit(self, value: Any) -> None:
+        kind = kind_of(value)
+        if kind is types.FunctionType:
+            self._visit_function(value)
+        elif issubclass(kind, np.ndarray):
+            self.tensors.append(value)
+        elif kind is types.MethodType:
+            self._waiting += value.__func__, value.__self__
+        elif kind is types.BuiltinMethodType:
+            self._waiting.append(value.__self__)
+        elif kind is property:
+            self._waiting.append(value.fget)
+        elif kind is functools.cached_property:
+            self._waiting.append(value.func)
+        elif kind is staticmethod or kind is classmethod:
+            self._waiting.append(value.__func__)
+        elif kind is types.ModuleType:
+            if not _is_library(value.__name__):
+                self._owners.append((value, set()))
+        elif issubclass(kind, type):
+            if not _is_library(value.__module__):
+                self._owners.append((value, set()))
+                self._waiting += value.__bases__
+        elif is_producer(value):
+            self.tensors.append(value)
+        else:
+            self._visit_instance(value)
+
+    def _visit_instance(self, value: Any) -> None:
+        self._waiting.append(kind := kind_of(value))
+        if str(kind.__module__).startswith("treadle."):
+            self._waiting += map(_attributes(value).get, _USERS_CODE)
+            return
+        self._owners.append((value, set()))
+        if (contents := contents_of(value)) and not is_bare(members := members_of(contents)):
+            self._waiting += members
+
+    def _visit_function(self, function: types.FunctionType) -> None:
+        code = function.__code__
+        self._waiting += function.__defaults__, function.__kwdefaults__
+        for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
+            self._follow(name, functools.partial(_cell_value, cell))
+        if not _is_library(function.__globals__.get("__name__")):
+            names, global_names, assigned = _names_in(code)
+            self._names |= names
+            self._assigned |= assigned
+            for name in global_names:
+                self._follow(name, functools.partial(function.__globals__.get, name, _UNSET))
+
+    def _follow_attributes(self, owner: Any, done: set[str]) -> None:
+        names = _attributes(owner).keys()
+        if issubclass(kind_of(owner), type | types.ModuleType) or not self._names & _REFLECTIVE:
+            names &= self._names
+        for name in names - done:
+            done.add(name)
+            self._follow(name, functools.partial(_attribute, owner, name))
+
+    def _follow(self, name: str, read: Callable[[], Any]) -> None:
+        if (value := read()) is not _UNSET:
+            self._variables.append((name, read, value))
+            self._waiting.append(value)
+
+
+@functools.lru_cache(1024)
+def _names_in(code: types.CodeType) -> tuple[frozenset[str], frozenset[str], frozenset[str]]:
+    """All the names that some code mentions, the globals that it reads, and what it assigns."""
+    names = {*code.co_names, *(each for each in code.co_consts if isinstance(each, str))}
+    global_names, assigned = set[str](), set[str]()
+    for instruction in dis.get_instructions(code):
+        if instruction.opname in ("LOAD_GLOBAL", "LOAD_NAME"):
+            global_names.add(instruction.argval)
+        elif instruction.opname in ("STORE_GLOBAL", "STORE_DEREF", "STORE_ATTR"):
+            assigned.add(instruction.argval)
+    for inner in code.co_consts:
+        if isinstance(inner, types.CodeType):
+            for found, more in zip((names, global_names, assigned), _names_in(inner), strict=True):
+                found |= more
+    return frozenset(names), frozenset(global_names), frozenset(assigned)
+
+
+@functools.lru_cache(1024)
+def _reader_for(kind: type) -> Node:
+    return Node(kind, object)
+
+
+def _attributes(owner: Any) -> dict[str, Any]:
+    return _reader_for(kind_of(owner)).attributes(owner)
+
+
+def _attribute(owner: Any, name: str) -> Any:
+    return _attributes(owner).get(name, _UNSET)
+
+
+def _cell_value(cell: types.CellType) -> Any:
+    try:
+        return cell.cell_contents
+    except ValueError:
+        return _UNSET
+
+
+def _is_library(module: object) -> bool:
+    return str(module).partition(".")[0] in _LIBRARIES

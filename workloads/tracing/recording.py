@@ -1,0 +1,191 @@
+"""What is gathered while one body runs."""
+
+import functools
+from collections.abc import Callable, Sequence
+from contextvars import ContextVar
+from typing import Any, NoReturn
+
+import attrs
+import numpy as np
+
+from ...errors import ValidationError
+from ...memory.info import COMPUTE_DTYPES, Array, DType, Shape, TensorInfo
+from ..ir.dataflow import Call, Check, Constant, Dataflow, Node, Workload, apply, in_order
+from ..ir.primitives import Input, Scalar
+from ..reference.dtypes import native
+from .refusals import NotRecordable, definition_line, running_lines, users_line
+
+#: The most NumPy operations in one pipeline.
+MAX_OPERATIONS = 100_000
+#: Those that only a user's own workload computes with.
+OPAQUE_DTYPES: frozenset[DType] = frozenset(map(np.dtype, ["c8", "c16"]))
+
+_LEAKED = (
+    "this array was made inside a pipeline while that was being recorded, and has no data: "
+    "return it from the pipeline instead of keeping it"
+)
+
+active: ContextVar["Recording | None"] = ContextVar("treadle_recording", default=None)
+#: Set by a scheduler with pending writes. It raises if an array's values aren't ready to be read.
+capture_check: ContextVar[Callable[[Array], None] | None] = ContextVar(
+    "treadle_capture_check", default=None
+)
+
+
+@functools.lru_cache(maxsize=16_384)
+def input_node(index: int, shape: Shape, dtype: DType) -> Node | None:
+    """`None` if no workload can compute with the dtype."""
+    dtype = native(dtype)
+    known = dtype in COMPUTE_DTYPES or dtype in OPAQUE_DTYPES
+    return apply(Input(index, TensorInfo(shape, dtype))) if known else None
+
+
+@functools.lru_cache(maxsize=16_384)
+def scalar_node(index: int, dtype: DType) -> Node:
+    return apply(Scalar(index, dtype))
+
+
+@functools.lru_cache(maxsize=4096)
+def shared_dataflow(
+    inputs: tuple[Node, ...], outputs: tuple[Node, ...], checks: tuple[Check, ...]
+) -> Dataflow:
+    return Dataflow(tuple(node.info for node in inputs), outputs, checks)
+
+
+@attrs.frozen(eq=False)
+class Unknowable(Workload):
+    """Values that recording can't know. The body is refused only if a result depends on them."""
+
+    refusal: NotRecordable
+
+    def infer(self, *operands: TensorInfo) -> TensorInfo:
+        return operands[0]
+
+    def evaluate(self, *operands: Array) -> Array:
+        raise NotRecordable(*self.refusal.args)
+
+
+class Recording:
+    """The inputs, scalars and checks of one run of a body. Only the body's thread uses it."""
+
+    __slots__ = (
+        "_closed",
+        "_function",
+        "_lifted",
+        "_tensors",
+        "allowance",
+        "checks",
+        "doubtful",
+        "inputs",
+        "refusal",
+        "scalars",
+        "writes",
+    )
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self._function = function
+        self._tensors: list[Any] = []
+        self.inputs: list[Node] = []
+        self._lifted: dict[Constant, Node] = {}
+        self._closed = False
+        #: Whether any node is `Unknowable`.
+        self.doubtful = False
+        self.scalars: list[Any] = []
+        self.checks: list[Check] = []
+        #: Kept, because the body may swallow the exception.
+        self.refusal: NotRecordable | None = None
+        #: How many more tracers may be made: none, once closed.
+        self.allowance = MAX_OPERATIONS
+        #: Counts in-place changes, so that a view knows when it may be stale.
+        self.writes = 0
+
+    def run(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        """Runs the body. This frame marks where the user's lines end."""
+        return self._function(*args, **kwargs)
+
+    def add_input(self, tensor: object, shape: Shape, dtype: DType) -> Node:
+        node = input_node(len(self.inputs), shape, dtype)
+        if node is None:
+            self.refuse(f"an array has dtype {dtype}, which only plain NumPy computes with")
+        self._tensors.append(tensor)
+        self.inputs.append(node)
+        return node
+
+    def add_constant(self, constant: Constant) -> Node:
+        if constant not in self._lifted:
+            array = constant.array
+            self._lifted[constant] = self.add_input(constant, array.shape, array.dtype)
+        return self._lifted[constant]
+
+    def add_scalar(self, value: np.generic) -> Node:
+        self.require_dtype(value.dtype)
+        self.scalars.append(value)
+        return scalar_node(len(self.scalars) - 1, value.dtype)
+
+    def capture(self, array: Array) -> Node:
+        """What an ordinary array holds at this moment."""
+        if (check := capture_check.get()) is not None:
+            check(array)
+        dtype = array.dtype
+        if dtype not in COMPUTE_DTYPES.built_in:
+            self.require_dtype(dtype := native(dtype))
+        if array.ndim == 0:
+            return self.add_scalar(array.flat[0])
+        return self.add_input(
+            Constant(np.array(array, dtype, order="C"), False), array.shape, dtype
+        )
+
+    def unknowable(self, like: Node, reason: str) -> Node:
+        self.doubtful = True
+        return Node(Unknowable(self.locate(reason)), (like,), like.info)
+
+    def require_plain(self, array: Array) -> None:
+        if type(array) is not np.ndarray and type(array) is not np.memmap:
+            self.refuse(f"an array is a {type(array).__name__}, which has rules of its own")
+
+    def require_dtype(self, dtype: DType) -> None:
+        if dtype not in COMPUTE_DTYPES:
+            self.refuse_dtype(dtype)
+
+    def refuse_dtype(self, dtype: DType) -> NoReturn:
+        self.refuse(f"it uses dtype {dtype}, which only plain NumPy computes with")
+
+    def refuse(self, reason: str | NotRecordable) -> NoReturn:
+        if self._closed:
+            raise ValidationError(_LEAKED)
+        self.refusal = self.refusal or (self.locate(reason) if isinstance(reason, str) else reason)
+        raise self.refusal
+
+    def overdrawn(self) -> NoReturn:
+        too_long = f"a pipeline can have at most {MAX_OPERATIONS:,} operations: split it into jobs"
+        raise ValidationError(_LEAKED if self._closed else too_long)
+
+    def finish(self, outputs: tuple[Node, ...], assemble: Callable[[Sequence[Any]], Any]) -> Call:
+        if self.refusal is not None:
+            raise self.refusal
+        if self.allowance < 0:
+            self.overdrawn()
+        if self.doubtful:
+            for node in in_order([*outputs, *(check.failed for check in self.checks)]):
+                if isinstance(node.workload, Unknowable):
+                    # A copy, or the cached node would keep the traceback and its arrays alive.
+                    raise NotRecordable(*node.workload.refusal.args)
+        dataflow = shared_dataflow(tuple(self.inputs), outputs, tuple(self.checks))
+        return Call(dataflow, self._tensors, self.scalars, assemble)
+
+    def close(self) -> None:
+        """Lets go of the call's data, so that a leaked tracer neither keeps nor changes it."""
+        self._closed = True
+        self.allowance = 0
+        self._tensors, self.scalars, self._lifted, self.refusal = [], [], {}, None
+
+    def locate(self, reason: str) -> NotRecordable:
+        line = users_line(running_lines(Recording.run.__code__))
+        return NotRecordable(reason, *(line or definition_line(self._function)))
+
+
+def current() -> Recording:
+    recording = active.get()
+    if recording is None:
+        raise ValidationError(_LEAKED)
+    return recording

@@ -1,0 +1,91 @@
+"""The table from NumPy's functions to the handlers that record them."""
+
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, TypeAlias, TypeVar
+
+import numpy as np
+
+from ...memory.info import Array, Shape
+from .call_forms import misfit, respell
+from .memo import recall
+from .recording import active, current
+from .refusals import MISTAKES, as_validation_error
+from .tracer import Tracer, as_tracer, refuse_stranger
+
+Handler: TypeAlias = Callable[..., Any]
+H = TypeVar("H", bound=Handler)
+
+#: Keyed by the function, or by `(ufunc, method)`. Filled at import.
+HANDLERS: dict[Hashable, Handler] = {}
+#: For calls with rare options, which the function's usual handler doesn't take.
+VARIANTS: dict[Hashable, Handler] = {}
+
+_WEIGHTLESS = np.dtype([])
+#: Among the functions that have an `out`.
+_TAKE_NO_ARRAY_FIRST: tuple[Any, ...] = (np.concatenate, np.stack, np.einsum)
+
+
+def implements(*functions: Hashable) -> Callable[[H], H]:
+    """Registers a handler. A call that doesn't fit its signature can't be recorded."""
+
+    def register(handler: H) -> H:
+        HANDLERS.update(dict.fromkeys(functions, handler))
+        return handler
+
+    return register
+
+
+def dispatch(tracer: Tracer, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """Records a call of `function`, in which `tracer` takes part."""
+    recording = tracer.recording
+    if recording is not active.get():
+        refuse_stranger(tracer)
+    return recall(recording, _handle, function, args, kwargs)
+
+
+def _handle(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    handler = HANDLERS.get(function)
+    if handler is None:
+        current().refuse(f"{name_of(function)} is not an operation that Treadle records")
+    try:
+        return handler(*args, **kwargs)
+    except MISTAKES as error:
+        if misfit(handler, args, kwargs) is None:
+            raise as_validation_error(name_of(function), error) from None
+    try:
+        return _handle_respelled(function, *respell(function, args, kwargs))
+    except MISTAKES as error:
+        raise as_validation_error(name_of(function), error) from None
+
+
+def _handle_respelled(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    target, handler = kwargs.pop("out", None), HANDLERS[function]
+    if misfit(handler, args, kwargs):
+        handler = VARIANTS.get(function, handler)
+    if reason := misfit(handler, args, kwargs):
+        current().refuse(f"this form of {name_of(function)} is not recorded: {reason}")
+    if target is None:
+        return handler(*args, **kwargs)
+    if not isinstance(target, Tracer):
+        current().refuse("it writes into an ordinary array")
+    if function not in _TAKE_NO_ARRAY_FIRST:  # `out` may be the call's only tracer.
+        args = [as_tracer(args[0]), *args[1:]]
+    result = handler(*args, **kwargs)
+    # With another dtype, NumPy would also compute in another.
+    if result.node.info != target.node.info:
+        current().refuse(f"out is {target.node.info}, but the result {result.node.info}")
+    as_tracer(target).write(result.node)
+    return target
+
+
+def name_of(function: Any) -> str:
+    match function:
+        case (np.ufunc() as ufunc, str() as method):
+            return f"{ufunc.__name__}.{method}"
+        case _:
+            return getattr(function, "__name__", str(function))
+
+
+def shape_only(shape: Shape) -> Array:
+    """An array of this shape that takes no memory, to ask NumPy about shapes and their errors."""
+    return np.empty(shape, _WEIGHTLESS)

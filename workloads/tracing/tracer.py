@@ -1,0 +1,207 @@
+"""Tracers: what a body gets in place of arrays, and how they alias one another."""
+
+from typing import Any, NamedTuple, NoReturn
+
+import numpy as np
+
+from ...errors import ValidationError
+from ...memory.info import DType, Shape, Tensor
+from ...runtime.pytree import kind_of
+from ..ir.dataflow import Constant, Node
+from ..ir.primitives import Reshape, View
+from . import nodes
+from .recording import Recording, active, current
+from .view_writes import overwrite
+
+_VIEW_OR_COPY = "it writes to memory that a reshape may or may not share, depending on the layout"
+
+
+class ViewSpec(NamedTuple):
+    """How a view sees the array that it is of."""
+
+    view_op: View | Reshape
+    #: False where NumPy may have made a copy instead.
+    certain: bool = True
+    read_only: bool = False
+
+
+class Tracer:
+    """An array that the body computed. Writing to it replaces its node.
+
+    With shape `()` it stands for a NumPy scalar, which can't be written to. `protocols` gives it
+    the operators and methods of an array.
+    """
+
+    __slots__ = ("__weakref__", "node", "recording")
+
+    def __init__(self, recording: Recording, node: Node) -> None:
+        self.recording = recording
+        self.node = node
+        recording.allowance -= 1
+        if recording.allowance < 0:
+            recording.overdrawn()
+
+    @property
+    def shape(self) -> Shape:
+        return self.node.info.shape
+
+    @property
+    def dtype(self) -> DType:
+        return self.node.info.dtype
+
+    @property
+    def ndim(self) -> int:
+        return len(self.node.info.shape)
+
+    @property
+    def size(self) -> int:
+        return self.node.info.size
+
+    @property
+    def is_scalar(self) -> bool:
+        return type(self) is Tracer and not self.node.info.shape
+
+    @property
+    def __class__(self) -> type:  # pyright: ignore[reportIncompatibleMethodOverride]
+        """So that `isinstance(x, np.ndarray)` takes the branch that it would take with data."""
+        return self.dtype.type if self.is_scalar else np.ndarray
+
+    def __repr__(self) -> str:
+        return f"<Tracer {self.node.info}>"
+
+    def through(
+        self, view_op: View | Reshape, *, certain: bool = True, read_only: bool = False
+    ) -> "Tracer":
+        """A view. See `ViewSpec` for the options."""
+        parent = Tracer(self.recording, self.node) if self.is_scalar else self
+        return ViewTracer(
+            parent, ViewSpec(view_op, certain, read_only), nodes.apply_view(self.node, view_op)
+        )
+
+    def write(self, node: Node) -> None:
+        """Changes all elements, and so those of each array that shares their memory."""
+        recording, tracer = self.recording, self
+        if self.is_scalar:
+            recording.refuse("it writes into a scalar")
+        maybe_copies: list[tuple[ViewTracer, Node]] = []
+        while type(tracer) is ViewTracer:
+            view_op, certain, read_only = tracer.spec
+            if read_only:
+                recording.refuse("it writes into a broadcast or sliding view")
+            if certain:
+                node = overwrite(recording, tracer.parent.node, view_op, node)
+            else:
+                maybe_copies.append((tracer, node))
+                node = recording.unknowable(tracer.parent.node, _VIEW_OR_COPY)
+            tracer = tracer.parent
+        if type(tracer) is ReadOnlyTracer:
+            recording.refuse("it writes into an argument or a constant")
+        tracer.node = node
+        recording.writes += 1
+        for view, written in reversed(maybe_copies):
+            view.settle(view.parent.node, written)
+
+
+class ReadOnlyTracer(Tracer):
+    """An argument or a constant."""
+
+    __slots__ = ()
+
+
+class ViewTracer(Tracer):
+    """A view of another tracer. It follows writes to that one when it is next read."""
+
+    __slots__ = ("_node", "_source", "_writes", "parent", "spec")
+
+    def __init__(self, parent: Tracer, spec: ViewSpec, node: Node) -> None:
+        """`node` is what it sees of the parent now."""
+        self.recording = recording = parent.recording
+        self.parent, self.spec = parent, spec
+        self._source, self._node, self._writes = parent.node, node, recording.writes
+        recording.allowance -= 1
+        if recording.allowance < 0:
+            recording.overdrawn()
+
+    @property
+    def node(self) -> Node:
+        if self._writes != self.recording.writes:
+            self._catch_up()
+        return self._node
+
+    @node.setter
+    def node(self, node: Node) -> None:  # pyright: ignore[reportIncompatibleVariableOverride]
+        self._node, self._writes = node, self.recording.writes
+
+    def settle(self, source: Node, node: Node) -> None:
+        """Holds `node` for as long as the parent holds `source`."""
+        self._source, self.node = source, node
+
+    def _catch_up(self) -> None:
+        stale: list[ViewTracer] = []
+        view: Tracer = self
+        while type(view) is ViewTracer and view._writes != self.recording.writes:
+            stale.append(view)
+            view = view.parent
+        for view in reversed(stale):
+            source, node = view.parent.node, view._node
+            if source is not view._source and view.spec.certain:
+                node = nodes.apply_view(source, view.spec.view_op)
+            elif source is not view._source:
+                node = self.recording.unknowable(node, _VIEW_OR_COPY)
+            view.settle(source, node)
+
+
+#: The kinds of tracer that have a node.
+ORDINARY_TRACERS: frozenset[type] = frozenset([Tracer, ReadOnlyTracer, ViewTracer])
+
+
+def fresh(node: Node) -> Tracer:
+    """A result in memory of its own; with shape `()`, a scalar."""
+    return Tracer(current(), node)
+
+
+def fresh_array(node: Node) -> Tracer:
+    """A result in memory of its own, which is an array even with shape `()`."""
+    return fresh(node) if node.info.shape else fresh(node).through(Reshape(()))
+
+
+def as_tracer(value: Any) -> Tracer:
+    """Anything that NumPy takes as an array, in the current recording."""
+    recording = active.get()
+    if isinstance(value, Tracer):
+        if value.recording is not recording:
+            refuse_stranger(value)
+        return value
+    recording = recording or current()
+    if kind_of(value) is np.ndarray:
+        return ReadOnlyTracer(recording, recording.capture(value))
+    if isinstance(value, Constant):
+        return ReadOnlyTracer(recording, recording.add_constant(value))
+    if isinstance(value, Tensor):
+        raise ValidationError(
+            f"a pipeline can't capture a {type(value).__name__}: pass it as an argument"
+        )
+    if kind_of(value) in (list, tuple) and any(isinstance(item, Tracer) for item in value):
+        parts: list[Any] = [as_tracer(item) for item in value]
+        return as_tracer(np.stack(parts))
+    if _overrides_numpy(value):
+        recording.refuse(
+            f"it computes with a {kind_of(value).__name__}, which has rules of its own"
+        )
+    array = np.asanyarray(value)
+    recording.require_plain(array)
+    return ReadOnlyTracer(recording, recording.capture(array))
+
+
+def node_of(value: Any) -> Node:
+    return as_tracer(value).node
+
+
+def _overrides_numpy(value: object) -> bool:
+    return not isinstance(value, np.ndarray | np.generic) and any(
+        hasattr(type(value), name) for name in ("__array_ufunc__", "__array_priority__")
+    )
+
+
+def refuse_stranger(tracer: Tracer) -> NoReturn:
+    tracer.recording.refuse("it uses an array in another thread, or in another recording")
