@@ -94,7 +94,7 @@ class _Printer(ValuePrinter):
         self._statements(function.body)
         signature = [f"{type_} {own}" for own, type_ in parameters.items()]
         if target.is_cpu:
-            lines = _over_tiles(signature, parameters, self._lines)
+            lines = _over_tiles(signature, parameters, self._lines, 8 * target.vector_bytes)
         else:
             size = f"__attribute__((reqd_work_group_size({group_size}, 1, 1)))"
             lines = [f"kernel {size} void {ENTRY}({', '.join(signature)}) {{", *self._lines, "}"]
@@ -253,13 +253,18 @@ class _Printer(ValuePrinter):
         self._lines.append(self._indent + line)
 
 
-def _over_tiles(signature: list[str], names: Iterable[str], body: list[str]) -> list[str]:
+def _over_tiles(
+    signature: list[str], names: Iterable[str], body: list[str], bits: int
+) -> list[str]:
     """The body is a function of its own, which a driver's loops over work-items then leave be."""
     inner, outer = (
         ", ".join([*signature, more])
         for more in ("long first, long last", "long start, long count")
     )
     return [
+        "#if defined(__clang__) && defined(__x86_64__)",  # which would halve the widest vectors
+        f"__attribute__((min_vector_width({bits})))",
+        "#endif",
         f"static __attribute__((noinline)) void work({inner}) {{",
         *body,
         "}",
