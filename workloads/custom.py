@@ -20,7 +20,7 @@ from .tracing.tracer import fresh_array
 
 
 class UserWorkload(Pipeline[..., Any]):
-    """Called on ordinary arrays, it runs `cpu`."""
+    """An operation defined with `td.workload`. Called on ordinary arrays, it runs `cpu`."""
 
     def __init__(self, definition: Definition, functions: Functions) -> None:
         self.name = definition.name
@@ -81,7 +81,7 @@ class UserWorkload(Pipeline[..., Any]):
         return value
 
     def _infer(self, use: Custom, scalars: Sequence[Any]) -> tuple[tuple[TensorInfo, ...], bool]:
-        """The outputs, and whether `infer` gave one by itself."""
+        """Calls the user's `infer`: the outputs' types, and whether it gave one without a tuple."""
         answer: Any = self._functions.infer(*use.arrange(use.input_infos, scalars))
         outputs: tuple[Any, ...] = tuple(answer) if type(answer) in (tuple, list) else (answer,)
         if not outputs or not all(isinstance(info, TensorInfo) for info in outputs):
@@ -107,7 +107,7 @@ def workload(
 
     `infer` maps the arguments, with a `TensorInfo` for each array, to the outputs' `TensorInfo`.
     `cpu(*arguments, *outputs)` fills the outputs, and `opencl` takes the same in the same order.
-    `hints` lets the CPU pool split the work into windows.
+    `hints` lets the CPU pool split the work into tiles.
     """
     _require("infer", infer, "a function", callable(infer))
     _require("cpu", cpu, "a function", cpu is None or callable(cpu))

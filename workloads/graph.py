@@ -52,7 +52,7 @@ class Graph(Recordable, Generic[R]):
         return self._call.tensors
 
     def bind(self, tensors: Sequence[Any]) -> Call:
-        """The call on tensors that are known to fit, in the order of the dataflow's inputs."""
+        """Makes the call for tensors that are already validated, in the dataflow's input order."""
         call = self._call
         return Call(call.dataflow, (*tensors, *call.tensors), call.scalars, call.assemble)
 
@@ -77,7 +77,7 @@ class Graph(Recordable, Generic[R]):
         return _unpickle, (self.name, self._layout, *parts)
 
     def _match(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
-        """The tensors among the arguments, in the order of the dataflow's inputs."""
+        """Validates the arguments against the traced ones, and returns the tensors among them."""
         traced_args, traced_kwargs = self._layout
         if len(args) != len(traced_args) or kwargs.keys() != traced_kwargs.keys():
             raise ValidationError(
@@ -125,7 +125,10 @@ def array_types(args: Sequence[Any]) -> tuple[object, ...]:
 
 
 def _form(container: Any, contents: Contents) -> object:
-    """A list may take a tuple's place, and one dict another's, but a class has methods."""
+    """What must match between a traced container and a given one: keys or length, and class.
+
+    Lists, tuples and dicts may differ in class. Other containers may not, as they have methods.
+    """
     kind = None if isinstance(container, list | tuple | dict) else kind_of(container)
     return kind, contents.keys() if isinstance(contents, dict) else len(contents)
 
@@ -168,7 +171,7 @@ def trace(pipeline: Callable[..., R], /, *examples: Any, **keywords: Any) -> Gra
     count = 0
 
     def example(value: Any) -> Any:
-        """A new object for each tensor, so that a tuple given twice becomes two."""
+        """Makes a new object for each tensor, so that a tuple given twice is traced as two."""
         if isinstance(value, TensorInfo | Tensor):
             return _Example(value.info if isinstance(value, Tensor) else value)
         return value.view() if is_array(value) and not isinstance(value, Tracer) else value
@@ -209,17 +212,17 @@ def _replay(call: Call) -> list[Tracer]:
     """Adds a graph's work to the current recording."""
     recording = current()
     inputs = tuple([node_of(tensor) for tensor in call.tensors])
-    outputs, checks = _grafted(call.dataflow, inputs, len(recording.scalars))
+    outputs, checks = _inlined(call.dataflow, inputs, len(recording.scalars))
     recording.scalars += call.scalars
     recording.checks += checks
     return [fresh(output) for output in outputs]
 
 
 @functools.lru_cache(maxsize=1024)
-def _grafted(
+def _inlined(
     dataflow: Dataflow, inputs: tuple[Node, ...], scalars_before: int
 ) -> tuple[list[Node], list[Check]]:
-    """The dataflow's outputs and checks, on other inputs. A model has thousands of nodes."""
+    """Copies a dataflow's outputs and checks onto other inputs. Cached, as models are large."""
     copies: dict[Node, Node] = {}
     for node in in_order(dataflow.roots):
         if isinstance(node.workload, Input):
@@ -233,7 +236,7 @@ def _grafted(
 
 @attrs.frozen
 class _FlatDataflow:
-    """Nodes by number, since pickle would recurse as deep as the graph is long."""
+    """A dataflow with numbered nodes, since pickle would recurse as deep as the graph is long."""
 
     inputs: tuple[TensorInfo, ...]
     nodes: list[tuple[Workload, list[int]]]

@@ -18,8 +18,8 @@ P = ParamSpec("P")
 Q = ParamSpec("Q")
 R = TypeVar("R")
 
-#: The `function` of work that is its own. Storing the bound method would make a cycle, and the
-#: work's weights would stay until the garbage collector came by.
+#: `Recordable.function` for work that is itself the callable. Storing the bound method would make a
+#: reference cycle, which keeps the work's weights alive until a garbage collection.
 OWN_CALL: Any = property(operator.attrgetter("__call__"))
 
 
@@ -27,13 +27,16 @@ class Recordable:
     """Work that can be turned into a `Call`: a pipeline, a graph, or a user's workload."""
 
     name: str
-    #: The same work as a plain function of arrays, for when `record` refuses.
+    #: The same work as a plain function of arrays: the fallback when it can't be recorded.
     function: Callable[..., Any]
-    #: Whether `record` does read some arguments' data, and so must wait for the job's turn.
+    #: Whether `record` reads some arguments' data, and so must wait for the jobs that write it.
     reads_values = False
 
     def record(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
-        """Reads no argument's data. Raises `NotRecordable` if only `function` can do the work."""
+        """Records a call, from the shapes and dtypes of its arrays.
+
+        Raises `NotRecordable` if only `function` can do the work.
+        """
         raise NotImplementedError  # not an ABC, whose `isinstance` every job would pay for
 
 
@@ -63,7 +66,7 @@ class Pipeline(Recordable, Generic[P, R]):
         return Pipeline(types.MethodType(self.function, instance))
 
     def __reduce__(self) -> str | tuple[Any, ...]:
-        # A decorated function has lost its name to this object, so only that can be looked up.
+        # The decorated function's name now refers to this object, so pickle can't look it up.
         qualified_name = getattr(self, "__qualname__", "")
         try:
             named = pkgutil.resolve_name(f"{self.__module__}:{qualified_name}")
@@ -77,7 +80,7 @@ class Pipeline(Recordable, Generic[P, R]):
 
     @functools.cached_property
     def _findable(self) -> Callable[..., Any]:
-        """The function under a name that pickle can look up, and cloudpickle sends by value."""
+        """A copy of the function, named so that pickle finds it and cloudpickle sends it whole."""
         old: Any = self.function
         new = types.FunctionType(
             old.__code__, old.__globals__, None, old.__defaults__, old.__closure__
@@ -94,7 +97,7 @@ class Pipeline(Recordable, Generic[P, R]):
 def pipeline(function: Callable[P, R]) -> Pipeline[P, R]:
     """Marks a function of NumPy calls, so that a scheduler fuses it and runs it on any device.
 
-    It returns an array, or a tuple or dict of them. Its body runs for every job, on stand-ins for
+    It returns an array, or a tuple or dict of them. Its body runs for every job, on tracers for
     the array arguments. One that needs their values runs as a plain function, with a warning.
     """
     if not callable(function):

@@ -97,5 +97,5 @@ def gelu(x: ArrayLike, approximate: bool = False) -> Array:
         share = _logistic(math.sqrt(8 / math.pi) * (wide + 0.044715 * wide * wide * wide))
     else:
         share = 0.5 * (1 + erf(wide * math.sqrt(0.5)))
-    # Below -9 the true result is negligible, but x would magnify the rounding error of the share.
+    # Below -9 the true result is negligible, but x would magnify the rounding error of `share`.
     return (np.maximum(wide, -9) * share).astype(dtype, copy=False)

@@ -1,4 +1,4 @@
-"""What lets one function serve both ordinary arrays and tracers."""
+"""Argument conversions that let one function serve both ordinary arrays and tracers."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -21,7 +21,7 @@ P = ParamSpec("P")
 
 
 def array_function(function: Callable[P, Any]) -> Callable[P, Array]:
-    """Reports mistakes as recording does, and gives no floating-point warnings."""
+    """Decorates a `td` function: bad arguments raise `ValidationError`, and floats never warn."""
 
     @functools.wraps(function)
     def checked(*args: P.args, **kwargs: P.kwargs) -> Array:
@@ -41,7 +41,7 @@ def _call_quietly(function: Callable[..., Any], args: Sequence[Any], kwargs: dic
 
 
 def as_array(value: Any) -> Any:
-    """A tracer, or else an ordinary array in native byte order."""
+    """Converts an argument to a tracer, or else to an ordinary array in native byte order."""
     if isinstance(value, Tracer | Constant):
         return lift(value)
     if isinstance(value, Tensor):
@@ -65,6 +65,6 @@ def as_float(value: Any) -> tuple[Any, DType]:
 
 
 def elementwise(operation: Operation, x: Any, dtype: DType) -> Any:
-    """A row of the elementwise table that is no ufunc."""
+    """Applies an operation of the elementwise table that is not a ufunc."""
     workload = Elementwise(operation, dtype)
     return fresh(apply(workload, node_of(x))) if isinstance(x, Tracer) else workload.evaluate(x)

@@ -1,4 +1,4 @@
-"""Convolution and pooling over the last two axes, by multiplying or folding sliding views."""
+"""Convolution and pooling over the last two axes, as products and reductions of sliding windows."""
 
 import math
 from typing import Any, Literal, TypeAlias

@@ -26,7 +26,7 @@ def cast(x: ArrayLike, dtype: DTypeLike, saturate: bool = False) -> Array:
 
 
 def _per_axis(name: str, value: ArrayLike, x: Any, axis: int | None) -> Any:
-    """One number, or a vector shaped to run along `axis` of `x`."""
+    """A quantisation parameter as a scalar, or as a vector that broadcasts along `axis` of `x`."""
     array = as_array(value)
     if array.size == 1:
         return array.reshape(())

@@ -16,7 +16,7 @@ def _below_peak(x: Any, axis: Axes) -> Any:
 
 
 def log_of_total(shifted: Any, axis: Axes) -> Any:
-    """`log(sum(exp(shifted)))`, for a maximum of 0, whose 1 would drown the smaller terms."""
+    """`log(sum(exp(shifted)))` where the maximum is 0, with `log1p` so small terms aren't lost."""
     is_peak = shifted == 0
     rest = np.where(is_peak, 0, np.exp(shifted)).sum(axis, keepdims=True)
     return np.log1p(rest + (is_peak.astype(shifted.dtype).sum(axis, keepdims=True) - 1))

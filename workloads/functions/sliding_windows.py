@@ -10,12 +10,12 @@ from numpy.lib.stride_tricks import sliding_window_view
 from ...memory.info import FLOAT_DTYPES, DType
 from ..reference.dtypes import widened
 
-#: An image with fewer places would leave much of a product's tile empty.
+#: An image with fewer output positions would leave much of a matrix product's tile empty.
 _FEW_PLACES = 64
 
 
 class Sliding(NamedTuple):
-    """Each field has an entry for each of the last axes."""
+    """The geometry of a sliding window. Each field has an entry for each of the trailing axes."""
 
     size: Sequence[int]
     strides: Sequence[int]
@@ -63,14 +63,14 @@ def convolve(images: Any, filters: Any, bias: Any, sliding: Sliding, groups: int
     windows, rank = sliding.windows(images), len(size)
     places, per_filter = windows.shape[2:-rank], (count, *[1] * rank)
     if depth == 1 and count == groups:
-        # With one filter a channel there is no matrix to speak of, and this way no copy.
+        # A depthwise convolution needs no matrix product, and so no copy of the patches.
         result = (windows * filters.reshape(*per_filter, *size)).sum(sliding.axes, wide)
     else:
         inner, columns = depth * math.prod(size), math.prod(places)
         filters = filters.reshape(groups, count // groups, inner)
         patches = np.moveaxis(windows, sliding.axes, range(2, 2 + rank))
         if columns < min(inner, _FEW_PLACES):
-            # Small images make one wide matrix, side by side.
+            # Small images are laid side by side, to make one wide matrix.
             patches = np.moveaxis(patches, 0, 1 + rank).reshape(groups, inner, batch * columns)
             result = np.moveaxis((filters @ patches).reshape(count, batch, columns), 1, 0).copy()
         else:

@@ -1,4 +1,4 @@
-"""Users' own workloads, as they appear in a dataflow and in a program."""
+"""Custom workloads in the IR: calls of a user's CPU function or OpenCL kernel."""
 
 import math
 from collections.abc import Callable, Hashable, Sequence
@@ -70,22 +70,22 @@ class Kernel:
 class Functions:
     """The user's code behind a workload, with all that it closes over.
 
-    It travels among a call's scalars, so no cached node, plan or executable keeps it alive.
+    It is passed among a call's scalars, so no cached node, plan or executable keeps it alive.
     """
 
     infer: Callable[..., Any]
     cpu: Callable[..., object] | None
-    #: With its sizes, which may be functions.
+    #: The kernel with its work sizes, which may be functions.
     opencl: Kernel | None
 
 
 @attrs.frozen(eq=False)
 class Definition:
-    """What planning and building need to know about a workload. It refers to no user's object."""
+    """What planning and building need to know about a workload. It holds no user's object."""
 
     name: str
     has_cpu: bool
-    #: Without its sizes.
+    #: The kernel without its work sizes.
     opencl: Kernel | None
     has_sizes: bool
     hints: Hints | None
@@ -99,19 +99,19 @@ class Definition:
 
 @attrs.frozen
 class TensorArgument:
-    #: Among the node's operands, which are the step's inputs.
+    #: An index into the node's operands, which are the step's inputs.
     position: int
 
 
 @attrs.frozen
 class ScalarArgument:
-    #: Into `Call.scalars`, where the value is as the user passed it.
+    #: An index into `Call.scalars`, where the value is as the user passed it.
     index: int
 
 
 @attrs.frozen(cache_hash=True)
 class Custom(Workload):
-    """One use of a user's workload. Its node holds no tensor: `Result` nodes pick the outputs."""
+    """A call of a custom workload. Its node has no value: `Result` nodes select the outputs."""
 
     definition: Definition
     #: The index of its `Functions` in `Call.scalars`.
@@ -123,7 +123,7 @@ class Custom(Workload):
     reads = (SCALARS,)
 
     def arrange(self, inputs: Sequence[Any], scalars: Sequence[Any]) -> list[Any]:
-        """Values for the inputs, and the call's scalars, in the user's order of arguments."""
+        """Interleaves the inputs and the call's scalars in the user's order of arguments."""
         return [
             inputs[each.position] if isinstance(each, TensorArgument) else scalars[each.index]
             for each in self.arguments

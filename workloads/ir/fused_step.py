@@ -14,17 +14,17 @@ from ..reference.elementwise import Operation
 from .geometry import touched
 from .program import cached
 
-#: Lengths and strides up to this, such as those of colour channels, may be written into a source.
+#: Lengths and strides up to this, such as those of colour channels, may be compiled in.
 TINY = 4
 
 
 @attrs.frozen
 class AffineAccess:
-    """Which element of a buffer belongs to each point of the iteration space."""
+    """An affine map from the points of the iteration space to the elements of a buffer."""
 
-    #: A position among the step's inputs (for a load) or outputs (for a store).
+    #: An index into the step's inputs (for a load) or outputs (for a store).
     buffer: int
-    #: In elements from the buffer's first, as are the strides. Either may be negative.
+    #: The offset and the strides count elements from the buffer's first. Either may be negative.
     offset: int
     #: One for each dimension of the space; 0 repeats the element.
     strides: Strides
@@ -40,7 +40,7 @@ class Load:
 
 @attrs.frozen
 class Parameter:
-    """One of the call's scalars. It is a kernel argument, so a new value builds nothing."""
+    """One of the call's scalars. It is a kernel argument, so a new value needs no rebuild."""
 
     dtype: DType
     index: int
@@ -48,7 +48,7 @@ class Parameter:
 
 @attrs.frozen
 class Position:
-    """`offset` plus the point's coordinates times `strides`, as an int64."""
+    """An affine index as an int64 value: `offset` plus the point's coordinates times `strides`."""
 
     dtype: DType
     offset: int
@@ -66,8 +66,8 @@ class Compute:
 class Reduction:
     """A value combined over all reduced dimensions, by add, multiply, maximum or minimum.
 
-    The operand has the fold's dtype; sums and products are never in a 16-bit float. A float sum
-    must be as tight as pairwise summation, and the same on every run.
+    The operand has the reduction's dtype; sums and products are never in a 16-bit float. A float
+    sum must be as accurate as pairwise summation, and the same on every run.
     """
 
     dtype: DType
@@ -103,28 +103,32 @@ class Store:
 
 @attrs.frozen(cache_hash=True)
 class Fused:
-    """For each row (a point of the leading dimensions), folds run over the `reduced` last ones.
+    """A fused kernel: one expression over an iteration space, with its loads and stores.
 
-    Elements may depend on their row's folds, and folds on earlier folds, as in a softmax; then
-    the row is short. An output may be the very memory of an input only where `may_share` says so.
+    The last `reduced` dimensions are the ones that reductions run over. Each point of the other,
+    leading dimensions is a row.
+
+    Elements may depend on their row's reductions, and reductions on earlier ones, as in a softmax;
+    fusion allows that only for short rows. An output may alias an input only where `may_share` says
+    so.
     """
 
-    #: No length is 0 or 1, and no two neighbours could be merged, except in a piece of a cut.
-    #: The order within the leading dimensions, and within the reduced ones, is free to change.
+    #: The iteration space. No length is 0 or 1, and no two neighbours could be merged, except in a
+    #: chunk of a larger step. A device may reorder the leading dimensions, and the reduced ones.
     shape: Shape
     reduced: int
     values: tuple[Value, ...]
     stores: tuple[Store, ...]
     inputs: tuple[DType, ...]
     outputs: tuple[DType, ...]
-    #: Whether the last dimension counts the parts of a split fold, whose number no source may hold.
+    #: Whether the last dimension counts a split reduction's parts. Its length is never compiled in.
     joins_parts: bool = False
 
     built_in = True
 
     @property
     def rows(self) -> Shape:
-        """The leading dimensions."""
+        """The lengths of the leading dimensions, which are not reduced."""
         return self.shape[: len(self.shape) - self.reduced]
 
     @property
@@ -140,7 +144,7 @@ class Fused:
 
     @cached
     def is_multipass(self) -> bool:
-        """Whether an element or a fold needs a fold, so that a row is visited more than once."""
+        """Whether a row needs several passes: an element or a reduction uses a reduction."""
         if not self.reduced:
             return False
         after_reduction: set[int] = set()
@@ -210,8 +214,8 @@ class Fused:
         return total
 
     def may_share(self, input: int, output: int) -> bool:
-        # A lone store needs every fold, so it comes in a row's last pass. A second store might
-        # read the input after the first has overwritten it.
+        # A single store depends on every reduction, so it comes in a row's last pass. A second
+        # store might read the input after the first has overwritten it.
         store, *others = self.stores
         if others or self.is_row_store(store) or self.inputs[input] != self.outputs[output]:
             return False
@@ -231,5 +235,5 @@ def _label(value: Value) -> str | None:
 
 
 def _pattern(access: AffineAccess) -> Hashable:
-    """An access without its sizes: along each dimension it repeats, steps or jumps."""
+    """An access without its sizes: whether each stride is 0, 1 or larger."""
     return access.buffer, tuple(min(abs(stride), 2) for stride in access.strides)

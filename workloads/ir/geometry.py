@@ -21,7 +21,7 @@ def by_stride(strides: Strides) -> list[int]:
 
 
 def counting(shape: Shape, dimensions: Sequence[int]) -> Strides:
-    """Strides that count through `dimensions`, the last one fastest, and ignore the others."""
+    """Dense strides over `dimensions`, the last one fastest, and 0 for all other dimensions."""
     strides, stride = [0] * len(shape), 1
     for dimension in reversed(dimensions):
         strides[dimension] = stride
@@ -32,7 +32,7 @@ def counting(shape: Shape, dimensions: Sequence[int]) -> Strides:
 def coalesce(
     shape: Shape, dimensions: Iterable[int], layouts: Sequence[Strides]
 ) -> tuple[list[int], list[int]]:
-    """Drops lengths of 1 from `dimensions`, and merges neighbours that every layout runs through.
+    """Drops lengths of 1 from `dimensions`, and merges neighbours contiguous in every layout.
 
     Returns the lengths that remain, and for each the dimension whose strides it has.
     """
@@ -52,5 +52,5 @@ def coalesce(
 
 
 def touched(shape: Shape, strides: Strides) -> int:
-    """How many elements an access visits, not counting those that it repeats."""
+    """How many elements an access visits, counting broadcast ones once."""
     return math.prod(length for length, stride in zip(shape, strides, strict=True) if stride)

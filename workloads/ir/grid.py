@@ -1,4 +1,4 @@
-"""A shape cut into blocks."""
+"""The tiling of a shape."""
 
 import math
 from collections.abc import Sequence
@@ -8,12 +8,12 @@ from .geometry import ceil_divide
 
 
 class Grid:
-    """Blocks no larger than `block`, numbered in C order."""
+    """A shape divided into tiles no larger than `block`, numbered in C order."""
 
     def __init__(self, shape: Shape, block: Sequence[int]) -> None:
         self.shape = shape
         self.counts = tuple(ceil_divide(n, most) for n, most in zip(shape, block, strict=True))
-        # Evenly, so that the last window is no sliver.
+        # Tiles are evened out, so that the last is not much smaller than the rest.
         self.block = tuple(map(ceil_divide, shape, self.counts))
         self.size = math.prod(self.counts)
 

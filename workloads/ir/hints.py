@@ -1,4 +1,4 @@
-"""How the CPU pool may split a workload into windows."""
+"""How the CPU pool may split a custom workload into tiles."""
 
 import enum
 import operator
@@ -9,11 +9,11 @@ from ...errors import ValidationError
 
 
 class Strategy(enum.Enum):
-    """How many windows the pool cuts a workload into."""
+    """How many tiles the pool splits a workload into."""
 
-    #: One window for each thread. Best when every window takes as long.
+    #: One tile for each thread. Best when every tile takes as long.
     STATIC = "static"
-    #: More windows than threads, each taken by the next free one.
+    #: More tiles than threads, each taken by the next free thread.
     DYNAMIC = "dynamic"
 
 
@@ -50,12 +50,12 @@ def _as_min_size(value: int) -> int:
 
 @attrs.frozen
 class Hints:
-    """Promises that a workload gives the same result when run on windows of its arrays."""
+    """A promise that a workload gives the same result when run on tiles of its arrays."""
 
     #: An axis of the first output, or several for a grid.
     split_axis: int | tuple[int, ...] = attrs.field(default=0, converter=_as_split_axis)
     strategy: Strategy = attrs.field(default=Strategy.STATIC, converter=_as_strategy)
-    #: The least length of a window along a split axis.
+    #: The least length of a tile along a split axis.
     min_size: int = attrs.field(default=1, converter=_as_min_size)
 
     def axes(self, ndim: int) -> tuple[int, ...]:

@@ -26,7 +26,7 @@ from .dataflow import ARRAYS, SCALARS, Workload
 
 #: The dtypes that `MatMul` computes in.
 PRODUCT_DTYPES: frozenset[DType] = frozenset(map(np.dtype, ["f4", "f8", "i4", "i8", "u4", "u8"]))
-#: For fewer elements, the Python around `clip` takes longer than its loop saves.
+#: Below this many elements, the overhead of `clip` outweighs its faster loop.
 _LEAST_CLIPPED = 4096
 
 
@@ -61,7 +61,7 @@ def _require_axis(name: str, axis: int, info: TensorInfo) -> None:
 
 @attrs.frozen
 class Input(Workload):
-    """`Call.tensors[index]`."""
+    """A tensor argument or constant: `Call.tensors[index]`."""
 
     index: int
     info: TensorInfo
@@ -165,7 +165,7 @@ class Reshape(Workload):
 
 @attrs.frozen(cache_hash=True)
 class View(Workload):
-    """Any transposition, slice, flip, broadcast or sliding window.
+    """A strided view: any transposition, slice, flip, broadcast or sliding window.
 
     Element 0 is the operand's at `starts`. One step along axis `k` is `steps[k]` steps along the
     operand's axis `axes[k]`; where that is `None`, the element repeats.
@@ -229,7 +229,7 @@ class View(Workload):
         return slice_and_transpose
 
     def cost(self, result: TensorInfo, *operands: TensorInfo) -> float:
-        """With what its reader pays for a layout that isn't dense."""
+        """The cost of the view, including what its reader pays for a layout that isn't dense."""
         inner = [
             each for each in zip(self.shape, self.axes, self.steps, strict=True) if each[0] > 1
         ]
@@ -240,10 +240,10 @@ class View(Workload):
 
 @attrs.frozen
 class Reduce(Workload):
-    """Folds sorted `axes`, none of them empty, down to length 1. The dtype stays the operand's.
+    """Reduces the sorted, non-empty `axes` to length 1. The dtype stays the operand's.
 
-    The operation is add, multiply, maximum or minimum. Sums and products of 16-bit floats are
-    cast to float32 first, and float sums are as tight as pairwise summation along any axes.
+    The operation is add, multiply, maximum or minimum. Sums and products of 16-bit floats are cast
+    to float32 first, and float sums are as accurate as pairwise summation along any axes.
     """
 
     operation: Operation
@@ -268,10 +268,10 @@ class Reduce(Workload):
     def cost(self, result: TensorInfo, *operands: TensorInfo) -> float:
         (operand,) = operands
         each = reduction_cost(result.dtype)
-        if self.operation.function is np.multiply:  # Each product waits for the last.
+        if self.operation.function is np.multiply:  # Each product depends on the last.
             each = max(each, 1.0)
         is_by_rows = math.prod(operand.shape[self.axes[-1] + 1 :]) == 1
-        # A short row is folded by a strided call for each column.
+        # A short row is reduced by one strided call for each column.
         entering = ROW_COST * (1 if self.operation.function is np.add else 3)
         row_cost = min(SINGLY_COST * operand.size / max(result.size, 1), entering)
         return 8 * CALL_COST + each * operand.size + is_by_rows * row_cost * result.size

@@ -13,17 +13,17 @@ from .program import cached
 
 @attrs.frozen(cache_hash=True)
 class Product:
-    """Matrix products, and the elementwise work that follows them."""
+    """A batch of matrix products, with an elementwise epilogue."""
 
     dtype: DType
     #: `(*batch, rows, columns)`. Any of them may be 1, but none 0.
     shape: Shape
     depth: int
-    #: Over `(*batch, rows, depth)` and `(*batch, depth, columns)`.
+    #: The operands' accesses, over `(*batch, rows, depth)` and `(*batch, depth, columns)`.
     left: AffineAccess
     right: AffineAccess
-    #: A kernel over exactly `shape`, with no folds, and the step's inputs and outputs. The product
-    #: is its extra last input, dense, which the device provides. At the least, it stores that.
+    #: A kernel over exactly `shape`, with no reductions, and with the step's inputs and outputs.
+    #: The device provides the product as an extra, dense last input. The simplest one stores it.
     epilogue: Fused
 
     built_in = True
@@ -57,5 +57,5 @@ class Product:
         return 2 * math.prod(self.shape) * self.depth + self.epilogue.arithmetic
 
     def may_share(self, input: int, output: int) -> bool:
-        # A device may gather the product in the output, before the epilogue reads anything.
+        # A device may accumulate the product in the output, before the epilogue reads anything.
         return False

@@ -7,7 +7,7 @@ import attrs
 
 from ...memory.info import Strides, TensorInfo
 
-# To a type checker, only a plain property implements one of a protocol's.
+# A type checker accepts only a plain property as the implementation of a protocol's.
 if TYPE_CHECKING:
     cached = property
 else:
@@ -31,23 +31,23 @@ class Launchable(Protocol):
 
     @property
     def structure(self) -> Hashable:
-        """Equal for launchables that differ only in sizes, so that timings carry over."""
+        """A key that is equal for launchables that differ only in sizes, so they share timings."""
         ...
 
     @property
     def traffic(self) -> int:
-        """Bytes read and written."""
+        """The number of bytes read and written."""
         ...
 
     @property
     def arithmetic(self) -> int:
-        """Work, in additions."""
+        """The amount of arithmetic, in units of one addition."""
         ...
 
     def may_share(self, input: int, output: int) -> bool:
-        """Whether that output may start at the same address as that input, with its layout.
+        """Whether that output may alias that input: the same address and the same layout.
 
-        True promises that a device which reads each element before it stores it gets it right.
+        If so, the result is right on any device that reads each element before it stores it.
         """
         ...
 
@@ -55,24 +55,24 @@ class Launchable(Protocol):
 @attrs.frozen
 class Buffer:
     info: TensorInfo
-    #: In elements. `None` is C order, which every intermediate has.
+    #: Strides in elements. `None` is C order, which every intermediate has.
     strides: Strides | None = None
 
 
 @attrs.frozen
 class Step:
     workload: Launchable
-    #: Positions in `Program.buffers`.
+    #: Indices into `Program.buffers`.
     inputs: tuple[int, ...]
     outputs: tuple[int, ...]
 
 
 @attrs.frozen(eq=False)
 class Program:
-    """Steps in an order that works.
+    """Steps in topological order, and the buffers that they read and write.
 
     Each element is written once, and before any step reads its buffer, but several steps may each
-    write a part of one buffer. No step writes an input, and no step is left that computes nothing.
+    write a part of one buffer. No step writes an input, and there are no dead steps.
     """
 
     #: The dataflow's inputs, then its roots, each with a buffer of its own, then intermediates.

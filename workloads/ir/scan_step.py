@@ -1,4 +1,4 @@
-"""The step that takes running sums."""
+"""The step that computes a scan: running sums or products."""
 
 import math
 from collections.abc import Hashable
@@ -12,7 +12,7 @@ from ..reference.elementwise import UFUNCS, Operation
 
 @attrs.frozen
 class Scan:
-    """Running sums along the middle axis of one dense input, into one dense output."""
+    """An inclusive scan along the middle axis of one dense input, into one dense output."""
 
     dtype: DType
     shape: tuple[int, int, int]

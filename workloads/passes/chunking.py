@@ -1,4 +1,4 @@
-"""Splitting a step: its folds into partial ones, and its space into pieces that stream."""
+"""Splitting a step into chunks that can be streamed, and a reduction into partial ones."""
 
 import math
 
@@ -16,14 +16,14 @@ __all__ = ["Chunk", "Chunking", "OperandSlice", "split_into_chunks", "split_redu
 
 
 def split_reductions(fused: Fused, parts: int) -> tuple[Fused, Fused]:
-    """Two kernels that do the work of one that is not multipass, a part of a row at a time.
+    """Splits a single-pass kernel in two: one computes partial reductions, one combines them.
 
-    Each fold gets a dense buffer of shape `(parts, rows)`. These follow the first kernel's outputs,
-    and the second's inputs; other buffers keep their numbers, even where they are now unused.
+    Each reduction gets a dense buffer of shape `(parts, rows)`. These follow the first kernel's
+    outputs, and the second's inputs; other buffers keep their numbers, even if now unused.
 
     The first kernel has the original's space, and does its element stores. Run it once for each of
     `parts` ranges that cover the reduced dimensions, with `part * rows` added to the offsets of its
-    partial stores. The second kernel joins the parts, and does the row stores.
+    partial stores. The second kernel combines the parts, and does the row stores.
     """
     assert fused.reduced and not fused.is_multipass
     rows, leading = fused.rows, len(fused.rows)
@@ -58,20 +58,21 @@ def split_reductions(fused: Fused, parts: int) -> tuple[Fused, Fused]:
 
 @attrs.frozen
 class Chunking:
-    #: Independent of each other.
+    #: The chunks, which may run in any order.
     chunks: tuple[Chunk, ...]
-    #: Memory for partial folds, on the device.
+    #: Device memory for partial reductions.
     temporaries: tuple[TensorInfo, ...] = ()
-    #: Joins the partial folds, after all the pieces.
+    #: The chunk that combines the partial reductions, after all the others.
     finish: Chunk | None = None
 
 
 def split_into_chunks(
     workload: Launchable, max_bytes: int, staged: frozenset[int]
 ) -> Chunking | None:
-    """Pieces whose windows of the `staged` operands hold at most `max_bytes`, if there are any.
+    """Splits a step into chunks that each stage at most `max_bytes`. `None` if it can't be done.
 
-    `staged` counts the inputs, then the outputs. Other operands are used in place.
+    `staged` has the operands that are copied a slice at a time, numbering the inputs and then the
+    outputs. Other operands are used in place.
     """
     if not isinstance(workload, Fused | Product):
         return None
@@ -99,7 +100,7 @@ def _split_reduction(
         parts = math.prod(grid.counts[len(kernel.rows) :])
         if parts == 1:
             return Chunking(chunker.chunks(grid))
-        # Partial folds take the device's memory too. Cutting the rows first leaves the fewest.
+        # Partial reductions take device memory too. Splitting the rows first leaves the fewest.
         row_bytes = sum(
             each.dtype.itemsize for each in kernel.values if isinstance(each, Reduction)
         )

@@ -1,4 +1,4 @@
-"""Building one kernel out of another, with its accesses moved and its values renumbered."""
+"""Copying a kernel's expression, with its accesses remapped and its values renumbered."""
 
 from collections.abc import Callable, Iterable, Sequence
 from typing import TypeAlias
@@ -16,18 +16,18 @@ from ..ir.fused_step import (
     operands_of,
 )
 
-#: The buffer of the access that stands for a `Position`, which moves like any other.
+#: The buffer number that lets a `Position` be remapped as if it were an access.
 NOWHERE = -1
 
 Move: TypeAlias = Callable[[AffineAccess], AffineAccess]
 
 
 class Expression:
-    """Values in an order that works, each of them once."""
+    """A list of values in topological order, without common subexpressions."""
 
     def __init__(self) -> None:
         self._numbers: dict[Value, int] = {}
-        #: Values that are at hand, by the access that would load them.
+        #: Store-to-load forwarding: the value that replaces a load with this access.
         self.forwarded: dict[AffineAccess, int] = {}
 
     @property
@@ -37,9 +37,10 @@ class Expression:
     def adopt(
         self, values: Sequence[Value], stores: Iterable[Store], move: Move, move_store: Move
     ) -> tuple[Store, ...]:
-        """Adds what `stores` need of `values`, which may be in any order, and returns the stores.
+        """Adds the values that `stores` depend on, and returns the stores, all remapped.
 
-        Numbers follow a walk from the stores, so that equal expressions get equal ones.
+        `values` may be in any order. They are numbered by a depth-first walk from the stores, so
+        equal expressions get equal numbers.
         """
         numbers: dict[int, int] = {}
         adopted: list[Store] = []
@@ -78,14 +79,14 @@ def unmoved(access: AffineAccess) -> AffineAccess:
 def rewrite(
     values: Sequence[Value], stores: Iterable[Store], move: Move, move_store: Move | None = None
 ) -> tuple[tuple[Value, ...], tuple[Store, ...]]:
-    """The values that `stores` need, and the stores, with every access moved."""
+    """The live values and the stores of a kernel, with `move` applied to every access."""
     expression = Expression()
     stores = expression.adopt(values, stores, move, move_store or move)
     return expression.values, stores
 
 
 def accesses_of(fused: Fused) -> list[AffineAccess]:
-    """Those of the stores, then of the loads and positions."""
+    """A kernel's accesses: those of its stores, then those of its loads and positions."""
     accesses = [store.access for store in fused.stores]
     for value in fused.values:
         if isinstance(value, Load):

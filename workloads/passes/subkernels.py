@@ -1,4 +1,4 @@
-"""A block of a step's space as a step of its own, over windows of the operands."""
+"""Restricting a step to one tile of its iteration space, and to slices of its operands."""
 
 import bisect
 from collections.abc import Hashable, Iterable, Mapping, Sequence
@@ -16,13 +16,13 @@ from .remapping import NOWHERE, accesses_of, rewrite
 
 @attrs.frozen
 class OperandSlice:
-    """The part of an operand that one of a piece's buffers holds, dense and in C order."""
+    """The part of an operand that one of a chunk's buffers holds, dense and in C order."""
 
-    #: Among the step's inputs, then its outputs, then the cut's temporaries.
+    #: An index into the step's inputs, then its outputs, then `Chunking.temporaries`.
     operand: int
-    #: In elements of the operand, from its first, as are the strides. No stride is negative.
+    #: The offset and the strides count elements of the operand. No stride is negative.
     offset: int = 0
-    #: `None` for an operand that the piece uses in place, whole.
+    #: `None` for an operand that the chunk uses whole and in place.
     shape: Shape | None = None
     strides: Strides = ()
 
@@ -30,7 +30,7 @@ class OperandSlice:
 @attrs.frozen
 class Chunk:
     workload: Fused | Product
-    #: One for each of the workload's buffers. An operand may have several windows, or none.
+    #: One slice for each of the workload's buffers. An operand may have several, or none.
     inputs: tuple[OperandSlice, ...]
     outputs: tuple[OperandSlice, ...]
 
@@ -46,22 +46,23 @@ class _Group(NamedTuple):
     dtype: DType
 
     def span(self, block: Shape) -> tuple[int, int]:
-        """The half-open range that they touch in the block at the origin."""
+        """The half-open range of elements that the accesses touch in the tile at the origin."""
         low, high = reach(block, self.strides)
         return min(self.offsets) + low, max(self.offsets) + high
 
     def size(self, block: Shape) -> tuple[int, bool]:
-        """How many elements to stage, and whether as one run and not a window for each access."""
+        """How many elements to stage, and whether as one contiguous run or a slice per access."""
         apart = len(self.offsets) * touched(block, self.strides)
         low, high = self.span(block)
-        # A store may not write the gaps of a run back.
+        # An output can't be staged as a run, since its gaps would be written back too.
         return (high - low, True) if high - low <= apart and not self.is_output else (apart, False)
 
 
 class Chunker:
-    """A product's space is its shape, then its depth.
+    """Chooses tiles of a step's iteration space, and builds the chunk for each.
 
-    `operands` numbers the workload's inputs and then its outputs, if that is not 0, 1, 2 and so on.
+    A product's iteration space is its shape, then its depth. `operands` numbers the workload's
+    inputs and then its outputs, if that is not 0, 1, 2 and so on.
     """
 
     def __init__(
@@ -93,7 +94,7 @@ class Chunker:
         return sum(group.size(block)[0] * group.dtype.itemsize for group in self._staged_groups)
 
     def outermost_first(self, dimensions: Iterable[int]) -> list[int]:
-        """Those along which cutting helps, in the order that keeps windows the most contiguous."""
+        """The dimensions worth splitting, in the order that keeps slices the most contiguous."""
         jumps = {
             dimension: sum(
                 abs(group.strides[dimension]) * group.dtype.itemsize
@@ -102,7 +103,7 @@ class Chunker:
             for dimension in dimensions
         }
         order = sorted(filter(jumps.__getitem__, jumps), key=jumps.__getitem__, reverse=True)
-        # Channels stay together: apart, they would be gathered, and each count needs its own build.
+        # Interleaved channels go last: split, they are gathered, and each count needs a build.
         return sorted(order, key=self._is_interleaved)
 
     def _is_interleaved(self, dimension: int) -> bool:
@@ -110,7 +111,7 @@ class Chunker:
         return self._kernel.shape[dimension] <= TINY and 1 in steps
 
     def grid(self, order: Sequence[int], max_bytes: int) -> Grid | None:
-        """The largest blocks that fit, cutting a dimension only if one slice before it doesn't."""
+        """The largest tiles that fit `max_bytes`, splitting as few dimensions as possible."""
         shape = self._kernel.shape
         block = list(shape)
         for dimension in order:
@@ -128,13 +129,13 @@ class Chunker:
         return tuple(self.chunk(grid.tile(number), {}) for number in range(grid.size))
 
     def chunk(self, spans: Sequence[slice], shifts: Mapping[int, int]) -> Chunk:
-        """`shifts` adds to the offsets in some operands."""
+        """The chunk for the tile `spans`. `shifts` has extra offsets for some operands."""
         block = tuple([span.stop - span.start for span in spans])
 
         def start(strides: Strides) -> int:
             return sum([span.start * stride for span, stride in zip(spans, strides, strict=True)])
 
-        # Both are indexed by whether they are for outputs.
+        # Both pairs are (for the inputs, for the outputs).
         slices: tuple[dict[OperandSlice, DType], ...] = {}, {}
         moves: tuple[dict[AffineAccess, AffineAccess], ...] = {}, {}
         for group in self._groups:
@@ -155,7 +156,7 @@ class Chunker:
     def _place(
         self, group: _Group, offset: int, shift: int, block: Shape
     ) -> tuple[OperandSlice, int, Strides]:
-        """The window for one access, and the access's offset and strides in it."""
+        """The operand slice for one access, and the access's offset and strides within it."""
         operand, strides = group.operand, group.strides
         if operand not in self._staged:
             return OperandSlice(operand), offset + shift, strides
@@ -199,7 +200,7 @@ class Chunker:
 
 
 def _with_depth(product: Product) -> Fused:
-    """The epilogue, over the product's whole space."""
+    """A product's epilogue, extended over the depth dimension."""
     kernel = product.epilogue
     values, stores = rewrite(
         kernel.values, kernel.stores, lambda each: attrs.evolve(each, strides=(*each.strides, 0))
@@ -208,7 +209,7 @@ def _with_depth(product: Product) -> Fused:
 
 
 def _factors(product: Product) -> tuple[AffineAccess, AffineAccess]:
-    """The left and right operands, over the product's whole space."""
+    """The accesses of a product's left and right operands, over its whole iteration space."""
     *left, left_depth = product.left.strides
     *batch, right_depth, columns = product.right.strides
     return (

@@ -1,6 +1,6 @@
 """Reductions with NumPy that are accurate and fast along any axes.
 
-`ufunc.reduce` sums pairwise only along the innermost axis, and crawls when that axis is short.
+`ufunc.reduce` sums pairwise only along the innermost axis, and is slow when that axis is short.
 """
 
 import functools
@@ -14,7 +14,7 @@ from ...memory.info import Array, DType, Shape, Strides
 from .dtypes import native
 from .elementwise import UFUNCS, Operation
 
-#: The operations that can fold, with their ufuncs.
+#: The operations that a reduction can use, with their ufuncs.
 REDUCTIONS: dict[Operation, np.ufunc] = {
     UFUNCS[ufunc]: ufunc for ufunc in (np.add, np.multiply, np.maximum, np.minimum)
 }
@@ -23,7 +23,7 @@ REDUCTIONS: dict[Operation, np.ufunc] = {
 RADIX = 8
 #: `einsum` adds four vectors of at least 16 bytes at a time, so this much is one level of the tree.
 _RUN_BYTES = RADIX * 64
-#: Rows shorter than this are summed column by column, and those shorter than the next, folded.
+#: Rows shorter than these are combined column by column: the first for sums, the second otherwise.
 _SHORT_ROW, _NARROW = 8, 24
 #: From this width on, entering NumPy's inner loop for each row costs little.
 _WIDE = 512
@@ -32,21 +32,21 @@ _SMALL = 2048
 
 
 class _Arrangement(NamedTuple):
-    #: The axes from the slowest in memory to the fastest, and the way back.
+    #: The axes from the slowest in memory to the fastest, and the inverse permutation.
     order: list[int]
     inverse: list[int]
-    #: For each run of folded axes, a shape of three that has it in the middle.
+    #: For each run of reduced axes, an `(outer, length, inner)` shape with the run in the middle.
     blocks: list[Shape]
     reduced: list[int]
 
 
 def reduce_axes(operation: Operation, array: Array, axes: tuple[int, ...]) -> Array:
-    """A new array with `axes`, none of them empty, folded to length 1, in the same dtype."""
+    """A new array with the non-empty `axes` reduced to length 1, in the same dtype."""
     ufunc, dtype = REDUCTIONS[operation], array.dtype
     if not dtype.isnative:
         array = array.astype(dtype := native(dtype))
     if array.size <= _SMALL:
-        if _is_tight(ufunc, array, axes):
+        if _is_accurate(ufunc, array, axes):
             return np.asarray(ufunc.reduce(array, axes, dtype, keepdims=True))
         if array.itemsize < 8:
             return ufunc.reduce(array, axes, np.float64, keepdims=True).astype(dtype)
@@ -85,7 +85,7 @@ def _arrange(shape: Shape, strides: Strides, axes: tuple[int, ...]) -> _Arrangem
     return _Arrangement(order, inverse, blocks, [1 if a in axes else shape[a] for a in order])
 
 
-def _is_tight(ufunc: np.ufunc, array: Array, axes: tuple[int, ...]) -> bool:
+def _is_accurate(ufunc: np.ufunc, array: Array, axes: tuple[int, ...]) -> bool:
     """Whether `ufunc.reduce` is accurate enough as it is."""
     if not _rounds(ufunc, array.dtype) or array.size == 0:
         return True
@@ -99,7 +99,7 @@ def _rounds(ufunc: np.ufunc, dtype: DType) -> bool:
 
 
 def _reduce_rows(ufunc: np.ufunc, block: Array, dtype: DType) -> Array:
-    """Folds the middle axis of a block of three whose last has length 1."""
+    """Reduces the middle axis of an `(outer, length, 1)` block."""
     outer, length, _ = block.shape
     if length < (_SHORT_ROW if ufunc is np.add else _NARROW) and outer > length:
         return _reduce_sequentially(ufunc, block, dtype)
@@ -108,14 +108,14 @@ def _reduce_rows(ufunc: np.ufunc, block: Array, dtype: DType) -> Array:
         return ufunc.reduce(rows, 1, dtype)
     if ufunc is np.add and dtype.kind in "fiu":
         return _sum_rows(rows)
-    if outer > 1 and rows.flags.c_contiguous:  # This starts each row for less than `reduce` does.
+    if outer > 1 and rows.flags.c_contiguous:  # `reduceat` has less overhead for each row.
         starts: Array = np.arange(0, rows.size, length, dtype=np.intp)
         return ufunc.reduceat(rows.reshape(-1), starts, 0, dtype)
     return ufunc.reduce(rows, 1, dtype)
 
 
 def _sum_rows(rows: Array) -> Array:
-    """With `einsum`, whose loop has vectors where that of `np.add.reduce` has none."""
+    """Sums each row with `einsum`, which is vectorised where `np.add.reduce` is not."""
     outer, length = rows.shape
     run = _RUN_BYTES // rows.itemsize
     if length < 2 * run or rows.dtype.kind != "f":
@@ -129,7 +129,7 @@ def _sum_rows(rows: Array) -> Array:
 
 
 def _reduce_columns(ufunc: np.ufunc, block: Array, dtype: DType) -> Array:
-    """Folds the middle axis of a block of three."""
+    """Reduces the middle axis of an `(outer, length, inner)` block."""
     outer, length, inner = block.shape
     while length > RADIX and (inner < _WIDE or _rounds(ufunc, dtype)):
         rows, spare = divmod(length, RADIX)
@@ -149,7 +149,7 @@ def _reduce_columns(ufunc: np.ufunc, block: Array, dtype: DType) -> Array:
 
 
 def _reduce_sequentially(ufunc: np.ufunc, block: Array, dtype: DType) -> Array:
-    """Folds a short middle axis with a call for each position along it."""
+    """Reduces a short middle axis, with one call for each position along it."""
     total = ufunc(block[:, 0], block[:, 1], dtype=dtype)
     for position in range(2, block.shape[1]):
         ufunc(total, block[:, position], out=total)

@@ -1,4 +1,4 @@
-"""`maximum` and `minimum` against a number, by way of `clip`, which alone has a vector loop."""
+"""`maximum` and `minimum` against a scalar, through `clip`, whose loop for that is vectorised."""
 
 import functools
 from collections.abc import Callable

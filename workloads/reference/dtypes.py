@@ -1,4 +1,4 @@
-"""Facts about dtypes on which the recorder, the functions and the devices must agree."""
+"""Facts about dtypes on which tracing, the functions and the devices must agree."""
 
 import functools
 
@@ -20,7 +20,7 @@ def widened(dtype: DType) -> DType:
 
 @functools.cache
 def extremes(dtype: DType) -> tuple[float, float]:
-    """The lowest and the highest value."""
+    """The lowest and the highest value of a dtype."""
     if dtype in FLOAT_DTYPES:
         return -np.inf, np.inf
     return (False, True) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)

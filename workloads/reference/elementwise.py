@@ -26,9 +26,9 @@ class Operation:
     #: The NumPy implementation, called like a ufunc: `function(*operands, out=array)`, where `out`
     #: has the result's dtype and may be left out, except for the two casts.
     function: Callable[..., Any]
-    #: Work per element, in additions.
+    #: The cost of one element, in units of one addition.
     cost: int = 1
-    #: For each kind of operand. The casts and `where` have none: they involve two dtypes.
+    #: The kernel code for each kind of operand. The casts and `where` have none: they mix dtypes.
     code: Mapping[str, Code] = attrs.field(factory=dict[str, Code])
 
     def __repr__(self) -> str:

@@ -6,16 +6,16 @@ from ...memory.info import FLOAT_DTYPES, HALF_DTYPES, DType
 from .elementwise import CAST, ERF, SATURATE, WHERE, Operation
 
 CALL_COST = 700.0
-#: For a byte of plain elementwise work.
+#: The cost of a byte of plain elementwise work.
 BYTE_COST = 0.028
-#: For entering an inner loop.
+#: The cost of entering an inner loop.
 ROW_COST = 6.0
-#: For an element that a vector loop can't take: one that is strided, or gathered.
+#: The cost of an element that a vector loop can't take: one that is strided, or gathered.
 SINGLY_COST = 0.5
-#: For an element of a 16-bit float, which NumPy computes with in software.
+#: The cost of a 16-bit float element, which NumPy computes with in software.
 HALF_COST = 3.5
 
-#: For an element, where NumPy has no vector loop.
+#: The cost of an element, for the operations that NumPy doesn't vectorise.
 _ON_FLOATS: dict[object, float] = {
     **dict.fromkeys([np.floor_divide, np.fmod, np.logaddexp, np.logaddexp2], 13.0),
     **dict.fromkeys([np.remainder, np.float_power, np.hypot], 7.0),
@@ -31,7 +31,7 @@ _ON_INTEGERS: dict[object, float] = {
 
 
 def element_cost(operation: Operation, operand: DType, result: DType) -> float:
-    """For one element of the result. `operand` is the dtype of the last operand."""
+    """The cost of one element of the result. `operand` is the dtype of the last operand."""
     one_pass = BYTE_COST * max(operand.itemsize, result.itemsize)
     is_half = operand in HALF_DTYPES or result in HALF_DTYPES
     if operation in (CAST, SATURATE):
@@ -49,5 +49,5 @@ def element_cost(operation: Operation, operand: DType, result: DType) -> float:
 
 
 def reduction_cost(dtype: DType) -> float:
-    """For one element that is folded."""
+    """The cost of one input element of a reduction."""
     return HALF_COST if dtype in HALF_DTYPES else BYTE_COST * dtype.itemsize / 2

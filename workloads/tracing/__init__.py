@@ -1,9 +1,9 @@
-"""The recorder: runs a NumPy function on stand-ins for its arrays, and notes what it computes.
+"""Tracing: runs a NumPy function on tracers in place of its arrays, and records a dataflow.
 
-`tracer` is the stand-in, and `protocols` routes what is done to it through `dispatch` to a handler
-in one of the modules below. To record another NumPy function, write a handler with `@implements`,
-if possible in terms of functions that are recorded already. What it records must depend on nothing
-but its arguments, since `memo` repeats that without calling it.
+`protocols` routes each operation on a `Tracer` through `registry` to a function in `handlers`. To
+record another NumPy function, write a handler with `@implements`, if possible in terms of functions
+that are recorded already. What a handler records must depend only on its arguments, since `memo`
+replays it without calling the handler.
 """
 
 from typing import Any

@@ -1,4 +1,4 @@
-"""Runs a body on tracers, and turns what it returns into a `Call`."""
+"""Runs a pipeline's body on tracers, and turns what it returns into a `Call`."""
 
 import operator
 import traceback
@@ -19,7 +19,7 @@ _ONLY = operator.itemgetter(0)
 
 
 def record(function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Call:
-    """Raises `NotRecordable` if the call can't be recorded faithfully."""
+    """Traces one call of `function`. Raises `NotRecordable` if it can't be recorded faithfully."""
     recording = Recording(function)
     token = active.set(recording)
     try:
@@ -87,13 +87,19 @@ def _outputs(
 
 
 def _delivered(value: Any) -> Node:
-    """An opaque argument isn't returned: a plain function copies it as well as anything."""
+    """The node for a returned value.
+
+    An opaque argument is refused: plain NumPy copies it as well.
+    """
     is_argument = isinstance(value, Opaque) and not value.held.operands
     return node_of(value) if is_argument else held_node(value)
 
 
 def _refusal_behind(error: Exception, function: Callable[..., Any]) -> NotRecordable | None:
-    """Compiled code that wants a true array or buffer complains without asking the tracer."""
+    """The `NotRecordable` that an error amounts to, if it came from passing a tracer to C code.
+
+    Compiled code that needs a real array or buffer raises without calling any method of the tracer.
+    """
     if type(error) not in (TypeError, AttributeError):
         return None
     if not any(sign in str(error) for sign in ("Tracer", "buffer API", "buffer protocol")):

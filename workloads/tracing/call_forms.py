@@ -1,11 +1,11 @@
-"""The many ways to spell one call of a NumPy function, reduced to the one that handlers take."""
+"""Normalising the arguments of a NumPy call to the one form that its handler takes."""
 
 import inspect
 from collections.abc import Callable, Sequence
 from typing import Any
 
 #: Options that change nothing for plain arrays in host memory.
-_IDLE = ("subok", "device")
+_IGNORED = ("subok", "device")
 
 
 def misfit(handler: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> str | None:
@@ -20,7 +20,7 @@ def misfit(handler: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, A
 def respell(
     function: Any, args: Sequence[Any], kwargs: dict[str, Any]
 ) -> tuple[list[Any], dict[str, Any]]:
-    """What NumPy requires goes by position, options go by name, and defaults are left out."""
+    """Normalises a call: required arguments by position, options by name, and no defaults."""
     try:
         signature = inspect.signature(function)
         given = signature.bind(*args, **kwargs).arguments
@@ -37,6 +37,8 @@ def respell(
             options |= value
         elif kind is parameter.POSITIONAL_ONLY or default is parameter.empty:
             required.append(value)
-        elif not (value is default or (type(value) is str and value == default) or name in _IDLE):
+        elif not (
+            value is default or (type(value) is str and value == default) or name in _IGNORED
+        ):
             options[name] = value
     return required, options

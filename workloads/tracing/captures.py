@@ -1,4 +1,4 @@
-"""Finds what a body can reach without being handed it, before it runs.
+"""Capture analysis: finds the arrays that a body can reach other than through its arguments.
 
 A body may compute with a captured array where no tracer sees it, as in `x * w.sum()`. So this
 follows closures, defaults and containers, and the globals and attributes that the code names.
@@ -27,14 +27,14 @@ _IMPLIED = frozenset(
 _USERS_CODE = ("function", "_functions", "cpu")
 #: Code that uses these may read any attribute.
 _REFLECTIVE = frozenset(["getattr", "vars", "__dict__", "attrgetter"])
-#: It keeps a submission short. The check of each array that meets a tracer has no such limit.
+#: A bound on the search, to keep submission quick. Arrays that meet a tracer are always checked.
 _MAX_OBJECTS = 20_000
 _UNSET = object()
 
 
 class Captures:
     def __init__(self, roots: Iterable[Any]) -> None:
-        #: Arrays, buffers and DLPack producers.
+        #: The captured arrays, buffers and DLPack producers.
         self.tensors: list[Any] = []
         self._names, self._assigned = set(_IMPLIED), set[str]()
         #: Each variable that was followed: its name, a way to read it again, and its value.
@@ -48,7 +48,7 @@ class Captures:
             if kind_of(value) not in ATOMS and id(value) not in seen:
                 seen[id(value)] = value
                 self._visit(value)
-            if not self._waiting:  # code that was found since may name more of their attributes
+            if not self._waiting:  # functions found since may name more of their attributes
                 for owner, done in self._owners:
                     self._follow_attributes(owner, done)
 
@@ -60,7 +60,7 @@ class Captures:
         ]
 
     def reassigned(self) -> str | None:
-        """A variable that has another value by now, and that the body doesn't assign itself."""
+        """The name of a captured variable that has been rebound, other than by the body itself."""
         for name, read, value in self._variables:
             now = read()
             is_same = now is value or (kind_of(now) is kind_of(value) in ATOMS and now == value)

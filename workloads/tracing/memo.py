@@ -1,7 +1,7 @@
-"""What calls have recorded before, so that the same call again is one look-up.
+"""Memoised recording, so that tracing the same NumPy call again is one look-up.
 
-Recording a function depends only on its arguments: on a tracer's node, which stands for all that
-computed it, and on plain values. A call with anything else, such as an array, is never remembered.
+What a call records depends only on its arguments: on a tracer's node, which identifies its whole
+graph, and on plain values. A call with anything else, such as an array, is never memoised.
 """
 
 import struct
@@ -26,13 +26,13 @@ _LITERALS = frozenset(
 _ENDS = frozenset([int, NoneType])
 _NUMBERS = frozenset(dtype.type for dtype in COMPUTE_DTYPES.built_in)
 _bits_of = struct.Struct("d").pack
-#: A longer sequence is data, and seldom comes again.
+#: A longer sequence is probably data, and not worth a cache entry.
 _MAX_ITEMS = 64
 
 
 class _Memo(NamedTuple):
     node: Node
-    #: If the result is a view of the first argument.
+    #: Set if the result is a view of the first argument.
     spec: ViewSpec | None
     scalars: list[Any]
     checks: list[Check]
@@ -48,7 +48,7 @@ def recall(
     args: Sequence[Any],
     kwargs: dict[str, Any],
 ) -> Any:
-    """`recorder(function, args, kwargs)`, or what that did when it last had such arguments."""
+    """Calls `recorder(function, args, kwargs)`, or replays what it recorded for equal arguments."""
     parts = [function, len(recording.scalars), *kwargs]
     values = (*args, *kwargs.values()) if kwargs else args
     if not _describe(recording, values, parts):
@@ -64,7 +64,7 @@ def recall(
 
 
 def _describe(recording: Recording, values: Iterable[Any], parts: list[Any]) -> bool:
-    """Adds to `parts` all that tells these values from others, if that can be done."""
+    """Appends a cache key for `values` to `parts`. False if one of them can't be in a key."""
     for value in values:
         kind = kind_of(value)
         if kind in _LITERALS:
@@ -104,7 +104,7 @@ def _remember(
         (is_view or kind_of(result) is Tracer)
         and not any(result is given for given in (*args, *kwargs.values()))
         and len(recording.inputs) == inputs
-        and not (recording.doubtful or recording.refusal)
+        and not (recording.has_unknowable or recording.refusal)
     ):
         spec = result.spec if is_view else None
         added = recording.scalars[scalars:], recording.checks[checks:]

@@ -1,4 +1,4 @@
-"""Builders of nodes. They know nothing of promotion, and leave out work that does nothing."""
+"""Constructors of dataflow nodes. They do no type promotion, and leave out no-ops."""
 
 import functools
 from collections.abc import Sequence
@@ -48,21 +48,21 @@ def apply_view(node: Node, view_op: View | Reshape) -> Node:
 
 
 def take(data: Node, indices: Node, axis: int) -> Node:
-    """What is taken from must be stored, so a cast that widens it is put off until after."""
+    """A gather. Its source must be stored, so a widening cast of that is moved after the gather."""
     return cast(apply(Take(axis), _before_widening(data), indices), data.info.dtype)
 
 
 def _before_widening(node: Node) -> Node:
-    source, windows = node, list[View | Reshape]()
+    source, view_ops = node, list[View | Reshape]()
     while isinstance(source.workload, View | Reshape):
-        windows.append(source.workload)
+        view_ops.append(source.workload)
         source = source.operands[0]
     if source.workload != Elementwise(CAST, node.info.dtype):
         return node
     (source,) = source.operands
     if source.info.dtype.itemsize > node.info.dtype.itemsize:
         return node
-    return functools.reduce(apply_view, reversed(windows), source)
+    return functools.reduce(apply_view, reversed(view_ops), source)
 
 
 def transposition(shape: Shape, order: Sequence[int]) -> View:
@@ -87,7 +87,7 @@ def broadcast(node: Node, shape: Shape) -> Node:
 
 @functools.lru_cache(maxsize=4096)
 def cut(node: Node, axis: int, start: int, stop: int) -> Node:
-    """`start:stop` along one axis."""
+    """The slice `start:stop` along one axis."""
     shape, starts = list(node.info.shape), [0] * node.info.ndim
     shape[axis], starts[axis] = stop - start, start
     rank = len(shape)
@@ -96,7 +96,7 @@ def cut(node: Node, axis: int, start: int, stop: int) -> Node:
 
 def join(parts: Sequence[Node], axis: int) -> Node:
     """Concatenates, leaving out the parts that are empty along `axis`."""
-    apply(Concatenate(axis), *parts)  # They must fit all the same.
+    apply(Concatenate(axis), *parts)  # This validates the empty parts too.
     filled = [part for part in parts if part.info.shape[axis]]
     if len(filled) > 1:
         return apply(Concatenate(axis), *filled)
@@ -104,7 +104,7 @@ def join(parts: Sequence[Node], axis: int) -> Node:
 
 
 def repeat(node: Node, inner: Sequence[int], outer: Sequence[int]) -> Node:
-    """Along each axis, each element `inner` times, and then the whole `outer` times."""
+    """Repeats each element `inner` times along each axis, and then the whole `outer` times."""
     lengths: list[int] = []
     axes: list[int | None] = []
     merged: list[int] = []

@@ -1,4 +1,4 @@
-"""Arrays of a dtype, such as complex64, that only a user's own workload can compute with."""
+"""Tracers of a dtype, such as complex64, that only a custom workload can compute with."""
 
 from typing import Any
 
@@ -9,7 +9,10 @@ from .tracer import Tracer, node_of
 
 
 class Opaque(Tracer):
-    """It can be passed to a user's workload, or returned. Any other use reads `node`: a refusal."""
+    """A tracer that can only be passed to a custom workload or returned.
+
+    Any other use reads `node`, which raises `NotRecordable`.
+    """
 
     __slots__ = ("held",)
 
@@ -37,5 +40,5 @@ class Opaque(Tracer):
 
 
 def held_node(value: Any) -> Node:
-    """As `node_of`, for those who only pass the array on."""
+    """As `node_of`, but it accepts an `Opaque` too: for callers that only pass the array on."""
     return value.held if isinstance(value, Opaque) else node_of(value)

@@ -1,4 +1,4 @@
-"""NumPy's choice of a ufunc's loop, as nodes."""
+"""Type promotion: finds the loop that NumPy would choose for a ufunc, and builds its nodes."""
 
 import functools
 from typing import Any, TypeAlias
@@ -25,7 +25,7 @@ _UINT64: DType = np.dtype(np.uint64)
 
 
 def promotes_as(operand: Operand) -> Any:
-    """A dtype, or `int` or `float` for Python's numbers, which adapt to the other operands."""
+    """An operand's type for promotion: a dtype, or `int` or `float` for Python's weak scalars."""
     if isinstance(operand, Node):
         return operand.info.dtype
     return operand if operand in (int, float) else np.dtype(operand)
@@ -35,9 +35,9 @@ def promotes_as(operand: Operand) -> Any:
 def resolve(
     ufunc: np.ufunc, dtype: DType | None, first_scalar: int, *operands: Operand
 ) -> tuple[Node, tuple[type, ...]] | None:
-    """The result, and the type that each scalar is converted to; `None` if no device has the loop.
+    """The node for a ufunc call, and the type that each scalar is converted to.
 
-    The scalars are numbered from `first_scalar`.
+    Returns `None` if no device has the loop. The scalars are numbered from `first_scalar`.
     """
     options: dict[str, Any] = {} if dtype is None else {"signature": (*[None] * ufunc.nin, dtype)}
     *loop, result = ufunc.resolve_dtypes((*map(promotes_as, operands), None), **options)
@@ -59,7 +59,7 @@ def resolve(
 
 
 def _compare_signed_with_unsigned(ufunc: np.ufunc, a: Node, b: Node) -> Node:
-    """Compares int64 with uint64, in either order, which no one dtype holds both of."""
+    """Compares int64 with uint64, in either order, though no dtype holds the values of both."""
     signed = a if a.info.dtype == nodes.INT64 else b
     zero = nodes.compute(np.bitwise_xor, nodes.INT64, signed, signed)
     as_unsigned = nodes.compute(ufunc, nodes.BOOL, nodes.cast(a, _UINT64), nodes.cast(b, _UINT64))

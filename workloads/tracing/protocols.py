@@ -46,7 +46,7 @@ _FUNCTION_METHODS = (
 #: Methods with handlers of their own.
 _OWN_METHODS = ("astype", "fill", "flatten", "reshape", "transpose", "__getitem__", "__setitem__")
 
-#: What needs an array's data, and the reason given.
+#: The methods that need an array's data, under the reason that their refusal gives.
 _NEEDS_DATA = {
     "it branches on an array's values": ("__bool__", "__contains__"),
     "it turns an array into a Python number": (
@@ -102,7 +102,7 @@ def _refusing(reason: str) -> Callable[..., Any]:
 
 
 def _refuse_as_index(self: Tracer) -> Any:
-    """An ordinary array asks its index for this, and has no protocol to hand the work over."""
+    """`__index__` for tracers. NumPy has no protocol that would let `array[tracer]` be recorded."""
     self.recording.refuse(
         "it indexes an ordinary array or list with one of its arrays, or needs one as an int "
         "(pass a table as an argument of the pipeline, or index np.array(table, like=x))"
@@ -165,7 +165,7 @@ def members() -> dict[str, Any]:
 
 
 def install() -> None:
-    """Call once all handlers are registered."""
+    """Adds the methods to `Tracer`. Call it once all handlers are registered."""
     table = members()
     for reason, names in _NEEDS_DATA.items():
         table |= dict.fromkeys(names, _refusing(reason))

@@ -1,4 +1,4 @@
-"""What is gathered while one body runs."""
+"""The state of one trace: what is collected while a pipeline's body runs."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -17,7 +17,7 @@ from .refusals import NotRecordable, definition_line, running_lines, users_line
 
 #: The most NumPy operations in one pipeline.
 MAX_OPERATIONS = 100_000
-#: Those that only a user's own workload computes with.
+#: The dtypes that only a custom workload computes with.
 OPAQUE_DTYPES: frozenset[DType] = frozenset(map(np.dtype, ["c8", "c16"]))
 
 _LEAKED = (
@@ -34,7 +34,7 @@ capture_check: ContextVar[Callable[[Array], None] | None] = ContextVar(
 
 @functools.lru_cache(maxsize=16_384)
 def input_node(index: int, shape: Shape, dtype: DType) -> Node | None:
-    """`None` if no workload can compute with the dtype."""
+    """The node for an input, or `None` if no workload can compute with its dtype."""
     dtype = native(dtype)
     known = dtype in COMPUTE_DTYPES or dtype in OPAQUE_DTYPES
     return apply(Input(index, TensorInfo(shape, dtype))) if known else None
@@ -54,7 +54,7 @@ def shared_dataflow(
 
 @attrs.frozen(eq=False)
 class Unknowable(Workload):
-    """Values that recording can't know. The body is refused only if a result depends on them."""
+    """A value that tracing can't determine. The body is refused only if a result depends on it."""
 
     refusal: NotRecordable
 
@@ -75,7 +75,7 @@ class Recording:
         "_tensors",
         "allowance",
         "checks",
-        "doubtful",
+        "has_unknowable",
         "inputs",
         "refusal",
         "scalars",
@@ -89,10 +89,10 @@ class Recording:
         self._lifted: dict[Constant, Node] = {}
         self._closed = False
         #: Whether any node is `Unknowable`.
-        self.doubtful = False
+        self.has_unknowable = False
         self.scalars: list[Any] = []
         self.checks: list[Check] = []
-        #: Kept, because the body may swallow the exception.
+        #: The first refusal, kept because the body may swallow the exception.
         self.refusal: NotRecordable | None = None
         #: How many more tracers may be made: none, once closed.
         self.allowance = MAX_OPERATIONS
@@ -100,7 +100,7 @@ class Recording:
         self.writes = 0
 
     def run(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        """Runs the body. This frame marks where the user's lines end."""
+        """Runs the body. A search of the stack for the user's line stops at this frame."""
         return self._function(*args, **kwargs)
 
     def add_input(self, tensor: object, shape: Shape, dtype: DType) -> Node:
@@ -123,7 +123,7 @@ class Recording:
         return scalar_node(len(self.scalars) - 1, value.dtype)
 
     def capture(self, array: Array) -> Node:
-        """What an ordinary array holds at this moment."""
+        """The node for a captured array: a constant with a copy of its present values."""
         if (check := capture_check.get()) is not None:
             check(array)
         dtype = array.dtype
@@ -136,7 +136,7 @@ class Recording:
         )
 
     def unknowable(self, like: Node, reason: str) -> Node:
-        self.doubtful = True
+        self.has_unknowable = True
         return Node(Unknowable(self.locate(reason)), (like,), like.info)
 
     def require_plain(self, array: Array) -> None:
@@ -156,7 +156,7 @@ class Recording:
         self.refusal = self.refusal or (self.locate(reason) if isinstance(reason, str) else reason)
         raise self.refusal
 
-    def overdrawn(self) -> NoReturn:
+    def raise_exhausted(self) -> NoReturn:
         too_long = f"a pipeline can have at most {MAX_OPERATIONS:,} operations: split it into jobs"
         raise ValidationError(_LEAKED if self._closed else too_long)
 
@@ -164,8 +164,8 @@ class Recording:
         if self.refusal is not None:
             raise self.refusal
         if self.allowance < 0:
-            self.overdrawn()
-        if self.doubtful:
+            self.raise_exhausted()
+        if self.has_unknowable:
             for node in in_order([*outputs, *(check.failed for check in self.checks)]):
                 if isinstance(node.workload, Unknowable):
                     # A copy, or the cached node would keep the traceback and its arrays alive.
@@ -174,7 +174,7 @@ class Recording:
         return Call(dataflow, self._tensors, self.scalars, assemble)
 
     def close(self) -> None:
-        """Lets go of the call's data, so that a leaked tracer neither keeps nor changes it."""
+        """Drops the call's data, so that a leaked tracer neither keeps it alive nor changes it."""
         self._closed = True
         self.allowance = 0
         self._tensors, self.scalars, self._lifted, self.refusal = [], [], {}, None

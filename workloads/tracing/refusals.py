@@ -1,4 +1,4 @@
-"""The two ways in which recording stops: the body can't be recorded, or it is wrong."""
+"""The errors of tracing: `NotRecordable` for valid code, and `ValidationError` for mistakes."""
 
 import inspect
 from pathlib import Path
@@ -30,7 +30,7 @@ def definition_line(function: object) -> tuple[str, int]:
 
 
 def users_line(lines: list[tuple[str, int]]) -> tuple[str, int] | None:
-    """Of the lines being run, innermost first, the first that is the user's and no library's."""
+    """The innermost of a stack's lines that is in the user's code and not in a library."""
     theirs = [line for line in lines if not line[0].startswith(_LIBRARIES)]
     return next((line for line in theirs if "-packages" not in line[0]), next(iter(theirs), None))
 
@@ -73,7 +73,7 @@ MISTAKES = tuple(_COUNTERPARTS)
 
 
 def as_validation_error(name: str, error: Exception) -> Exception:
-    """One of `MISTAKES` as a `ValidationError` that an `except` for NumPy's type still catches."""
+    """Converts one of `MISTAKES` to a `ValidationError` that is also of NumPy's error type."""
     if isinstance(error, ValidationError):
         return error
     ours = next(ours for theirs, ours in _COUNTERPARTS.items() if isinstance(error, theirs))

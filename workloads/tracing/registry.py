@@ -10,18 +10,18 @@ from .call_forms import misfit, respell
 from .memo import recall
 from .recording import active, current
 from .refusals import MISTAKES, as_validation_error
-from .tracer import Tracer, as_tracer, refuse_stranger
+from .tracer import Tracer, as_tracer, refuse_foreign
 
 Handler: TypeAlias = Callable[..., Any]
 H = TypeVar("H", bound=Handler)
 
-#: Keyed by the function, or by `(ufunc, method)`. Filled at import.
+#: The handlers, keyed by the function or by `(ufunc, method)`. Filled at import.
 HANDLERS: dict[Hashable, Handler] = {}
-#: For calls with rare options, which the function's usual handler doesn't take.
+#: Fallback handlers, for calls with rare options that the usual handler doesn't take.
 VARIANTS: dict[Hashable, Handler] = {}
 
-_WEIGHTLESS = np.dtype([])
-#: Among the functions that have an `out`.
+_ZERO_SIZED = np.dtype([])
+#: The functions with an `out` whose first argument is not an array.
 _TAKE_NO_ARRAY_FIRST: tuple[Any, ...] = (np.concatenate, np.stack, np.einsum)
 
 
@@ -39,7 +39,7 @@ def dispatch(tracer: Tracer, function: Any, args: Sequence[Any], kwargs: dict[st
     """Records a call of `function`, in which `tracer` takes part."""
     recording = tracer.recording
     if recording is not active.get():
-        refuse_stranger(tracer)
+        refuse_foreign(tracer)
     return recall(recording, _handle, function, args, kwargs)
 
 
@@ -71,7 +71,7 @@ def _handle_respelled(function: Any, args: Sequence[Any], kwargs: dict[str, Any]
     if function not in _TAKE_NO_ARRAY_FIRST:  # `out` may be the call's only tracer.
         args = [as_tracer(args[0]), *args[1:]]
     result = handler(*args, **kwargs)
-    # With another dtype, NumPy would also compute in another.
+    # Given an `out` of another dtype, NumPy would compute in another dtype too.
     if result.node.info != target.node.info:
         current().refuse(f"out is {target.node.info}, but the result {result.node.info}")
     as_tracer(target).write(result.node)
@@ -88,4 +88,4 @@ def name_of(function: Any) -> str:
 
 def shape_only(shape: Shape) -> Array:
     """An array of this shape that takes no memory, to ask NumPy about shapes and their errors."""
-    return np.empty(shape, _WEIGHTLESS)
+    return np.empty(shape, _ZERO_SIZED)

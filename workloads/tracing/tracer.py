@@ -17,16 +17,16 @@ _VIEW_OR_COPY = "it writes to memory that a reshape may or may not share, depend
 
 
 class ViewSpec(NamedTuple):
-    """How a view sees the array that it is of."""
+    """How a view is derived from its parent array."""
 
     view_op: View | Reshape
-    #: False where NumPy may have made a copy instead.
+    #: Whether it is certainly a view. False where NumPy may have made a copy instead.
     certain: bool = True
     read_only: bool = False
 
 
 class Tracer:
-    """An array that the body computed. Writing to it replaces its node.
+    """The stand-in for an array that the body computed. Writing to it replaces its node.
 
     With shape `()` it stands for a NumPy scalar, which can't be written to. `protocols` gives it
     the operators and methods of an array.
@@ -39,7 +39,7 @@ class Tracer:
         self.node = node
         recording.allowance -= 1
         if recording.allowance < 0:
-            recording.overdrawn()
+            recording.raise_exhausted()
 
     @property
     def shape(self) -> Shape:
@@ -63,7 +63,7 @@ class Tracer:
 
     @property
     def __class__(self) -> type:  # pyright: ignore[reportIncompatibleMethodOverride]
-        """So that `isinstance(x, np.ndarray)` takes the branch that it would take with data."""
+        """NumPy's class, so that `isinstance(x, np.ndarray)` answers as it would for real data."""
         return self.dtype.type if self.is_scalar else np.ndarray
 
     def __repr__(self) -> str:
@@ -72,14 +72,14 @@ class Tracer:
     def through(
         self, view_op: View | Reshape, *, certain: bool = True, read_only: bool = False
     ) -> "Tracer":
-        """A view. See `ViewSpec` for the options."""
+        """Returns a view of this array. See `ViewSpec` for the options."""
         parent = Tracer(self.recording, self.node) if self.is_scalar else self
         return ViewTracer(
             parent, ViewSpec(view_op, certain, read_only), nodes.apply_view(self.node, view_op)
         )
 
     def write(self, node: Node) -> None:
-        """Changes all elements, and so those of each array that shares their memory."""
+        """Assigns `node` to all elements, and updates the arrays that this one is a view of."""
         recording, tracer = self.recording, self
         if self.is_scalar:
             recording.refuse("it writes into a scalar")
@@ -103,24 +103,24 @@ class Tracer:
 
 
 class ReadOnlyTracer(Tracer):
-    """An argument or a constant."""
+    """A tracer that can't be written to: an argument or a constant."""
 
     __slots__ = ()
 
 
 class ViewTracer(Tracer):
-    """A view of another tracer. It follows writes to that one when it is next read."""
+    """A view of another tracer. It picks up writes to its parent when it is next read."""
 
     __slots__ = ("_node", "_source", "_writes", "parent", "spec")
 
     def __init__(self, parent: Tracer, spec: ViewSpec, node: Node) -> None:
-        """`node` is what it sees of the parent now."""
+        """`node` is the view's value, given the parent's present one."""
         self.recording = recording = parent.recording
         self.parent, self.spec = parent, spec
         self._source, self._node, self._writes = parent.node, node, recording.writes
         recording.allowance -= 1
         if recording.allowance < 0:
-            recording.overdrawn()
+            recording.raise_exhausted()
 
     @property
     def node(self) -> Node:
@@ -133,7 +133,7 @@ class ViewTracer(Tracer):
         self._node, self._writes = node, self.recording.writes
 
     def settle(self, source: Node, node: Node) -> None:
-        """Holds `node` for as long as the parent holds `source`."""
+        """Caches `node` as the view's value, valid while the parent's value is `source`."""
         self._source, self.node = source, node
 
     def _catch_up(self) -> None:
@@ -151,26 +151,26 @@ class ViewTracer(Tracer):
             view.settle(source, node)
 
 
-#: The kinds of tracer that have a node.
+#: The tracer classes whose `node` can be read.
 ORDINARY_TRACERS: frozenset[type] = frozenset([Tracer, ReadOnlyTracer, ViewTracer])
 
 
 def fresh(node: Node) -> Tracer:
-    """A result in memory of its own; with shape `()`, a scalar."""
+    """The tracer for a result that aliases nothing. With shape `()` it is a NumPy scalar."""
     return Tracer(current(), node)
 
 
 def fresh_array(node: Node) -> Tracer:
-    """A result in memory of its own, which is an array even with shape `()`."""
+    """As `fresh`, but the result is an array even with shape `()`."""
     return fresh(node) if node.info.shape else fresh(node).through(Reshape(()))
 
 
 def as_tracer(value: Any) -> Tracer:
-    """Anything that NumPy takes as an array, in the current recording."""
+    """Converts anything that NumPy takes as an array to a tracer of the current recording."""
     recording = active.get()
     if isinstance(value, Tracer):
         if value.recording is not recording:
-            refuse_stranger(value)
+            refuse_foreign(value)
         return value
     recording = recording or current()
     if kind_of(value) is np.ndarray:
@@ -203,5 +203,5 @@ def _overrides_numpy(value: object) -> bool:
     )
 
 
-def refuse_stranger(tracer: Tracer) -> NoReturn:
+def refuse_foreign(tracer: Tracer) -> NoReturn:
     tracer.recording.refuse("it uses an array in another thread, or in another recording")

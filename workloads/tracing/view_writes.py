@@ -1,4 +1,4 @@
-"""Assignment through a view, as a new value for the whole array."""
+"""Functionalising writes: assignment through a view becomes a new value for the whole array."""
 
 import numpy as np
 
@@ -9,7 +9,7 @@ from .recording import Recording
 
 
 def overwrite(recording: Recording, whole: Node, view_op: View | Reshape, part: Node) -> Node:
-    """`whole`, but with `part` where `view_op` looks. The window repeats no element."""
+    """`whole`, with the elements that `view_op` selects replaced by `part`. None may repeat."""
     if isinstance(view_op, Reshape):
         return nodes.reshape(part, whole.info.shape)
     if part.info.size == 0:
@@ -17,7 +17,7 @@ def overwrite(recording: Recording, whole: Node, view_op: View | Reshape, part: 
     if nodes.apply_view(whole, view_op) is whole:
         return part
     part, starts, steps = _align(view_op, part)
-    # Each surrounding is the one before it, narrowed along one more axis to what the part spans.
+    # Each entry is the one before it, narrowed along one more axis to what the part spans.
     surroundings = [whole]
     stops: list[int] = []
     for axis, length in enumerate(part.info.shape):
@@ -32,7 +32,7 @@ def overwrite(recording: Recording, whole: Node, view_op: View | Reshape, part: 
 
 
 def _align(view_op: View, part: Node) -> tuple[Node, list[int], list[int]]:
-    """The part with the whole's axes, all running forwards, and its starts and steps there."""
+    """The part in the whole's axis order with positive steps, and its starts and steps there."""
     rank = len(view_op.starts)
     starts, steps = list(view_op.starts), [1] * rank
     shape, directions, corner = [1] * rank, [1] * rank, [0] * part.info.ndim
@@ -49,7 +49,7 @@ def _align(view_op: View, part: Node) -> tuple[Node, list[int], list[int]]:
 
 
 def _interleave(recording: Recording, part: Node, steps: list[int], old: Node) -> Node:
-    """`old`, with the part's elements at every `steps` positions."""
+    """`old`, with the part's elements written at intervals of `steps`."""
     spread = nodes.repeat(part, steps, [1] * len(steps))
     for axis, span in enumerate(old.info.shape):
         spread = nodes.cut(spread, axis, 0, span)

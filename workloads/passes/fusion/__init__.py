@@ -1,7 +1,7 @@
 """Fusion: from a dataflow to the few steps that compute it.
 
-`lowering` sweeps the graph once, from its roots, and grows a kernel from each tensor that has to
-be stored. `merging` joins steps that walk the same memory. `canonical` gives each its final form.
+`lowering` sweeps the graph once, from its roots, and builds a kernel for each tensor that has to be
+stored. `merging` fuses steps that iterate over the same memory. `canonical` normalises each.
 """
 
 from ....memory.info import Strides
@@ -13,7 +13,10 @@ from .merging import merge
 
 
 def fuse(dataflow: Dataflow, layouts: tuple[Strides | None, ...]) -> Program:
-    """`layouts` has the element strides, or `None` for C order, of each input, then each root."""
+    """Compiles a dataflow into a program.
+
+    `layouts` has the element strides, or `None` for C order, of each input, then each root.
+    """
     buffers, steps = lower(dataflow, layouts)
     steps = [canonical(step) for step in merge(steps, first_intermediate=len(layouts))]
 

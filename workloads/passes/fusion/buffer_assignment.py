@@ -12,7 +12,7 @@ from .index_maps import Index, Layout, Space
 
 
 class BufferAssignment:
-    """A node's home holds its elements in C order, though perhaps under another shape."""
+    """Maps each stored node to a buffer that holds it in C order, perhaps under another shape."""
 
     def __init__(
         self, dataflow: Dataflow, order: Sequence[Node], layouts: Sequence[Strides | None]
@@ -20,7 +20,7 @@ class BufferAssignment:
         infos = (*dataflow.inputs, *(root.info for root in dataflow.roots))
         self.buffers = [Buffer(info, strides) for info, strides in zip(infos, layouts, strict=True)]
         self._locations: dict[Node, int] = {}
-        # A user's workload sees its buffers' shapes.
+        # Nodes whose buffers must have their exact shape, because a custom workload sees it.
         shaped: set[Node] = set()
         for node in order:
             if isinstance(node.workload, Input) and layouts[node.workload.index] is None:
@@ -30,7 +30,7 @@ class BufferAssignment:
             elif isinstance(node.workload, Result):
                 shaped.add(node)
 
-        #: The roots' buffers, by the node that would best be stored straight into them.
+        #: The output buffer that a node should be stored in, so that no copy is needed.
         self._offers: dict[Node, int] = {}
         for buffer, root in enumerate(dataflow.roots, len(dataflow.inputs)):
             node = root
@@ -43,7 +43,7 @@ class BufferAssignment:
         return node in self._locations
 
     def of(self, node: Node) -> int:
-        """The node's home. Asking for it is what makes a node be stored."""
+        """The node's buffer. The first call assigns one, and so marks the node as stored."""
         if node not in self._locations:
             offer = self._offers.get(node)
             self._locations[node] = self.add(node.info) if offer is None else offer
@@ -54,7 +54,7 @@ class BufferAssignment:
         return len(self.buffers) - 1
 
     def whole(self, buffer: int) -> AffineAccess:
-        """Each element of a buffer, over its own shape."""
+        """The access that visits each element of a buffer, over the buffer's own shape."""
         info, strides = self.buffers[buffer].info, self.buffers[buffer].strides
         return AffineAccess(buffer, 0, dense_strides(info.shape) if strides is None else strides)
 
@@ -65,7 +65,7 @@ class BufferAssignment:
         return self.of(node)
 
     def strided(self, node: Node) -> AffineAccess:
-        """The node's elements, over its shape, in whatever it is a view of."""
+        """An access to the node's elements, looking through views to the buffer behind them."""
         space, index = Space(node.info.shape), Index(0, dense_strides(node.info.shape))
         while node not in self._locations and isinstance(node.workload, Reshape | View | Input):
             if not isinstance(node.workload, Reshape):
@@ -79,7 +79,7 @@ class BufferAssignment:
         return AffineAccess(self.of(node), *index)
 
     def layout(self, node: Node) -> Layout:
-        """Where the elements of a view lie in its operand, or those of an input in its buffer."""
+        """The layout of a view within its operand, or of an input within its buffer."""
         view = node.workload
         if isinstance(view, Input):
             return Layout.of(node.info.shape, 0, self.whole(view.index).strides)

@@ -1,4 +1,4 @@
-"""The final form of a step, in which equal work looks the same and so shares a compiled kernel."""
+"""The canonical form of a step, so that equivalent steps share one compiled kernel."""
 
 from collections.abc import Sequence
 
@@ -12,7 +12,7 @@ from .lowering import PRODUCT
 
 
 def canonical(step: Step) -> Step:
-    """The step with its dimensions ordered and merged, and its own numbers for its buffers."""
+    """The step with its dimensions sorted and coalesced, and its buffers numbered from 0."""
     if isinstance(step.workload, Fused):
         return _canonical_kernel(step.workload)
     if isinstance(step.workload, Product):
@@ -22,7 +22,7 @@ def canonical(step: Step) -> Step:
 
 def _canonical_kernel(kernel: Fused) -> Step:
     shape, layouts = kernel.shape, [access.strides for access in accesses_of(kernel)]
-    # The first access to move along the most dimensions, so a store unless it is a row's.
+    # Dimensions are sorted by the access that touches the most elements; stores win ties.
     guides = sorted(layouts, key=lambda strides: -touched(shape, strides))
 
     def arrange(dimensions: range) -> tuple[list[int], list[int]]:
@@ -40,7 +40,7 @@ def _canonical_kernel(kernel: Fused) -> Step:
 def _canonical_product(product: Product) -> Step:
     *batch, rows, columns = range(len(product.shape))
     left, right, epilogue = product.left, product.right, product.epilogue
-    # As if over the product's own dimensions. If the right operand is shared, batch and rows merge.
+    # Strides over the product's dimensions. If the right operand is shared, batch and rows merge.
     layouts: list[Strides] = [left.strides, (*right.strides[:-2], 0, 0)]
     layouts += [access.strides for access in accesses_of(epilogue)]
     lengths, kept = coalesce(product.shape, [*batch, rows], layouts)
@@ -62,7 +62,7 @@ def _canonical_product(product: Product) -> Step:
 def _numbered(
     kernel: Fused, shape: Shape, reduced: int, order: Sequence[int], inputs: dict[int, DType]
 ) -> tuple[Fused, tuple[int, ...]]:
-    """The kernel over the dimensions in `order`, and the buffers that it writes."""
+    """The kernel with renumbered buffers and the dimensions in `order`, and its outputs."""
     _, outputs = dtypes_of(kernel.values, kernel.stores)
     numbers = {NOWHERE: NOWHERE}
     for buffers in inputs, outputs:

@@ -16,7 +16,7 @@ class Index(NamedTuple):
 
 
 class Layout(NamedTuple):
-    """Where the elements of a tensor of this shape lie in something flat."""
+    """Where the elements of a tensor of this shape lie in a flat buffer."""
 
     shape: Shape
     offset: int
@@ -24,23 +24,23 @@ class Layout(NamedTuple):
 
     @staticmethod
     def of(shape: Shape, offset: int, strides: Strides) -> "Layout":
-        """With as few axes as will do, since each one that remains may force a split."""
+        """A layout with its axes coalesced, since each one that remains may force a split."""
         lengths, kept = coalesce(shape, range(len(shape)), [strides])
         return Layout(tuple(lengths), offset, pick(strides, kept))
 
 
 class Space:
-    """Dimensions that split on demand.
+    """An iteration space whose dimensions are split on demand, to keep index maps affine.
 
-    A split leaves the inner part in place and appends the outer one, so an index from before it
-    stays good: it lacks only strides that `extend` can work out.
+    A split leaves the inner part in place and appends the outer one, so an earlier index stays
+    valid: it only lacks strides, which `extend` computes.
     """
 
     def __init__(self, shape: Shape) -> None:
         self.lengths = list(shape)
         self.size = math.prod(shape)
         self._rank = len(shape)
-        #: For each appended dimension, the one it was split from, and the length left to that.
+        #: For each appended dimension: the one it was split from, and that one's new length.
         self._splits: list[tuple[int, int]] = []
 
     def extend(self, strides: Strides) -> Strides:
@@ -49,7 +49,7 @@ class Space:
         return strides
 
     def normalise(self, index: Index) -> Index:
-        """The one spelling of an index, among all that pick the same elements."""
+        """The canonical form of an index, equal for all that select the same elements."""
         strides = self.extend(index.strides)
         if 1 in self.lengths:
             pairs = zip(self.lengths, strides, strict=True)
@@ -57,14 +57,14 @@ class Space:
         return index if strides is index.strides else Index(index.offset, strides)
 
     def follow(self, index: Index, layout: Layout, *, split: bool = True) -> Index | None:
-        """Where `layout` puts the elements that `index` picks, if an affine map can say."""
+        """Composes `index` with `layout`. `None` if the result is not affine."""
         if len(layout.shape) <= 1:
             scale = layout.strides[0] if layout.shape else 0
             strides = tuple([stride * scale for stride in index.strides])
             return Index(layout.offset + index.offset * scale, strides)
         start = _unravel(index.offset, layout.shape)
         while True:
-            # If the map is affine, one step from the origin shows what every step does.
+            # If the map is affine, one step from the origin along a dimension gives its stride.
             moves = [
                 _move(start, index.offset + stride, layout.shape) if length > 1 else {}
                 for length, stride in zip(self.lengths, self.extend(index.strides), strict=True)

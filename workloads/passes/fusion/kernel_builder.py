@@ -1,4 +1,4 @@
-"""A kernel while it grows from its store towards its loads."""
+"""A kernel under construction, built backwards from its store to its loads."""
 
 from collections.abc import Sequence
 
@@ -13,25 +13,28 @@ from .thresholds import MAX_BUFFERS, MAX_PARAMETERS, MAX_VALUES
 
 
 class KernelBuilder:
-    """Stores the value in slot 0. Slots are reserved by a value's user, and filled later."""
+    """Builds a kernel that stores the value in slot 0.
+
+    A value's consumer reserves a slot for it, which is filled when lowering reaches that value.
+    """
 
     def __init__(self, shape: Shape, target: AffineAccess, reduced: Sequence[int] = ()) -> None:
         self.space = Space(shape)
         self.target = target
-        #: The index of a tensor that has the space's shape.
+        #: The identity index: that of a dense tensor with the space's shape.
         self.whole = Index(0, dense_strides(shape))
         self._values: dict[int, Value] = {}
-        #: The distinct values so far, counting those that are only reserved.
+        #: The number of distinct values so far, counting slots that are only reserved.
         self.size = 1
         self._slots = 1
         self._row = counting(shape, [axis for axis in range(len(shape)) if axis not in reduced])
-        #: What is loaded, or may yet have to be.
+        #: The nodes that the kernel loads, or may yet have to load.
         self._sources: set[Node] = set()
         self._scalars: set[Node] = set()
 
     @property
     def is_bare(self) -> bool:
-        """Whether it has computed nothing so far."""
+        """Whether the kernel has no values so far but the one that it stores."""
         return self._slots == 1
 
     def reserve(self) -> int:
@@ -49,7 +52,7 @@ class KernelBuilder:
         return slot
 
     def has_room(self, operands: int, uses: int) -> bool:
-        """Whether a node may be replaced by its operands, at that many indices."""
+        """Whether inlining a node at `uses` indices keeps the kernel within its size limits."""
         return (
             self.size + (operands + 1) * uses < MAX_VALUES
             and len(self._sources) + operands < MAX_BUFFERS
@@ -57,13 +60,16 @@ class KernelBuilder:
         )
 
     def replace(self, node: Node, operands: Sequence[Node]) -> None:
-        """Notes that `node` is computed here, and so takes no buffer, but its operands may."""
+        """Notes that `node` is inlined, and so needs no buffer, though its operands may."""
         self._sources.discard(node)
         for operand in operands:
             (self._scalars if isinstance(operand.workload, Scalar) else self._sources).add(operand)
 
     def finish(self) -> Fused:
-        """The kernel, with the program's numbers for buffers, and no dtypes for them yet."""
+        """Returns the kernel.
+
+        It uses the program's buffer numbers, and has no buffer dtypes yet.
+        """
         lengths, extend = self.space.lengths, self.space.extend
         row = extend(self._row)
         rows = [dimension for dimension in by_stride(row) if lengths[dimension] > 1]

@@ -1,7 +1,7 @@
-"""One sweep from a dataflow's roots to its inputs, that turns nodes into steps.
+"""Lowering: one backward sweep over a dataflow, which turns its nodes into steps.
 
-By the time the sweep reaches a node, every kernel that needs it has said at which index. The node
-is then either computed inside each of them, or stored by a step of its own and loaded by them.
+By the time the sweep reaches a node, every kernel that needs it has requested it at some index. The
+node is then either inlined into each of them, or stored by a step of its own and loaded.
 """
 
 import math
@@ -58,7 +58,7 @@ Uses: TypeAlias = dict[tuple[KernelBuilder, Index], list[int]]
 
 
 def lower(dataflow: Dataflow, layouts: Sequence[Strides | None]) -> tuple[list[Buffer], list[Step]]:
-    """Buffers, and steps whose accesses number buffers as the program does."""
+    """Lowers a dataflow to buffers and steps. Accesses use the program's buffer numbers."""
     order = in_order(dataflow.roots)
     locations = BufferAssignment(dataflow, order, layouts)
     sweep = _Sweep(locations, weigh(order))
@@ -89,9 +89,9 @@ class _Sweep:
         self._requests: defaultdict[Node, list[tuple[KernelBuilder, Index, list[int]]]] = (
             defaultdict(list)
         )
-        #: The buffers of those outputs of a user's workload that are needed.
+        #: For each call of a custom workload, the buffers of the outputs that are used.
         self._results: defaultdict[Node, dict[int, int]] = defaultdict(dict)
-        #: Last step first.
+        #: The steps in reverse order.
         self._steps: list[KernelBuilder | Step] = []
         self._dropped: set[KernelBuilder] = set()
 
@@ -161,7 +161,7 @@ class _Sweep:
         return all(builder.has_room(len(node.operands), count) for builder, count in counts.items())
 
     def _inline(self, node: Node, uses: Uses) -> bool:
-        """Computes the node in each kernel, unless an index map would not be affine."""
+        """Inlines the node into each kernel that uses it. False if an index map isn't affine."""
         layouts = self._layouts(node)
         followed: list[list[Index]] = []
         for builder, index in uses:
@@ -181,7 +181,7 @@ class _Sweep:
         return True
 
     def _layouts(self, node: Node) -> list[Layout | None]:
-        """How the node's index leads to each that it needs. `None` leaves it as it is."""
+        """The maps from the node's index to the indices that it reads. `None` is the identity."""
         workload, shape = node.workload, node.info.shape
         if isinstance(workload, Elementwise):
             return [
@@ -223,7 +223,7 @@ class _Sweep:
         return Load(dtype, AffineAccess(data.buffer, *indices[0]), displacement)
 
     def _store(self, node: Node, target: AffineAccess) -> None:
-        """Adds the steps that write the node to its home."""
+        """Adds the steps that write the node to its buffer."""
         workload, info = node.workload, node.info
         if isinstance(workload, Input) and workload.index == target.buffer:
             return
@@ -259,7 +259,7 @@ class _Sweep:
                 self.copy(part, AffineAccess(target.buffer, offset, target.strides))
 
     def _join_in_place(self, node: Node, uses: Uses) -> bool:
-        """If a concatenation would only be copied somewhere, writes its parts there instead."""
+        """If a concatenation would only be copied, writes its parts straight to the destination."""
         if not isinstance(node.workload, Concatenate) or len(uses) > 1:
             return False
         ((builder, index),) = uses

@@ -1,11 +1,11 @@
-"""The choice between computing a tensor wherever it is used, and storing it once."""
+"""The cost model that chooses between recomputing a tensor at each use and storing it once."""
 
 from collections.abc import Sequence
 
 from ...ir.dataflow import Node
 from ...ir.primitives import Elementwise, Iota, Reshape, Scalar, View
 
-# In additions an element.
+# Costs for one element, in units of one addition.
 _LOAD = 8
 _STORE = 4
 _PROHIBITIVE = 1000
@@ -15,12 +15,12 @@ _MAX_USES = 32
 
 
 def weigh(order: Sequence[Node]) -> dict[Node, int]:
-    """What an element of each node costs, computed afresh from what is in memory anyway."""
+    """The cost of recomputing one element of each node from tensors that are stored anyway."""
     weights: dict[Node, int] = {}
     for node in order:
         workload = node.workload
         if isinstance(workload, Elementwise):
-            # Operands that broadcast are small. If one is dear, it will be stored.
+            # Broadcast operands don't count: they are small, and stored if they are costly.
             whole = {each for each in node.operands if each.info.size == node.info.size}
             weight = workload.operation.cost + sum(weights[operand] for operand in whole)
             weights[node] = min(weight, _PROHIBITIVE)
@@ -32,10 +32,13 @@ def weigh(order: Sequence[Node]) -> dict[Node, int]:
 
 
 def is_worth_storing(weight: int, size: int, uses: Sequence[int]) -> bool:
-    """Whether to store a tensor of `size` elements, given the points of each use of it."""
+    """Whether to store a tensor of `size` elements.
+
+    `uses` has the size of each consumer's space.
+    """
     if len(uses) > _MAX_USES:
         return True
-    if size == 1:  # Every device computes a lone value outside its loops.
+    if size == 1:  # Every device hoists a single value out of its loops.
         return False
     repeats = sum(uses) / size
     return (weight - _LOAD) * (repeats - 1) > _STORE + _LOAD * repeats

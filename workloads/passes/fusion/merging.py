@@ -1,4 +1,4 @@
-"""Merging steps that walk the same memory, so that it is read once, or never written at all.
+"""Fusing steps that iterate over the same memory, so that it is read once, or never written.
 
 This is what joins the passes of a softmax, the outputs of one pipeline, and a product with the
 work that follows it.
@@ -32,7 +32,7 @@ def merge(steps: Sequence[Step], first_intermediate: int) -> list[Step]:
 
 
 class _Schedule:
-    """Steps by their places, which rise in an order that works."""
+    """The steps so far, keyed by their place: a number that rises in topological order."""
 
     def __init__(self, steps: Sequence[Step], first_intermediate: int) -> None:
         self.steps: dict[int, Step] = {}
@@ -53,7 +53,10 @@ class _Schedule:
         self._put(self._end, step)
 
     def _neighbours(self, step: Step) -> Iterator[int]:
-        """Producers first, as merging with one saves a write as well as a read."""
+        """The places of the steps to try merging with: producers, then readers of the same inputs.
+
+        Producers come first, as merging with one saves a write as well as a read.
+        """
         seen: set[int] = set()
         for users in self._writers, self._readers:
             places = {
@@ -107,7 +110,7 @@ def _extend_epilogue(product: Product, kernel: Fused, unread: Container[int]) ->
 
 
 def _join(first: Fused, second: Fused, unread: Container[int]) -> Fused | None:
-    """One kernel that does the work of both, but for the stores to `unread` buffers."""
+    """Fuses two kernels, dropping the stores to `unread` buffers. `None` if they can't be fused."""
     anchors = _anchors(first, second)
     alignment = anchors and _align(first, second, *anchors)
     if not anchors or not alignment:
@@ -144,26 +147,29 @@ def _fits(kernel: Fused) -> bool:
 
 
 def _anchors(first: Fused, second: Fused) -> tuple[AffineAccess, AffineAccess] | None:
-    """An access of each kernel, that pair the second's points with the first's points or rows."""
-    loads = [load.access for load in second.loads if _is_thorough(second.shape, load.access)]
+    """An access from each kernel to the same elements, by which their spaces can be aligned.
+
+    It pairs the second kernel's points with the first one's points, or with its rows.
+    """
+    loads = [load.access for load in second.loads if _is_unbroadcast(second.shape, load.access)]
     candidates = [store.access for store in first.stores] + [load.access for load in first.loads]
     for mine in candidates:
         for theirs in loads:
             if (mine.buffer, mine.offset) != (theirs.buffer, theirs.offset):
                 continue
             by_row = not second.reduced and _is_by_row(first, mine)
-            covers = by_row or _is_thorough(first.shape, mine)
+            covers = by_row or _is_unbroadcast(first.shape, mine)
             if covers and _footprint(first.shape, mine) == _footprint(second.shape, theirs):
                 return mine, theirs
     return None
 
 
 def _is_by_row(kernel: Fused, access: AffineAccess) -> bool:
-    return _is_thorough(kernel.rows, access) and not any(access.strides[len(kernel.rows) :])
+    return _is_unbroadcast(kernel.rows, access) and not any(access.strides[len(kernel.rows) :])
 
 
-def _is_thorough(shape: Shape, access: AffineAccess) -> bool:
-    """Whether the access moves along all of these leading dimensions."""
+def _is_unbroadcast(shape: Shape, access: AffineAccess) -> bool:
+    """Whether the access is broadcast along none of the leading dimensions in `shape`."""
     return all(stride or length == 1 for length, stride in zip(shape, access.strides, strict=False))
 
 
@@ -180,7 +186,7 @@ def _align(
     ]
     | None
 ):
-    """A space for both kernels: its shape, its reduced dimensions, and how each one moves to it."""
+    """A common iteration space: its shape, its reduced dimensions, and each kernel's remapping."""
     space = Space(first.shape)
     counter = Index(0, counting(first.shape, by_stride(mine.strides)))
     walk = by_stride(theirs.strides)

@@ -1,4 +1,4 @@
-"""Reductions and running sums."""
+"""Handlers for reductions, statistics and scans."""
 
 import math
 import operator
@@ -36,7 +36,7 @@ def _count(x: Tracer, axis: Any) -> int:
 
 
 def _reduce_in_dtype(ufunc: np.ufunc, x: Tracer, axis: Any, dtype: DType, keepdims: bool) -> Any:
-    """Folds in `dtype`."""
+    """Reduces `x` with `ufunc`, accumulating in `dtype`."""
     axes = _axes(x, axis)
     kept = tuple(1 if each in axes else length for each, length in enumerate(x.shape))
     node = nodes.cast(x.node, dtype)
@@ -154,7 +154,7 @@ def _position_of(extreme: Handler) -> Handler:
         shape = [length if each in axes else 1 for each, length in enumerate(x.shape)]
         found = x == extreme(x, axis, keepdims=True)
         if x.dtype in FLOAT_DTYPES:
-            found |= np.isnan(x)  # With a NaN about, the extreme is NaN and equals nothing.
+            found |= np.isnan(x)  # If there is a NaN, the extreme is NaN and equals nothing.
         positions: Any = fresh(nodes.reshape(nodes.iota(count), shape))
         return min_(np.where(found, positions, count), axis, keepdims=keepdims)
 

@@ -1,7 +1,8 @@
-"""`x[mask]`, whose length depends on the data.
+"""Boolean indexing: `x[mask]`, whose length depends on the data.
 
-It is held as all of `x` beside the mask. That is enough for arithmetic, for reductions, and for
-assignment through the same mask, as in `x[mask] += 1`. Any other use reads `node`, which refuses.
+The result is represented as all of `x` and the mask. That is enough for arithmetic, for reductions,
+and for assignment through the same mask, as in `x[mask] += 1`. Any other use reads `node`, which
+raises `NotRecordable`.
 """
 
 import functools
@@ -59,15 +60,15 @@ class Selection(Tracer):
         return self.reduce(function, *args[1:], **kwargs)
 
     def combine(self, function: Callable[..., Any], values: Sequence[Any]) -> "Selection":
-        """Applies an elementwise function to all elements, picked or not."""
+        """Applies an elementwise function to all elements, selected or not."""
         checks = len(self.recording.checks)
         result = function(*map(self.operand, values))
-        if len(self.recording.checks) > checks:  # An element that isn't picked could fail it.
+        if len(self.recording.checks) > checks:  # An unselected element could fail the check.
             self.recording.refuse(self._refusal)
         return Selection(result, self.mask)
 
     def operand(self, value: Any) -> Any:
-        """What lines up with `whole` as `value` does with the selection."""
+        """Converts an operand of the selection to the matching operand of `whole`."""
         rank = self.whole.ndim
         if isinstance(value, Selection):
             if value.whole.ndim != rank or not _same(value.mask, self.mask, self.recording.scalars):

@@ -42,7 +42,7 @@ def einsum(subscripts: Any, *operands: Any, optimize: Any = False) -> Any:
     if not isinstance(subscripts, str):
         current().refuse("einsum is recorded only with its subscripts as text")
     arrays: list[Any] = [as_tracer(operand) for operand in operands]
-    # NumPy finds the mistakes in the subscripts.
+    # A call on tiny arrays lets NumPy validate the subscripts.
     np.einsum(subscripts, *(np.zeros((1,) * array.ndim) for array in arrays))
     terms, wanted = _labels(subscripts, [array.ndim for array in arrays])
     if any(len(set(term)) < len(term) for term in terms):
@@ -67,7 +67,7 @@ def einsum(subscripts: Any, *operands: Any, optimize: Any = False) -> Any:
         columns = "".join(n for n in term if n not in labels and n in needed)
         a, b = _grouped(x, labels, batch, rows, inner), _grouped(other, term, batch, inner, columns)
         labels = batch + rows + columns
-        # Without rows or columns there is no matrix to speak of, and this way it fuses.
+        # Without rows or columns this is a dot product, which fuses if written as a sum.
         x = a @ b if rows or columns else (a[:, 0] * b[..., 0]).sum(1, a.dtype)
         x = x.reshape([lengths[label] for label in labels])
     return fresh(_grouped(x, labels, *wanted).astype(dtype).node)

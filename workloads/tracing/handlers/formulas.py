@@ -1,4 +1,4 @@
-"""NumPy's functions that are a formula in other recorded ones, computed in NumPy's own steps."""
+"""Handlers that are formulas in other recorded functions, in NumPy's own order of operations."""
 
 import functools
 import math
@@ -18,7 +18,7 @@ from ..tracer import Tracer, as_tracer, fresh, fresh_array
 from .reshaping import along
 from .ufuncs import require
 
-#: `isin` compares with each, where NumPy would sort.
+#: `isin` is recorded as a comparison with every member, where NumPy would sort.
 _MOST_MEMBERS = 256
 
 
@@ -107,7 +107,7 @@ def correlate(signal: Any, taps: Any, mode: str = "valid") -> Any:
 
 
 def _overhanging(end: Any, taps: Any, before: int, after: int) -> Any:
-    """The sums at one end of a signal. Beyond it are no terms, not even for an infinite tap."""
+    """The outputs where the taps overhang the signal. Padding is masked, as 0 * inf is NaN."""
     windows: Any = sliding_window_view(np.pad(end, (before, after)), taps.size)
     positions: Any = sliding_window_view(
         cast(Any, fresh(nodes.iota(before + end.size + after))), taps.size
@@ -132,7 +132,7 @@ def trapezoid(y: Any, x: Any = None, dx: Any = 1.0, axis: int = -1) -> Any:
             dx = np.diff(x).reshape(x.size - 1, *[1] * (y.ndim - 1 - axis % max(y.ndim, 1)))
         else:
             dx = np.diff(x, axis=axis)
-    own = normalize_axis_index(axis, y.ndim)  # The steps may have more axes.
+    own = normalize_axis_index(axis, y.ndim)  # `dx` may have more axes than `y`.
     return (dx * (y[along(own, slice(1, None))] + y[along(own, slice(-1))]) / 2.0).sum(axis)
 
 

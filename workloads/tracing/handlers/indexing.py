@@ -19,14 +19,14 @@ from ..tracer import ReadOnlyTracer, Tracer, as_tracer, fresh, node_of
 from .boolean_masks import Selection
 from .ufuncs import require, store
 
-#: A slice as `(start, stop, step)`, since slices can't be hashed; an int, `None` or `...`.
+#: An entry of a key: an int, `None`, `...`, or a slice as a hashable `(start, stop, step)`.
 Entry: TypeAlias = Any
 
 _ALL = (None, None, None)
 
 
 def _parse(key: Any) -> tuple[list[Entry], dict[int, Any]]:
-    """The key's entries, and the arrays among them by position. Those are entered as `:`."""
+    """Splits a key into its entries and its index arrays by position. An array's entry is `:`."""
     entries: list[Entry] = []
     arrays: dict[int, Any] = {}
     for item in key if kind_of(key) is tuple else (key,):
@@ -56,7 +56,7 @@ def _as_index_array(item: Any) -> Any:
 
 @functools.lru_cache(maxsize=4096)
 def _slicing(shape: Shape, *entries: Entry) -> tuple[View, tuple[int, ...]]:
-    """The view, and for each entry the axis of it at which that entry lands."""
+    """The view for a basic index, and for each entry the first axis of the view that it gives."""
     spare = len(shape) - sum(entry is not None and entry is not ... for entry in entries)
     if entries.count(...) > 1:
         raise IndexError("an index can have only one ellipsis")
@@ -118,7 +118,7 @@ def get_item(x: Tracer, key: Any) -> Tracer:
 
 
 def _maybe_view(x: Tracer, picked: Node) -> Tracer:
-    """Indexed by an integer known only later, NumPy gives a view that we can't follow."""
+    """The result of indexing with a traced integer. NumPy's is a view, which can't be tracked."""
     if picked.info.shape and type(x) is not ReadOnlyTracer:
         x.recording.refuse("it takes a view at a position that depends on the data")
     return ReadOnlyTracer(x.recording, picked) if picked.info.shape else fresh(picked)
@@ -146,7 +146,7 @@ def _gather(data: Node, indices: dict[int, Any], place: int) -> Node:
 
 
 def _in_range(index: Any, length: int, axis: int) -> Any:
-    """As int64 in `range(length)`. A bad index is an error now, or once the data is known."""
+    """Normalises an index to int64 in `range(length)`. A bad one raises now, or at run time."""
     always_fits = index.dtype.kind == "u" and np.iinfo(index.dtype).max < length
     index = index.astype(np.int64)
     if always_fits:
@@ -201,7 +201,7 @@ def assigned(value: Any, dtype: DType) -> Node:
 
 
 def _fit(value: Node, shape: Shape) -> Node:
-    """Broadcasts as assignment does, which first drops leading axes of length 1."""
+    """Broadcasts `value` as assignment does, which first drops leading axes of length 1."""
     extra = value.info.ndim - len(shape)
     if extra > 0 and set(value.info.shape[:extra]) == {1}:
         value = nodes.reshape(value, value.info.shape[extra:])

@@ -164,7 +164,7 @@ def _constant_margin(x: Tracer, axis: int, width: int, value: Any) -> Node:
 
 
 def _copied_margin(x: Any, axis: int, sources: Any) -> Node:
-    """The elements at `sources` along an axis: a view, unless the margin goes round again."""
+    """The elements at `sources` along an axis: a view if they are evenly spaced, or a gather."""
     steps = set(np.diff(sources).tolist())
     if len(sources) == 0:
         return x[along(axis, slice(0))].node

@@ -18,7 +18,7 @@ from .pointwise import computable
 
 def _multiply(a: Node, b: Node, dtype: DType) -> Node:
     """Multiplies stacks of matrices, of any ranks from 2 up."""
-    # Narrow integers wrap to the same bits from int32, and bools count their matches.
+    # Narrow integers wrap to the same bits from int32, and for bools any nonzero sum is true.
     wide = widened(dtype) if widened(dtype) in PRODUCT_DTYPES else np.dtype(np.int32)
     a, b = (nodes.cast(nodes.cast(each, dtype), wide) for each in (a, b))
     rank = max(a.info.ndim, b.info.ndim)

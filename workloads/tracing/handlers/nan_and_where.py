@@ -1,4 +1,4 @@
-"""Reductions over some of the elements: those that `where=` picks, or those that aren't NaN."""
+"""Masked reductions: over the elements that `where=` selects, or those that aren't NaN."""
 
 from typing import Any, cast
 
@@ -67,7 +67,7 @@ def _all(x: Any, *, axis: Any = None, keepdims: bool = False, where: Any = True)
 
 
 def _share(terms: Any, mask: Any, axis: Any, keepdims: bool, ddof: float = 0) -> Any:
-    """The sum of the terms that the mask picks, over their number."""
+    """The mean of the terms that the mask selects, with `ddof` taken off their count."""
     count = np.maximum(mask.sum(axis, keepdims=keepdims) - ddof, 0)
     return terms.sum(axis, keepdims=keepdims, where=mask) / count.astype(terms.dtype)
 

@@ -50,7 +50,7 @@ def _kind(value: Any) -> Any:
 
 @functools.lru_cache(maxsize=1024, typed=True)
 def _result_dtype(function: Any, *kinds: Any) -> DType:
-    """What NumPy's own function returns for operands of these kinds."""
+    """The dtype that NumPy's own function returns for operands of these kinds."""
     return function(
         *(kind(0) if isinstance(kind, type) else np.zeros(1, kind) for kind in kinds)
     ).dtype
@@ -148,7 +148,7 @@ HANDLERS.update({np.zeros_like: _filler(0), np.empty_like: _filler(0), np.ones_l
 
 @implements(np.full)
 def full(shape: Any, fill_value: Any, dtype: Any = None, order: str = "C") -> Tracer:
-    """NumPy hands this over, and the next few, only when given `like=`."""
+    """Records `np.full`. NumPy dispatches it, like the next few, only when given `like=`."""
     return fresh_array(nodes.broadcast(array(fill_value, dtype).node, as_shape(shape)))
 
 

@@ -1,4 +1,4 @@
-"""NumPy's functions that give views: reshapes, transpositions, flips, broadcasts and windows."""
+"""Handlers that give views: reshapes, transpositions, flips, broadcasts and sliding windows."""
 
 import functools
 import itertools
@@ -178,17 +178,17 @@ def array_split(x: Any, indices_or_sections: Any, axis: int = 0) -> list[Any]:
     if np.ndim(indices_or_sections):
         cuts = list(indices_or_sections)
     else:
-        pieces = np.array_split(shape_only((x.shape[axis],)), indices_or_sections)
-        cuts = list(itertools.accumulate(map(len, pieces[:-1])))
+        parts = np.array_split(shape_only((x.shape[axis],)), indices_or_sections)
+        cuts = list(itertools.accumulate(map(len, parts[:-1])))
     return [x[along(axis, slice(*ends))] for ends in itertools.pairwise([None, *cuts, None])]
 
 
 @implements(np.split)
 def split(x: Any, indices_or_sections: Any, axis: int = 0) -> list[Any]:
-    pieces = array_split(x, indices_or_sections, axis)
+    parts = array_split(x, indices_or_sections, axis)
     if not np.ndim(indices_or_sections) and x.shape[axis] % indices_or_sections:
         raise ValueError(f"{x.shape[axis]} doesn't divide into {indices_or_sections} equal parts")
-    return pieces
+    return parts
 
 
 @implements(np.unstack)

@@ -1,4 +1,4 @@
-"""Looking values up in a sorted table, by a binary search of as many steps as its length needs."""
+"""Look-ups in a sorted table, recorded as an unrolled binary search."""
 
 from typing import Any
 
@@ -12,7 +12,7 @@ from .pointwise import computable, where
 
 
 def _sorts_before(a: Any, b: Any) -> Any:
-    """NaN sorts last."""
+    """`a < b` in NumPy's sort order, where NaN comes last."""
     return (a < b) | (np.isnan(b) & ~np.isnan(a)) if a.dtype in FLOAT_DTYPES else a < b
 
 
@@ -56,7 +56,7 @@ def interp(x: Any, xp: Any, fp: Any, left: Any = None, right: Any = None) -> Tra
     tables = xp, fp, xp[1:], fp[1:], np.diff(fp) / np.diff(xp)
     x0, y0, x1, y1, slope = (table.take(at, mode="clip") for table in tables)
     line: Any = slope * (x - x0) + y0
-    # With an infinite end, NumPy tries from the other, and then for a level line.
+    # If that gives NaN, NumPy tries from the other end, and then checks for a level line.
     line = where(np.isnan(line), slope * (x - x1) + y1, line)
     line = where(np.isnan(line) & (y0 == y1) & ~np.isnan(x), y0, line)
     inside = where(x == x1, y1, where(x == x0, y0, line))

@@ -22,7 +22,7 @@ _NEGATIVE_POWER = "Integers to negative integer powers are not allowed."
 def call(
     recording: Recording, ufunc: np.ufunc, values: Sequence[Any], dtype: DType | None = None
 ) -> Tracer:
-    """Records a row of the elementwise table."""
+    """Records a call of a ufunc that is in the elementwise table."""
     operands: list[Operand] = []
     numbers: list[Any] = []
     for value in values:
@@ -50,7 +50,7 @@ def call(
 
 
 def binary_operator(ufunc: np.ufunc, *, reflected: bool = False) -> Callable[[Tracer, Any], Tracer]:
-    """`call` as a method, with a short cut for what most bodies are made of."""
+    """`call` as an operator method, with a fast path for scalar and tracer operands."""
 
     def operate(x: Tracer, other: Any) -> Tracer:
         recording, kind = x.recording, kind_of(other)
@@ -67,7 +67,7 @@ def binary_operator(ufunc: np.ufunc, *, reflected: bool = False) -> Callable[[Tr
                 if resolved:
                     return Tracer(recording, resolved[0])
         except MISTAKES:
-            pass  # `call` knows what to make of it.
+            pass  # `call` handles the error.
         return call(recording, ufunc, (other, x) if reflected else (x, other))
 
     return operate
@@ -76,7 +76,7 @@ def binary_operator(ufunc: np.ufunc, *, reflected: bool = False) -> Callable[[Tr
 def call_with_options(
     tracer: Tracer, ufunc: np.ufunc, values: Sequence[Any], **options: Any
 ) -> Any:
-    """What `__array_ufunc__` does for a direct call."""
+    """Records a ufunc call that has options, such as `out=`, or a handler of its own."""
     recording = tracer.recording
     targets = options.pop("out", None)
     mask = options.pop("where", True)
@@ -148,19 +148,19 @@ def _all_integers(operands: Sequence[Operand]) -> bool:
 
 
 def _compare_out_of_range(ufunc: np.ufunc, values: Sequence[Any]) -> Tracer:
-    """A Python int beyond an integer dtype compares with all of its values as it does with 0."""
+    """Compares an integer array with a Python int outside its dtype: the result is a constant."""
     (array,) = (value for value in values if type(value) is not int)
     signs = [0 if value is array else 1 if value > 0 else -1 for value in values]
     return fresh(nodes.broadcast(node_of(ufunc(*signs)), np.shape(array)))
 
 
 def require(failed: Any, error: type[Exception], message: str) -> None:
-    """Makes the job fail if any element of the tracer `failed` turns out true."""
+    """Adds a run-time check: the job fails if any element of the tracer `failed` is true."""
     if failed.size:
         current().checks.append(Check(node_of(failed.any()), error, message))
 
 
-#: NumPy's exact short cuts for a scalar exponent.
+#: The ufuncs that NumPy substitutes for `power` with these scalar exponents.
 _SHORT_CUTS: dict[float, np.ufunc] = {2: np.square, 0.5: np.sqrt, -1: np.reciprocal, 1: np.positive}
 
 
@@ -186,7 +186,7 @@ def power(base: Any, exponent: Any) -> Tracer:
 
 @implements(np.ndarray.__pow__)
 def power_operator(base: Any, exponent: Any) -> Tracer:
-    """`**` on an array has short cuts of its own, for every dtype."""
+    """Records `**`, for which NumPy's arrays make substitutions that `np.power` doesn't."""
     if isinstance(base, Tracer) and not base.is_scalar:
         exact = (kind_of(exponent), exponent) if type(exponent) in (int, float) else None
         if exact == (int, 2) or (exact in ((int, -1), (float, 0.5)) and base.dtype in FLOAT_DTYPES):
@@ -208,7 +208,7 @@ def scale_by_power_of_two(x: Any, exponent: Any) -> Any:
     limits = np.finfo(x.dtype)
     low, high = limits.minexp, limits.maxexp - 1
     powers: Any = as_tracer(np.ldexp(x.dtype.type(1), np.arange(low, high + 1)))
-    # A step down stops short of the subnormals, so that only the last product rounds.
+    # Scaling down stops short of the subnormals, so that only the last product rounds.
     for _ in range(2):
         step = np.where(rest > high, high, np.where(rest < low, low + limits.nmant + 1, 0))
         x, rest = x * powers.take(step - low, mode="clip"), rest - step
