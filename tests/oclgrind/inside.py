@@ -25,7 +25,7 @@ from support.kernels import (
     whole_numbers,
 )
 from support.recipes import Runner, case_of, workloads_of
-from treadle.devices.codegen.schedules.cpu import tiles
+from treadle.devices.codegen.schedules.cpu import costs
 from treadle.devices.opencl.launches import grid_launches
 from treadle.workloads.ir import primitives as p
 from treadle.workloads.ir.dataflow import apply
@@ -41,7 +41,7 @@ class Simulator(Runner):
         self._capfd = capfd
 
     def __call__(self, *step):
-        with mock.patch.object(tiles, "_BANDWIDTHS", [(np.inf, 2e8)]):
+        with mock.patch.object(costs, "_BANDWIDTHS", [(np.inf, 2e8)]):
             super().__call__(*step)
         findings = self._capfd.readouterr().err
         assert not findings, findings[:2000]
