@@ -62,7 +62,9 @@ def _truncate(a: Value, result: DType) -> Value:
     low, high = extremes(result)
     inside = ir.greater(select(a == a, a, 0) if low else a, low)
     if result.itemsize < a.dtype.itemsize:  # The float holds both limits exactly.
-        return ir.lesser(inside, high).convert(I32 if high < 2**31 else result).convert(result)
+        # On Arm, `greater` with a constant lets a signalling NaN through.
+        inside = ir.lesser(inside, high) if low else select(a > 0, ir.lesser(a, high), 0)
+        return inside.convert(I32 if high < 2**31 else result).convert(result)
     return select(a >= high + 1, high, inside.convert(result))
 
 
