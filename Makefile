@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: run test lint package kernels drivers dma-buf
+.PHONY: run test lint package kernels drivers dma-buf levels arm
 
 # Installs an extra into the virtual environment, again whenever the dependencies change.
 .PRECIOUS: .venv/.has-%
@@ -38,3 +38,20 @@ drivers: .venv/.has-test
 # Tests real dma-bufs in a virtual machine. It needs Debian on x86-64, and root to install QEMU.
 dma-buf: .venv/.has-test
 	tests/dma_buf/boot.sh
+
+# The pool's results in code for other processors. Tests of other targets' schedules are left out.
+POOL_TESTS := tests/codegen/test_cpu_*.py tests/workloads/test_values.py
+OWN_TARGET := not (avx2 or neon or opencl or builds)
+
+# AVX2, and x86-64 without it. It needs a processor that has AVX2.
+levels: .venv/.has-test
+	for level in x86-64-v3 x86-64; do \
+		TREADLE_CPU=$$level TREADLE_TEST_POOL_ONLY=1 \
+			$(BIN)/pytest -q $(POOL_TESTS) -k '$(OWN_TARGET)' || exit; \
+	done
+
+# aarch64, under QEMU. It needs Debian, and root to install QEMU.
+arm: .venv/.has-test
+	tests/arm/run.sh $(POOL_TESTS) tests/devices/test_maths.py::test_every_cast \
+		tests/devices/test_maths.py::test_every_row_of_the_table \
+		-k '$(OWN_TARGET) and not (x86-64 or random or any_shape or promotion or float16 and table)'

@@ -6,7 +6,7 @@ import attrs
 import numpy as np
 import pytest
 
-from support import codegen, opencl_kernels
+from support import codegen
 from support.elementwise import (
     APPROXIMATE,
     DTYPES,
@@ -233,6 +233,8 @@ def test_code_for_arm_calls_only_the_c_library(dtype):
 
 
 def test_rare_lanes_reach_the_library_of_a_cpu_opencl_driver():
+    from support import opencl_kernels  # Under QEMU the other tests run without pyopencl.
+
     a, b = operands(F8)
     uses, target = [(UFUNCS[np.fmod], (0, 1), F8)], opencl_kernels.CPU_TARGET
     (found,) = run(uses, a, b, target=target, bind=opencl_kernels.bind)

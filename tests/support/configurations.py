@@ -1,5 +1,6 @@
 """The three ways in which every result must come out the same."""
 
+import os
 from typing import NamedTuple
 
 import treadle as td
@@ -24,6 +25,10 @@ def opencl_shares_host():
 
 
 POOL = Configuration("pool", [td.Cpu()], "cpu", True)
-OPENCL = Configuration("opencl", [td.Cpu(), td.OpenCL()], "opencl", opencl_shares_host())
+#: Set where the pool's code for another processor is under test.
+_POOL_ONLY = "TREADLE_TEST_POOL_ONLY" in os.environ
+OPENCL = Configuration(
+    "opencl", [td.Cpu(), td.OpenCL()], "opencl", _POOL_ONLY or opencl_shares_host()
+)
 SEPARATE = Configuration("separate", [td.Cpu(), td.OpenCL(unified=False)], "opencl", False)
-CONFIGURATIONS = [POOL, OPENCL, SEPARATE]
+CONFIGURATIONS = [POOL] if _POOL_ONLY else [POOL, OPENCL, SEPARATE]
