@@ -4,10 +4,15 @@ import attrs
 import numpy as np
 import pytest
 
-from support.dataflows import Case, check_case, elementwise, seeded
+from support.dataflows import Case, check_case, elementwise, layout_of, seeded
 from support.guarded import TARGETS, run_twice
 from treadle.devices.codegen.printers.llvm import print_llvm
 from treadle.devices.codegen.schedules.cpu.product import schedule
+from treadle.devices.codegen.schedules.cpu.product_tiling import (
+    PANEL_BYTES,
+    SUMS_BYTES,
+    choose_tiling,
+)
 from treadle.memory.info import TensorInfo
 from treadle.workloads.ir import primitives as p
 from treadle.workloads.ir.dataflow import Dataflow, apply
@@ -116,6 +121,20 @@ def test_any_shape_on_any_number_of_cores(rng):
     rows, depth, columns = (rng.randint(5, rng.choice([20, 200, 700])) for _ in range(3))
     target = attrs.evolve(HOST, compute_units=rng.choice([1, 2, 16]))
     check(target, numbers(rows, depth), numbers(depth, columns))
+
+
+@seeded(300)
+def test_blocks_fit_their_private_arrays(rng):
+    """No guard page would notice if they did not."""
+    rows, depth, columns = (int(2 ** rng.uniform(0, 14)) for _ in range(3))
+    dtype, order = rng.choice(["f4", "f8"]), rng.choice("CF")
+    a, b = np.empty((rows, depth), dtype), np.empty((depth, columns), dtype, order)
+    (step,) = fuse(case_of(a, b).dataflow, (None, layout_of(b), None)).steps
+    target = attrs.evolve(rng.choice(list(TARGETS.values())), compute_units=rng.choice([1, 2, 64]))
+    tiling = choose_tiling(step.workload, target)
+    rows_held = tiling.height if tiling.span < tiling.depth else tiling.micro.rows
+    assert 0 < tiling.span * tiling.width * a.itemsize <= PANEL_BYTES
+    assert 0 < rows_held * tiling.width * a.itemsize <= SUMS_BYTES
 
 
 def test_sequences_of_any_length_share_a_few_builds():
