@@ -1,1 +1,1 @@
-"""What every layer stands on: completions, threads, priorities, metrics and limits."""
+"""The utilities under every layer: completions, threads, priorities, metrics and limits."""

@@ -1,4 +1,4 @@
-"""The bounded cache, for what `functools.lru_cache` can't do: look without filling, count bytes."""
+"""A bounded cache that, unlike `functools.lru_cache`, has separate look-ups and a byte limit."""
 
 import contextlib
 import math
@@ -32,7 +32,7 @@ class Cache(dict[K, V]):
         self._sizes: dict[K, int] = {}
 
     def put(self, key: K, value: V, nbytes: int = 0) -> V:
-        """Returns the value that is kept: of threads that race, all get the first one's."""
+        """Stores a value, and returns the one that is kept: if threads race, the first one's."""
         kept = self.setdefault(key, value)
         if kept is value:
             if nbytes:

@@ -1,4 +1,4 @@
-"""The one thing that Treadle waits on, and the driver for coroutines that wait on nothing else."""
+"""`Completion`, the future that all waiting is built on, and a driver for coroutines over it."""
 
 import functools
 import threading
@@ -9,7 +9,7 @@ T = TypeVar("T")
 
 
 class Completion(Generic[T]):
-    """An outcome that arrives once, on any thread. Callbacks run on the thread that brings it.
+    """A thread-safe future, set once to a value or error. Callbacks run on the setter's thread.
 
     It needs no lock. Only one thread can pop the claim, or each callback, with or without the GIL.
     """
@@ -42,7 +42,7 @@ class Completion(Generic[T]):
         while callbacks:
             try:
                 callback = callbacks.pop(0)
-            except IndexError:  # it came late, and `on_done` took it back
+            except IndexError:  # `on_done` took the last callback, and runs it itself
                 break
             callback()
         return True
@@ -54,7 +54,7 @@ class Completion(Generic[T]):
             callback()
 
     def forget(self, callback: Callable[[], object]) -> bool:
-        """Withdraws a callback, so that waits which time out don't pile up, unless it has begun."""
+        """Removes a callback that hasn't begun, so that waits which time out don't pile up."""
         try:
             self._callbacks.remove(callback)
         except ValueError:
@@ -70,14 +70,14 @@ class Completion(Generic[T]):
         return self.value
 
     def block(self) -> T:
-        """Waits on the calling thread."""
+        """Blocks the calling thread until the outcome is set, and returns or raises it."""
         arrived = threading.Event()
         self.on_done(arrived.set)
         arrived.wait()
         return self.unwrap()
 
     def __await__(self) -> Generator["Completion[T]", None, T]:
-        """For coroutines run by `spawn`. An event loop's tasks wait through their front end."""
+        """Awaits in a coroutine run by `spawn`. An event loop's tasks use a `Waiter` instead."""
         if not self.done:
             yield self
         return self.unwrap()
@@ -90,7 +90,7 @@ def finished(value: T) -> Completion[T]:
 
 
 def all_of(completions: Sequence[Completion[Any]]) -> Completion[None]:
-    """Done when they all are, however they end."""
+    """A completion that is done when all of these are, whether or not they failed."""
     joined = Completion[None]()
     is_last = [True] + [False] * len(completions)  # `pop` is atomic
 
@@ -105,7 +105,10 @@ def all_of(completions: Sequence[Completion[Any]]) -> Completion[None]:
 
 
 class Bell:
-    """News for one waiter, who takes `next()` first, then looks, and waits if there is nothing."""
+    """A reusable notification for one waiter, like a condition variable.
+
+    The waiter takes `next()` first, then checks its condition, and waits only if that is false.
+    """
 
     __slots__ = ("_next",)
 
@@ -122,7 +125,7 @@ class Bell:
 
 
 class Waiter(Protocol):
-    """How the caller's kind of task waits: all that trio, asyncio and threads do differently."""
+    """How a user's task waits for a completion: the one thing that differs between front ends."""
 
     async def wait(
         self, completion: Completion[Any], cancel: Callable[[], object] | None = None
@@ -137,7 +140,7 @@ class Waiter(Protocol):
 
 
 def carry_on() -> None:
-    """The `cancel` of a wait for something that can't be hurried."""
+    """A no-op `cancel` for `Waiter.wait`, which shields the wait from cancellation."""
 
 
 def spawn(coroutine: Coroutine[Any, Any, T]) -> Completion[T]:
@@ -173,7 +176,7 @@ _worklist = _Worklist()
 
 
 def call_flat(calls: list[Callable[[], object]]) -> None:
-    """Makes these calls, after any that this thread is making this way already.
+    """A trampoline: makes these calls, or queues them if this thread is inside it already.
 
     One job's end starts or fails the next. This keeps a chain of any length off the stack.
     """

@@ -22,13 +22,16 @@ class Event:
     kind: Kind
     start: float
     end: float
-    #: The thread or queue that it ran on.
+    #: The thread or queue that the work ran on: its track in a profile.
     lane: str
     parameters: Mapping[str, str] = attrs.field(factory=dict[str, str], hash=False)
 
 
 class Metrics:
-    """Any thread may report. The lock guards the counts; `listeners` is replaced, never changed."""
+    """A scheduler's counters, and the listeners for its events.
+
+    Any thread may report. The lock guards the counts; `listeners` is replaced, never changed.
+    """
 
     def __init__(self) -> None:
         self.launches = 0
@@ -66,7 +69,7 @@ class Metrics:
     def report_since(
         self, start: float, name: str, device: str, kind: Kind, parameters: Mapping[str, str]
     ) -> None:
-        """Reports what the calling thread has just done."""
+        """Reports an event that ran on the calling thread, from `start` until now."""
         if self.listeners:
             lane = threading.current_thread().name.removeprefix("treadle ")
             self.report(Event(name, device, kind, start, now(), lane, parameters))

@@ -1,4 +1,4 @@
-"""Priorities, and the queue that serves them in shares."""
+"""Priorities, and a queue that serves them by weighted round robin."""
 
 import enum
 import sys
@@ -9,7 +9,10 @@ T = TypeVar("T")
 
 
 class Priority(enum.IntEnum):
-    """When all three have work waiting they are served 12:3:1, so none starves."""
+    """A job's priority.
+
+    When all three have work waiting they are served 12:3:1, so none starves.
+    """
 
     LOW = 0
     MEDIUM = 1
@@ -20,9 +23,10 @@ _SHARES = (*(([Priority.HIGH] * 4 + [Priority.MEDIUM]) * 3), Priority.LOW)
 
 
 class ShareQueue(Generic[T]):
-    """First in, first out within a priority. Deques are atomic, so any thread may call.
+    """A weighted round-robin queue, first in and first out within a priority.
 
-    Threads that race may take the same turn, which only bends the shares a little.
+    Deques are atomic, so any thread may call. Threads that race may use the same slot of the round,
+    which only skews the shares a little.
     """
 
     def __init__(self) -> None:
@@ -40,7 +44,7 @@ class ShareQueue(Generic[T]):
         self._queues[priority].insert(behind, item)
 
     def remove(self, item: T, priority: Priority, searched: int = sys.maxsize) -> bool:
-        """Whether it was there, among the first so many."""
+        """Removes an item if it is among the first `searched`, and returns whether it was."""
         queue = self._queues[priority]
         try:
             queue.index(item, 0, searched)

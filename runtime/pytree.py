@@ -1,6 +1,6 @@
-"""The one walker of nested arguments and results.
+"""Pytrees: walking and rebuilding the nested containers in arguments and results.
 
-It enters tuples, lists, deques, sets and dicts with their subclasses, and partials. It enters
+A walk enters tuples, lists, deques, sets and dicts with their subclasses, and partials. It enters
 dataclasses, attrs classes, namespaces, and mappings and sequences that are written in Python
 through their attributes, so none of their own code runs. Anything else is a leaf.
 """
@@ -18,7 +18,7 @@ from typing import Any, TypeAlias, cast
 
 import attrs
 
-#: Immutable types that hold nothing. A walk passes over them.
+#: Atoms: the immutable types that contain nothing. A walk skips them.
 ATOMS = frozenset([int, float, str, bytes, bool, complex, type(None)])
 #: What a container holds, by position or by name.
 Contents: TypeAlias = list[Any] | dict[Any, Any]
@@ -27,9 +27,9 @@ kind_of: Callable[[Any], Any] = cast(Any, type)
 
 # Far beyond real arguments, and well within the interpreter's stack.
 _MAX_DEPTH = 100
-# More rows than this are a table: data, like an array, whose rows aren't walked one by one.
+# A container with more rows of atoms than this is treated as data, and not walked row by row.
 _MAX_ROWS = 1000
-# Their channels and scopes are dataclasses, but a copy of one is of no use.
+# These libraries' channels and scopes are dataclasses, but a copy of one wouldn't work.
 _EVENT_LOOPS = ("trio", "anyio")
 
 
@@ -40,7 +40,7 @@ class Leaf:
 
 
 class Node:
-    """How to read and rebuild one type of container, around its constructor and setters."""
+    """How to read and rebuild one type of container, without calling its constructor or setters."""
 
     def __init__(self, kind: Any, base: Any, is_mutable: bool = True) -> None:
         self.kind, self.base, self.is_mutable = kind, base, is_mutable
@@ -53,7 +53,7 @@ class Node:
         }
 
     def contents(self, container: Any) -> Contents:
-        """A new list or dict."""
+        """The container's members, in a new list or dict."""
         raise NotImplementedError
 
     def build(self, like: Any, contents: Any) -> Any:
@@ -167,7 +167,10 @@ _BUILT_IN: dict[Any, tuple[type[Node], bool]] = {
 
 @functools.lru_cache(1024)
 def node_for(kind: Any) -> Node | None:
-    """`None` for a leaf. That includes a type with a finalizer, which a copy would run too."""
+    """The `Node` for a type of container, or `None` for a leaf.
+
+    A type with a finalizer is a leaf, because a copy would run the finalizer too.
+    """
     if issubclass(kind, Leaf | enum.Enum) or hasattr(kind, "__del__"):
         return None
     for base in kind.__mro__[:-1]:
@@ -188,11 +191,11 @@ def node_for(kind: Any) -> Node | None:
 
 @attrs.frozen
 class _Frozen:
-    """All of attrs' frozen classes share its `__setattr__`."""
+    """A sample frozen class, whose `__setattr__` all of attrs' frozen classes share."""
 
 
 def contents_of(value: Any) -> Contents | None:
-    """`None` for a leaf."""
+    """A container's members, or `None` for a leaf."""
     node = node_for(kind_of(value))
     return None if node is None else node.contents(value)
 
@@ -217,7 +220,7 @@ class Walk:
         With `shares`, a container that is met again gives the same result without another visit.
         """
         self._convert, self._must_copy, self._shares = convert, must_copy, shares
-        #: By its id, each container and what it became.
+        #: Each container visited and its result, by the container's id.
         self.mapped: dict[int, tuple[Any, Any]] = {}
 
     def map(self, tree: Any, depth: int = 0) -> Any:
@@ -246,7 +249,7 @@ class Walk:
 
 
 def is_bare(members: Collection[Any]) -> bool:
-    """Whether they are atoms, or a table of them. It takes no loop in Python."""
+    """Whether the members are all atoms, or a large table of atoms. It runs no loop in Python."""
     if ATOMS.issuperset(map(type, members)):
         return True
     if len(members) <= _MAX_ROWS:
@@ -276,14 +279,14 @@ def leaves_of(tree: Any) -> list[Any]:
 
 @attrs.frozen
 class Slot(Leaf):
-    """Where a value goes."""
+    """A placeholder in a `Template`, for the value at `index`."""
 
     index: int
 
 
 @attrs.frozen
 class Template:
-    """Arranges values in containers that hold a `Slot` for each."""
+    """A pytree of `Slot`s. Calling it returns a copy with a value in each."""
 
     layout: Any
 

@@ -1,4 +1,4 @@
-"""Checks that options in every layer share."""
+"""Validation that the options of several layers share."""
 
 import numbers
 from typing import Any

@@ -14,15 +14,15 @@ T = TypeVar("T")
 
 logger = logging.getLogger("treadle")
 
-#: Work that comes back for another window queues behind this many others: enough that short jobs
-#: pass a long one, and few enough that a backlog finishes in order.
+#: Work that is resumed for another tile queues behind this many others: enough that short jobs pass
+#: a long one, and few enough that a backlog finishes in order.
 _INTERLEAVED = 3
-#: Timeouts strike the oldest calls. Searching further would make cancelling all quadratic.
+#: How far `withdraw` searches. Timeouts hit the oldest calls, and a full search would be quadratic.
 _SEARCHED = 1024
 
 
 class Workers:
-    """Threads start as the first calls arrive, so workers that nothing uses cost nothing.
+    """A thread pool with a priority queue. Threads start on demand, so an unused pool is free.
 
     Any thread may call. The queues change by atomic calls; the lock guards the lists of threads.
     """
@@ -59,7 +59,7 @@ class Workers:
             self._start_thread()
 
     def withdraw(self, call: Callable[[], object], priority: Priority) -> None:
-        """Drops a call that has nothing left to do, so that such don't pile up behind a stall."""
+        """Removes a cancelled call from the queue, so that they don't pile up behind a stall."""
         try:
             signal = self._signals.get_nowait()
         except Empty:
@@ -93,12 +93,12 @@ class Workers:
             try:
                 thread.start()
                 return
-            except RuntimeError:  # the process is at its limit, and those that we have must do
+            except RuntimeError:  # the process can start no more threads: use those it has
                 self._unstarted.append(self._started.pop())
                 if self._started:
                     return
         self._signals.get()
-        if call := self._calls.pop():  # with none at all, the caller has to
+        if call := self._calls.pop():  # there are no workers at all, so the caller runs it
             call()
 
     def _serve(self) -> None:
@@ -106,7 +106,7 @@ class Workers:
             self._setup()
         wait, pop = self._signals.get, self._calls.pop
         while wait():
-            while (call := pop()) is None:  # it slipped past while `pop` looked elsewhere
+            while (call := pop()) is None:  # a racing push landed in a queue that `pop` had passed
                 pass
             try:
                 call()
@@ -121,6 +121,6 @@ def _complete(completion: Completion[Any], call: list[Any]) -> None:
         value = call[0](*call[1:])
     except BaseException as raised:
         error = raised
-    call.clear()  # whoever wakes may expect the arguments to have been let go
+    call.clear()  # whoever wakes may expect the arguments to have been released
     completion.finish(value, error)
     del error  # its traceback holds this frame
