@@ -1,4 +1,4 @@
-"""Giving a handle's memory to someone else, without a copy."""
+"""Exporting a handle's memory to another library or process, without a copy."""
 
 import os
 import weakref
@@ -12,7 +12,7 @@ from .kinds import UNAVAILABLE, MemorySource, as_source
 
 
 class ExportedDescriptor:
-    """A descriptor of your own, and where the tensor is in it. Offset and strides are in bytes."""
+    """An exported file descriptor, for you to close, and the tensor's layout in it in bytes."""
 
     def __init__(self, fd: int, offset: int, info: TensorInfo, strides: Strides) -> None:
         self.fd = fd
@@ -40,7 +40,7 @@ class ExportedDescriptor:
 
 
 async def open_device_for(extent: Extent, source: MemorySource) -> None:
-    """A `CL_BUFFER` may need a device that hasn't been opened yet."""
+    """Opens the devices that open on demand, if exporting as `source` needs one."""
     if as_source(source) is MemorySource.CL_BUFFER and _device_space(extent) is None:
         system = extent.storage.system
         await system.waiter.wait(system.background.call(system.open_all_devices))
@@ -54,7 +54,7 @@ def check_exportable(extent: Extent, source: MemorySource) -> MemorySource:
 
 
 async def export(extent: Extent, source: MemorySource) -> Any:
-    """The caller must have a turn in which nothing writes the storage."""
+    """Exports an extent. The caller must hold an access that excludes writers of the storage."""
     check_exportable(extent, source)  # another export may have come first
     storage = extent.storage
     if source is MemorySource.MALLOC:

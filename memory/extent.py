@@ -1,4 +1,4 @@
-"""An extent: one tensor's share of a storage. It is what a handle is, seen from the inside."""
+"""An extent: the part of a storage that one tensor occupies. Each handle refers to one."""
 
 import contextlib
 from collections.abc import AsyncGenerator
@@ -21,7 +21,7 @@ _BASIC_INDICES = (int, np.integer, slice, EllipsisType, type(None))
 
 class Extent(NamedTuple):
     storage: Storage
-    #: In bytes, as are the strides.
+    #: The offset and the strides are in bytes.
     offset: int
     info: TensorInfo
     strides: Strides
@@ -63,7 +63,7 @@ class Extent(NamedTuple):
                     " anything else would copy, so do it in a pipeline"
                 )
         if not any(each is ... for each in indices):
-            indices = (*indices, ...)  # or integers alone would read the element
+            indices = (*indices, ...)  # without it, an all-integer index would read an element
         dtype = self.info.dtype
         part = unbacked_array(self.offset, self.info.shape, self.strides, dtype.itemsize)[indices]
         offset = address_of(part) - UNBACKED_BASE if part.size else self.offset
@@ -71,9 +71,9 @@ class Extent(NamedTuple):
 
     @contextlib.asynccontextmanager
     async def on_host(self, write: bool, job_context: JobContext) -> AsyncGenerator[Array]:
-        """The tensor as an array. The caller must have its turn."""
+        """Yields the tensor as a host array. The caller's access to it must have begun."""
         storage, system = self.storage, self.storage.system
-        if not self.info.size:  # it takes no turn, so its storage may have closed
+        if not self.info.size:  # an empty tensor isn't ordered, so its storage may have closed
             yield np.empty(self.info.shape, self.info.dtype)
             return
         async with storage.fenced(write, job_context):

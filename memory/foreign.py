@@ -9,7 +9,7 @@ from .info import Array, Shape, Strides, reach
 
 
 class Origin(NamedTuple):
-    """Another name for some host memory, by which it is known wherever else it appears."""
+    """The underlying identity of some host memory, such as the file that a mapping shows."""
 
     identity: Hashable
     #: The address at which that identity's byte 0 lies, or would lie.
@@ -17,10 +17,10 @@ class Origin(NamedTuple):
 
 
 class Span:
-    """The base of an array of bytes. It keeps their owner alive, and isn't an array itself.
+    """An object to be the base of a byte array: it keeps the bytes' owner alive.
 
-    NumPy collapses a chain of arrays' bases, but stops here. So a span lives exactly as long as
-    any view of its bytes does.
+    NumPy collapses a chain of arrays' bases, but stops at one that is no array. So a span lives
+    exactly as long as any view of its bytes does.
     """
 
     __slots__ = ("__array_interface__", "origin", "owner")
@@ -41,7 +41,7 @@ def address_of(array: Array) -> int:
 
 
 def bytes_under(array: Array) -> tuple[Array, int]:
-    """Every byte from an array's lowest to its highest, and where its first element is in them."""
+    """A byte array over an array's whole address range, and its first element's offset there."""
     low, high = reach(array.shape, array.strides, array.itemsize)
     return np.asarray(Span(address_of(array) + low, high - low, array, array.flags.writeable)), -low
 
@@ -51,7 +51,7 @@ class _Layout:
         self.__array_interface__ = interface
 
 
-#: Where phantoms pretend that byte 0 is, as NumPy takes a null address for "allocate".
+#: The made-up address of an unbacked array's byte 0, as NumPy takes null to mean "allocate".
 UNBACKED_BASE = 4096
 
 

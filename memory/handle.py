@@ -17,7 +17,7 @@ from .system import MemorySystem
 
 
 class BaseHandle(Tensor):
-    """All of a handle but the spelling of its waits."""
+    """What async and blocking handles share: everything but their public waiting methods."""
 
     __slots__ = ("_closing", "_extent", "_parent", "info")
 
@@ -41,7 +41,7 @@ class BaseHandle(Tensor):
 
     @property
     def strides(self) -> Strides:
-        """In bytes."""
+        """The tensor's strides, in bytes."""
         return self._extent.strides
 
     @property
@@ -108,7 +108,7 @@ class BaseHandle(Tensor):
         await open_device_for(self._open_extent(), source)
         extent = self._open_extent()
         source = check_exportable(extent, source)
-        # Giving the storage a home moves all of it, not just this part.
+        # Fixing the storage's location moves all of it, not just this part.
         regions = extent.regions() if extent.storage.location else extent.storage_regions()
         access = HandleAccess(extent.storage.system, regions, (), lambda: export(extent, source))
         try:
@@ -195,7 +195,7 @@ class ITensorHandle(BaseHandle):
 
 
 def extent_of(handle: BaseHandle, system: MemorySystem) -> Extent:
-    """What is behind an open handle of this scheduler."""
+    """The extent behind a handle. Raises if it is closed, or belongs to another scheduler."""
     extent = handle._open_extent()  # pyright: ignore[reportPrivateUsage]
     if extent.storage.system is not system:
         raise ValidationError(

@@ -1,4 +1,4 @@
-"""A visit: the turn that a map, an export, a snapshot or a close takes among the jobs."""
+"""The access by which a handle's map, export, snapshot or close is ordered among the jobs."""
 
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Generic, TypeVar
@@ -15,7 +15,7 @@ T = TypeVar("T")
 
 
 class HandleAccess(Access, Generic[T]):
-    """Runs `action` when its turn comes, on whichever thread brings that about."""
+    """An access that runs `action` once its predecessors have ended, on the last one's thread."""
 
     __slots__ = ("_granted", "_system", "outcome")
 
@@ -40,11 +40,11 @@ class HandleAccess(Access, Generic[T]):
         self._granted.finish()
 
     def withdraw(self) -> None:
-        """Gives up the turn, unless it has come."""
+        """Cancels the access, unless it has begun."""
         self._granted.finish(error=JobCancelled("the wait was cancelled"))
 
     async def wait(self, completion: Completion[T] | None = None) -> None:
-        """Waits, in a user's task, for the outcome or for a step on the way to it."""
+        """Waits, in a user's task, for `completion` or by default for the action's outcome."""
         self._system.check_can_wait_for(self)
         await self._system.waiter.wait(completion or self.outcome)
 

@@ -21,13 +21,13 @@ ShapeLike: TypeAlias = SupportsIndex | Iterable[SupportsIndex]
 
 
 def is_bfloat16(dtype: DType) -> bool:
-    """Without importing ml_dtypes, which is slow: whoever has such a dtype has imported it."""
+    """Whether a dtype is bfloat16. It goes by name, as ml_dtypes is slow to import."""
     return dtype.type.__name__ == "bfloat16" and dtype.isnative
 
 
 class _WithBfloat16:
     def __init__(self, codes: str) -> None:
-        #: All but bfloat16.
+        #: The set's dtypes other than bfloat16.
         self.built_in: frozenset[DType] = frozenset(map(np.dtype, codes.split()))
 
     def __contains__(self, dtype: DType) -> bool:
@@ -87,12 +87,12 @@ class TensorInfo(Leaf):
 
 @functools.lru_cache(4096)
 def known_info(shape: Shape, dtype: DType) -> TensorInfo:
-    """`TensorInfo` for the shape and dtype of an array, which need no checking twice."""
+    """A cached `TensorInfo`, which saves validating an array's shape and dtype again."""
     return TensorInfo(shape, dtype)
 
 
 class Tensor(Leaf):
-    """Something that goes where an array goes, though its bytes may be elsewhere or yet to come."""
+    """The base of what can be passed in place of an array: handles, and jobs' future results."""
 
     __slots__ = ()
     info: TensorInfo

@@ -14,15 +14,15 @@ class MemorySource(enum.IntFlag):
     DMA_BUF = 2
     DMA_BUF_PROTECTED = 4
     GRALLOC = 8
-    #: A descriptor that maps: a memfd, POSIX shared memory or a file.
+    #: Memory behind a mappable descriptor: a memfd, POSIX shared memory or a file.
     SHARED = 16
     CL_BUFFER = 32
 
 
-#: What a device that shares the host's memory uses in place.
+#: The sources that a device which shares the host's memory uses in place.
 HOST_SOURCES = MemorySource.MALLOC | MemorySource.SHARED | MemorySource.DMA_BUF
 
-#: Sources that have a name and nothing else, with the reason.
+#: The sources that are named but not supported, with the reason.
 UNAVAILABLE = {
     MemorySource.DMA_BUF_PROTECTED: (
         "DMA_BUF_PROTECTED memory can't be mapped, and only Arm's Mali driver computes on it"
@@ -32,7 +32,7 @@ UNAVAILABLE = {
 
 
 def as_source(source: object) -> MemorySource:
-    """One source: not a union of them, and not `UNDEFINED`."""
+    """Validates that `source` is a single `MemorySource`: not a union, and not `UNDEFINED`."""
     for member in MemorySource:
         if source == member and source is not True:
             return member

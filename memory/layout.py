@@ -1,4 +1,4 @@
-"""Finding a tensor in borrowed bytes, and whether a device can compute on it where it lies."""
+"""The layout of an imported tensor: validating it, and whether a device can use it in place."""
 
 import operator
 from collections.abc import Iterable
@@ -20,7 +20,7 @@ def lay_out(
     offset: SupportsIndex | None,
     strides: Iterable[SupportsIndex] | None,
 ) -> View:
-    """The owner's own tensor, or the one that the caller describes in the owner's bytes."""
+    """The view to import: the owner's own tensor, or one that the caller describes in its bytes."""
     view = borrowed.view
     if view is None or not (shape is None and dtype is None and offset is None and strides is None):
         start, nbytes = _raw_bytes(borrowed)
@@ -41,12 +41,12 @@ def lay_out(
 
 
 def misfit(view: View) -> str | None:
-    """Why no device can compute on this memory as it is."""
+    """The reason why no device can use this view in place, or `None` if one can."""
     dtype = view.info.dtype
     if not view.info.size:
         return None
     if not dtype.isnative:
-        return "its bytes are in the other order"
+        return "its byte order isn't native"
     first = view.offset
     if not isinstance(view.block.space, DeviceSpace):
         first += address_of(view.block.memory)
@@ -65,7 +65,7 @@ def element_strides(info: TensorInfo, strides: Strides) -> Strides | None:
 
 
 def overlaps_itself(info: TensorInfo, strides: Strides) -> bool:
-    """False only if every element certainly has bytes of its own."""
+    """Whether two elements may share bytes. False only if they certainly don't."""
     if strides == dense_strides(info.shape, info.dtype.itemsize):
         return False
     filled = info.dtype.itemsize

@@ -25,7 +25,7 @@ Handle = TypeVar("Handle", bound=BaseHandle)
 
 
 class Importer(Protocol):
-    """A device, as far as importing goes."""
+    """The part of a device's interface that importing needs."""
 
     @property
     def name(self) -> str: ...

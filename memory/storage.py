@@ -1,4 +1,4 @@
-"""Storage: the one owner of which spaces hold a tensor's valid bytes."""
+"""Storage: a tensor's bytes, and which memory spaces hold a valid copy of them."""
 
 import contextlib
 import threading
@@ -30,28 +30,32 @@ _NOWHERE = frozenset[MemorySpace]()
 
 
 class Storage:
-    """Bytes that may move between spaces until someone else can see them. Then they have a home.
+    """A range of bytes, with a copy in each of some memory spaces, kept coherent.
 
-    The access log orders conflicting uses, but uses of disjoint parts overlap. So each user claims
-    the copy that it works on, and a writer's claim drops all other copies. The lock guards the
-    copies and the claims; the budget's lock may be held around it, and is never taken under it.
+    The bytes move between spaces as jobs need them. Once they are imported or exported, others can
+    see them, and so they stay in one `location`.
+
+    The access log orders conflicting uses, but uses of disjoint parts run concurrently. So each
+    user claims the copy that it works on, and a writer's claim invalidates all other copies. The
+    lock guards the copies and the claims; the budget's lock may be held around it, and is never
+    taken under it.
     """
 
     def __init__(self, system: MemorySystem, nbytes: int, source: MemorySource) -> None:
-        """Zeros, which take no memory until they are first used."""
+        """Creates a storage of zeros, which takes no memory until it is first used."""
         self.system = system
         self.nbytes = nbytes
         self.source = source
-        #: Set for borrowed and exported memory, whose owner may change it between any two jobs.
+        #: The fixed space of imported or exported memory, which its owner may change between jobs.
         self.location: MemorySpace | None = None
         self.borrowed: Borrowed | None = None
-        #: A job's result outlives the scheduler.
+        #: Whether this holds a job's result, which outlives the scheduler.
         self.is_result = False
         self._identity = object()
         self._names: Sequence[Name] | None = ((self._identity, 0),)
         self._lock = threading.Lock()
         self._copies: dict[MemorySpace, Block] = {}
-        #: Where the bytes are at this instant. Only a claim keeps them there.
+        #: The spaces that hold a valid copy at this instant. Only a claim keeps a copy there.
         self.spaces = _NOWHERE
         self._charges: dict[MemorySpace, Charge] = {}
         self._claims: dict[MemorySpace, int] = {}
@@ -91,7 +95,7 @@ class Storage:
             raise ClosedError("the handle is closed") from None
 
     def claim(self, space: MemorySpace, write: bool) -> Block | None:
-        """The copy in `space`, for use until `unclaim`; `None` if there isn't one to be had now."""
+        """Claims the copy in `space` until `unclaim`. `None` if none is available there now."""
         with self._lock:
             block = self._copies.get(space)
             if block is None or (write and self._pending_download is not None):
@@ -116,7 +120,7 @@ class Storage:
             call_flat([waiting.finish])
 
     def install(self, block: Block, reservation: Reservation, written: bool) -> None:
-        """Keeps the whole copy that a job made on a device, unless it would go stale."""
+        """Adopts a complete copy that a job made on a device, unless it could go stale."""
         space = block.space
         charge = self.system.budget.charge(self, space, self.nbytes, reservation)
         with self._lock:
@@ -127,22 +131,22 @@ class Storage:
                     self._keep_only(space)
 
     def fill(self, block: Block, copy_of: Block | None = None) -> None:
-        """Takes a host block, which nobody else has: the first bytes, or a copy of them."""
+        """Adopts an unshared host block: the initial contents, or a download of `copy_of`."""
         span = Span(address := address_of(block.memory), self.nbytes, block.memory)
         span.origin = Origin(self._identity, address)  # so that mapped arrays are ordered too
         with self._lock:
-            # A spill takes no turn, and a cancelled job's fetch outlasts its turn. So a close or
-            # a job's new copy may have overtaken this one.
+            # A spill isn't in the access log, and a cancelled job's download outlasts its access.
+            # So a close, or a job's new copy, may have overtaken this one.
             is_current = self._copies.get(copy_of.space) is copy_of if copy_of else not self._copies
             if is_current and not self._is_released:
                 self._set_copies(self._copies | {block.space: Block(block.space, np.asarray(span))})
 
     def at_rest(self) -> Completion[None]:
-        """Done once the bytes are not on their way to the host."""
+        """A completion that is done once no download to the host is pending."""
         return self._pending_download or finished(None)
 
     def bring_to_host(self) -> Completion[None]:
-        """Makes a copy on the host, if there is none. All who ask meanwhile share that one."""
+        """Downloads a copy to the host, if there is none. Concurrent callers share one download."""
         with self._lock:
             if self._pending_download is not None:
                 return self._pending_download
@@ -159,14 +163,14 @@ class Storage:
         return block
 
     async def settle_on_host(self) -> Block:
-        """Gives the bytes a home, as someone will see them. No job may be writing any of them."""
+        """Fixes the location on the host, for an export. No job may be writing the storage."""
         block = await self.claim_on_host(write=False)
         self._settle(block, [(ADDRESSES, address_of(block.memory))])
         self.unclaim(block.space, write=False)
         return block
 
     async def settle_on_device(self, space: DeviceSpace) -> None:
-        """As `settle_on_host`."""
+        """Fixes the location on a device, for an export. No job may be writing the storage."""
         while not (source := self._copies.get(space) or self._copies.get(self.system.host)):
             await self.bring_to_host()
         target = await self.system.background.call(space.allocate_to_give, self.nbytes)
@@ -183,7 +187,7 @@ class Storage:
 
     @contextlib.asynccontextmanager
     async def fenced(self, write: bool, job_context: JobContext) -> AsyncGenerator[None]:
-        """Brackets an access in whatever the memory's owner requires."""
+        """Brackets an access with the memory's fence, if it has one, as a dma-buf does."""
         fence = self.borrowed and self.borrowed.fence
         if fence is None:
             yield
@@ -203,7 +207,10 @@ class Storage:
             await self.system.fences.call(fence.end, write)
 
     def release(self) -> None:
-        """Lets go of all memory but a result's. Unmapping may be slow, so never on a loop."""
+        """Frees all copies but a result's.
+
+        Unmapping may be slow: never call it on an event loop.
+        """
         with self._lock:
             self._is_released = True
             self._names = self._names or ()

@@ -1,4 +1,4 @@
-"""What all the memory of one scheduler shares."""
+"""The state that all the memory of one scheduler shares."""
 
 import os
 import weakref
@@ -30,7 +30,7 @@ def _systems() -> list["MemorySystem"]:
 
 
 def logs_with_writers() -> list[AccessLog]:
-    """Of every scheduler in the process."""
+    """The access logs, of all schedulers in the process, that have pending writes."""
     return [each.log for each in _systems() if each.log.has_writers and not each.is_forked]
 
 
@@ -48,7 +48,10 @@ if hasattr(os, "register_at_fork"):
 
 
 class MemorySystem:
-    """Each part guards itself. Only the thread that opens the devices adds to `device_spaces`."""
+    """One scheduler's memory spaces, budget, access log, metrics and background threads.
+
+    Each part guards itself. Only the thread that opens the devices adds to `device_spaces`.
+    """
 
     def __init__(self, waiter: Waiter, memory_limit: int | None) -> None:
         self.waiter = waiter
@@ -60,9 +63,9 @@ class MemorySystem:
         self.device_spaces: list[DeviceSpace] = []
         #: Opens the devices that wait for demand, which may add spaces. It may block.
         self.open_all_devices: Callable[[], object] = lambda: None
-        #: For slow work of our own, which must not queue behind users' functions.
+        #: Runs Treadle's own slow work, which must not queue behind users' functions.
         self.background = Workers("background", 4)
-        #: For waits on other people's devices, which must not hold up the chores.
+        #: Runs waits on other people's devices, which must not hold up `background`.
         self.fences = Workers("fence", 8)
         self.storages = weakref.WeakSet["Storage"]()
         #: The maps that each task has open. Only that task changes its entry.
@@ -76,7 +79,7 @@ class MemorySystem:
             raise ClosedError(self.closed_because)
 
     def allocate_for_transfers(self, nbytes: int) -> Block:
-        """Host memory that is pinned, if a device would gain from that."""
+        """Allocates host memory, which is pinned if a device would gain from that."""
         if nbytes >= _SMALLEST_PINNED:
             for space in self.device_spaces:
                 if (pinned := space.allocate_pinned(nbytes)) is not None:
@@ -89,7 +92,7 @@ class MemorySystem:
         return is_large and any(space.would_pin(nbytes) for space in self.device_spaces)
 
     def held_up_by_own_maps(self) -> set[Access]:
-        """The turns that the calling task would wait for in vain."""
+        """The accesses that wait for the calling task's open maps: awaiting one would deadlock."""
         maps = self.open_maps.get(self.waiter.current_task())
         return self.log.held_up_by(maps) if maps else set()
 
@@ -98,7 +101,7 @@ class MemorySystem:
             raise_own_map_conflict()
 
     def close(self) -> None:
-        """Blocks. Every job must have ended."""
+        """Frees all memory and stops the threads, blocking. Every job must have ended."""
         for storage in list(self.storages):
             storage.release()
         self.fences.close()

@@ -14,8 +14,8 @@ T = TypeVar("T")
 
 logger = logging.getLogger("treadle")
 
-#: Work that is resumed for another tile queues behind this many others: enough that short jobs pass
-#: a long one, and few enough that a backlog finishes in order.
+#: Work that comes back for another tile queues behind this many others: enough that short jobs
+#: pass a long one, and few enough that a backlog finishes in order.
 _INTERLEAVED = 3
 #: How far `withdraw` searches. Timeouts hit the oldest calls, and a full search would be quadratic.
 _SEARCHED = 1024

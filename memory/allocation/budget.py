@@ -1,8 +1,8 @@
-"""The memory limit: who holds how much, who waits for more, and what is spilled to make room.
+"""The memory limit: accounting, the queue of reservations, and spilling to make room.
 
-A job reserves all that it needs at once, and holds nothing while it waits. What stands in its way
-is either a running job, which will end, or an idle copy on a device, which can be spilled. So a
-reservation that fits the limit is always granted in the end.
+A job reserves all that it needs at once, and holds nothing while it waits. The memory that it waits
+for is held either by a running job, which will end, or by an idle copy on a device, which can be
+spilled. So a reservation that fits the limit is always granted in the end.
 """
 
 import threading
@@ -28,7 +28,7 @@ class Spillable(Protocol):
 
 
 class Charge:
-    """The bytes of a copy that stays on a device. They are free again once this is collected."""
+    """The budget's entry for a copy that stays on a device. Collecting it frees those bytes."""
 
     __slots__ = ("_budget", "key")
 
@@ -41,7 +41,7 @@ class Charge:
 
 
 class Reservation:
-    """One job's working memory. It is the job's once `completion` succeeds."""
+    """A request for one job's working memory. It is granted when `completion` succeeds."""
 
     def __init__(self, budget: "Budget", needs: Needs, job_context: JobContext) -> None:
         self.completion = Completion[None]()
@@ -58,10 +58,11 @@ class Reservation:
 
 
 class Budget:
-    """Any thread may call. The lock guards the counts, the copies and whose turn is next.
+    """Grants reservations within the memory limit, and spills idle copies to make room.
 
-    `dropped` and `_waiting` are added to without it, by one atomic call. `_is_spilling` is set
-    under it, and cleared by the one spill that is running.
+    Any thread may call. The lock guards the counts, the copies and the head of the queue. `dropped`
+    and `_waiting` are added to without it, by one atomic call. `_is_spilling` is set under it, and
+    cleared by the one spill that is running.
     """
 
     def __init__(self, limit: int | None) -> None:
@@ -103,7 +104,10 @@ class Budget:
         return reservation
 
     def release(self, reservation: Reservation | None) -> None:
-        """Ends a job. Even one that reserved nothing may have kept a copy from being spilled."""
+        """Returns an ended job's memory, and serves those that wait.
+
+        Call it even for a job that reserved nothing, as it may have kept a copy from being spilled.
+        """
         with self._lock:
             for space, nbytes in reservation.needs.items() if reservation else ():
                 self._used[space] -= nbytes
@@ -114,7 +118,7 @@ class Budget:
     def charge(
         self, owner: Spillable, space: MemorySpace, nbytes: int, reservation: Reservation
     ) -> Charge:
-        """Turns part of a reservation into a copy that outlasts its job."""
+        """Moves bytes from a reservation to a charge, for a copy that outlasts its job."""
         charge = Charge(self)
         with self._lock:
             reservation.needs[space] -= nbytes
@@ -137,7 +141,7 @@ class Budget:
             self.grant()
 
     def grant(self) -> None:
-        """Serves those who wait, in turn, and starts a spill if the next one doesn't fit."""
+        """Grants waiting reservations in order, and starts a spill if the next doesn't fit."""
         granted: list[Reservation] = []
         victim = None
         with self._lock:
@@ -148,7 +152,7 @@ class Budget:
                 if first and not self._is_spilling:
                     victim = self._choose_victim(first)
                     self._is_spilling = victim is not None
-                # Nobody calls for a copy that is dropped, so one that went just now must count.
+                # Dropping a copy doesn't call `grant`, so one dropped just now must be counted.
                 if victim or not self.dropped:
                     break
         calls: list[Callable[[], object]] = [each.completion.finish for each in granted]

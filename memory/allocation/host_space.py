@@ -41,7 +41,7 @@ class HostSpace(MemorySpace):
 
 
 class Pages(NamedTuple):
-    """Host memory in a pool."""
+    """A block of pooled host memory: the array that owns it, and its address."""
 
     owner: Array
     address: int
@@ -69,7 +69,7 @@ def _aligned(memory: Array, nbytes: int, alignment: int) -> Array:
 
 
 def _map_pages(nbytes: int) -> Pages:
-    """Pages straight from the kernel, so that freeing them really gives them back."""
+    """Maps pages straight from the kernel, so that freeing them returns them to it."""
     slack = _HUGE_PAGE if nbytes >= _HUGE_PAGE else 0
     try:
         mapping = mmap.mmap(-1, nbytes + slack, access=mmap.ACCESS_COPY)

@@ -1,4 +1,4 @@
-"""Shares working memory between tensors whose lives can't overlap, in whatever order steps run."""
+"""Buffer reuse: tensors share an allocation if no order of the steps has both live at once."""
 
 import functools
 from collections.abc import Mapping, Sequence
@@ -8,13 +8,13 @@ from .memory_space import MemorySpace
 
 
 class LiveRange(NamedTuple):
-    """A tensor's need for memory."""
+    """The memory that a tensor needs, and the steps during which it is live."""
 
     space: MemorySpace
     nbytes: int
-    #: The steps that touch it, in order.
+    #: The steps that read or write the tensor, in order.
     users: Sequence[int]
-    #: It must last beyond the run, at exactly its own size.
+    #: Whether the tensor outlives the run. Its allocation must then be exactly its size.
     is_kept: bool = False
 
 
@@ -23,25 +23,26 @@ class Allocation(NamedTuple):
     nbytes: int
 
 
-# So many of the latest free bins are looked at, and of the oldest, which a stream's pieces need.
-# Looking at all would make planning a wide graph quadratic.
+# How many of the newest free allocations are tried, and of the oldest, which streamed chunks need.
+# Trying all would make planning a wide graph quadratic.
 _CANDIDATES = 16
 
 
 def plan_allocations(
     live_ranges: Mapping[int, LiveRange], predecessors: Sequence[Sequence[int]]
 ) -> tuple[list[Allocation], dict[int, int]]:
-    """The bins to allocate, and each tensor's bin. Predecessors come before their steps.
+    """The allocations to make, and the index of each tensor's. Steps are in topological order.
 
-    A tensor may move into a bin only if every user of the last tenant is an ancestor of every one
-    of its own users. Being earlier in the list is not enough, as branches overlap.
+    A tensor may reuse an allocation only if every user of the previous occupant is an ancestor of
+    every one of its own users. Being earlier in the list is not enough, as branches run
+    concurrently.
     """
     ancestors: list[int] = []  # sets of steps, as bits
     for before in predecessors:
         ancestors.append(_union([ancestors[step] | 1 << step for step in before]))
     allocations: list[Allocation] = []
     allocation_of: dict[int, int] = {}
-    # Bins by the last step that uses them, with all of their tenant's users.
+    # Allocations by the last step that uses them, each with all the users of its occupant.
     leaving: dict[int, list[tuple[int, int]]] = {}
     free: list[tuple[int, int]] = []
     reached = 0
@@ -85,5 +86,5 @@ def _union(sets: Sequence[int]) -> int:
 
 
 def _waste(capacity: int, nbytes: int) -> tuple[bool, int]:
-    """Prefers the smallest bin that fits, then the one that must grow least."""
+    """A sort key: the smallest allocation that fits, then the one that must grow least."""
     return capacity < nbytes, abs(capacity - nbytes)

@@ -17,18 +17,18 @@ T = TypeVar("T")
 
 
 class JobContext(Protocol):
-    """Whoever a device is working for."""
+    """The job that a task belongs to: its priority and its cancellation."""
 
     @property
     def priority(self) -> Priority: ...
 
     @property
     def follower_count(self) -> int:
-        """How many others wait for it to end."""
+        """How many other accesses wait for the job to end."""
         ...
 
     def watch(self, work: "Stoppable") -> None:
-        """Passes cancellation and promotion on to the work, until it is done."""
+        """Passes the job's cancellation and priority changes on to `work`, until that is done."""
 
 
 class Stoppable(Protocol):
@@ -39,11 +39,11 @@ class Stoppable(Protocol):
         """Ends the work with `JobCancelled`, as soon as it touches no memory."""
 
     def promote(self) -> None:
-        """Queues the work again, as its errand's priority has risen."""
+        """Queues the work again, as its job's priority has risen."""
 
 
 class Abandonable(Generic[T]):
-    """A wait that may simply be given up, as what it waits for touches none of the job's memory."""
+    """A wait that can be cancelled at once, as the work behind it touches no memory of the job."""
 
     def __init__(self) -> None:
         self.completion = Completion[T]()
@@ -63,12 +63,12 @@ class _Housekeeping:
         pass
 
 
-#: The errand of copies that several jobs may wait for, so that none of them may cancel it.
+#: The context of copies that several jobs may wait for, so that none of them can cancel one.
 HOUSEKEEPING: JobContext = _Housekeeping()
 
 
 class Block(NamedTuple):
-    """Bytes in one space. Pooled memory goes back when nothing refers to `memory` any more."""
+    """Bytes in one space. Pooled memory returns to its pool when nothing refers to `memory`."""
 
     space: "MemorySpace"
     #: On the host, a flat array of bytes. Elsewhere, whatever the space uses.
@@ -93,7 +93,7 @@ class View(NamedTuple):
         return cls(Block(host, memory), offset, known_info(array.shape, array.dtype), array.strides)
 
     def array(self, writable: bool = True) -> Array:
-        """The tensor, if its block is on the host."""
+        """The tensor as an array. Its block must be on the host."""
         info = self.info
         offset = self.offset if info.size else 0
         array = np.ndarray(info.shape, info.dtype, self.block.memory, offset, self.strides)
@@ -116,7 +116,7 @@ def is_dense(info: TensorInfo, strides: Strides) -> bool:
 
 
 class MemorySpace(abc.ABC):
-    """Where bytes can be. Devices that see the same memory share one space."""
+    """An address space that holds tensors. Devices that see the same memory share one."""
 
     name: str
     #: The most that working memory may take here, in bytes.
@@ -126,15 +126,18 @@ class MemorySpace(abc.ABC):
 
     @abc.abstractmethod
     def allocate(self, nbytes: int) -> Block:
-        """Uninitialised bytes, aligned for any use. It may be slow, so never call it on a loop."""
+        """Allocates uninitialised, aligned bytes.
+
+        It may be slow: never call it on an event loop.
+        """
 
 
-#: An identity of some memory, and the position of a block's first byte under that identity.
+#: An address space or file, and the offset of a block's first byte in it. A block may have several.
 Name: TypeAlias = tuple[Hashable, int]
 
 
 class Fence(Protocol):
-    """What must happen around every access to some borrowed memory. Both calls may block."""
+    """The synchronisation around every access to some imported memory. Both calls may block."""
 
     def begin(self, write: bool) -> None: ...
 
@@ -142,20 +145,20 @@ class Fence(Protocol):
 
 
 class Borrowed(NamedTuple):
-    """Someone else's memory, however it was reached."""
+    """Memory that someone else owns, in the form that every kind of source gives it."""
 
     block: Block
     nbytes: int
     source: MemorySource
     writable: bool
-    #: The tensor in it, if its owner knows of one.
+    #: The tensor in the block, if its owner describes one.
     view: View | None = None
-    #: What it is known by. Host memory can be asked later, so it may leave this out.
+    #: The names under which accesses are ordered. For host memory they can be found later instead.
     names: Sequence[Name] = ()
     fence: Fence | None = None
-    #: Gives a new descriptor of the memory, and the block's offset in that.
+    #: Returns a new descriptor of the memory, and the block's offset in that.
     reopen: Callable[[], tuple[int, int]] | None = None
-    #: Keeps the owner from closing the buffer under an array.
+    #: A buffer export, which keeps the owner from closing the buffer under an array.
     export: memoryview | None = None
 
 
@@ -171,7 +174,7 @@ class DeviceSpace(MemorySpace):
 
     @abc.abstractmethod
     def allocate_pinned(self, nbytes: int) -> Array | None:
-        """Host bytes that move to and from here at full speed, if there are such and to spare."""
+        """Allocates pinned host bytes, which transfer at full speed. `None` if there are none."""
 
     def would_pin(self, nbytes: int) -> bool:
         """Whether `allocate_pinned` would be slow just now."""
@@ -179,11 +182,11 @@ class DeviceSpace(MemorySpace):
 
     @abc.abstractmethod
     def is_pinned(self, array: Array) -> bool:
-        """Whether it lies in bytes from `allocate_pinned`."""
+        """Whether an array lies in bytes from `allocate_pinned`."""
 
     @abc.abstractmethod
     def allocate_to_give(self, nbytes: int) -> Borrowed:
-        """Bytes that no pool takes back, as a user will hold on to them."""
+        """Allocates bytes for an export. They aren't pooled, as a user will hold on to them."""
 
     @abc.abstractmethod
     def adopt(self, obj: object) -> Borrowed | None:

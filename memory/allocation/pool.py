@@ -1,4 +1,7 @@
-"""Keeps freed memory for a moment, because fresh pages cost more than most kernels."""
+"""A caching allocator.
+
+It keeps freed memory briefly, as fresh pages cost more than most kernels.
+"""
 
 import functools
 import math
@@ -12,19 +15,19 @@ from typing import Any, Generic, TypeVar
 T = TypeVar("T")
 
 _SWEEP_SECONDS = 0.5
-#: A loop may lease so much for brief work, and can spare the time to free as much.
+#: Up to this many bytes are freed quickly enough to do it on an event loop's thread.
 _QUICKLY_FREED = 64 << 20
 
 
 @functools.lru_cache(1024)
 def size_class(nbytes: int) -> int:
-    """Rounds up by at most an eighth, so that similar sizes share memory."""
+    """Rounds a size up by at most an eighth, so that similar sizes share memory."""
     step = 1 << max(nbytes.bit_length() - 4, 9)
     return max(-(-nbytes // step), 1) * step
 
 
 class Lease(Generic[T]):
-    """The use of some pooled memory, which goes back when the lease is collected."""
+    """A block of pooled memory in use. It returns to the pool when the lease is collected."""
 
     __slots__ = ("_size", "memory", "pool")
 
@@ -38,7 +41,10 @@ class Lease(Generic[T]):
 
 
 class Pool(Generic[T]):
-    """There is no lock, as a finalizer may interrupt any code: every change is one atomic call."""
+    """Free lists of memory by size class.
+
+    There is no lock, as a finalizer may interrupt any code: every change is one atomic call.
+    """
 
     def __init__(
         self,
@@ -85,7 +91,7 @@ class Pool(Generic[T]):
     def trim(self, keep_bytes: int, keep_since: float = 0.0, freed_here: float = math.inf) -> None:
         """Frees the oldest idle memory until what is left is within both bounds.
 
-        Any block that is larger than `freed_here` is left to the janitor.
+        Any block that is larger than `freed_here` is freed by the reaper's thread.
         """
         excess = self.idle_bytes - keep_bytes
         if (excess <= 0 and not keep_since) or not self._may_free():
@@ -95,16 +101,16 @@ class Pool(Generic[T]):
             if excess <= 0 and returned_at >= keep_since:
                 break
             try:
-                doomed = [self._idle[size].popleft()]
+                blocks = [self._idle[size].popleft()]
             except IndexError:  # leased meanwhile
                 continue
             if size > freed_here:
-                self._reaper.free(doomed)
+                self._reaper.free(blocks)
             excess -= size
 
 
 class Reaper:
-    """A thread that frees the pools' idle memory, and sleeps for good while there is none.
+    """A thread that frees the pools' idle memory. It doesn't wake while there is none.
 
     Finalizers call `notice`, so there is no lock: a race costs only a needless wake-up.
     """
@@ -113,36 +119,36 @@ class Reaper:
         self.pools: list[Pool[Any]] = []
         self.is_closed = False
         self._is_asleep = True
-        self._bell = SimpleQueue[list[Any] | None]()  # the one queue that a finalizer may use
+        self._wakeups = SimpleQueue[list[Any] | None]()  # the one queue that a finalizer may use
         self._thread = threading.Thread(target=self._serve, name="treadle reaper", daemon=True)
         self._thread.start()
 
     def notice(self) -> None:
         if self._is_asleep:
             self._is_asleep = False
-            self._bell.put(None)
+            self._wakeups.put(None)
 
-    def free(self, doomed: list[Any]) -> None:
-        self._bell.put(doomed)
+    def free(self, blocks: list[Any]) -> None:
+        self._wakeups.put(blocks)
 
     def close(self) -> None:
         self.is_closed = True
-        self._bell.put(None)
+        self._wakeups.put(None)
         self._thread.join()
-        while not self._bell.empty():
-            self._bell.get()
+        while not self._wakeups.empty():
+            self._wakeups.get()
         for pool in self.pools:
             pool.trim(0)
 
     def _serve(self) -> None:
         while not self.is_closed:
-            # Set before looking, so that memory returned after the look rings the bell.
+            # Set before checking, so that memory returned after the check wakes this thread.
             self._is_asleep = True
             if any(pool.idle_bytes for pool in self.pools):
                 self._is_asleep = False
             try:
-                if doomed := self._bell.get(timeout=None if self._is_asleep else _SWEEP_SECONDS):
-                    doomed.clear()
+                if blocks := self._wakeups.get(timeout=None if self._is_asleep else _SWEEP_SECONDS):
+                    blocks.clear()
             except Empty:
                 for pool in self.pools:
                     pool.sweep()

@@ -1,8 +1,8 @@
-"""The access log: it makes overlapping work behave as if it ran one piece at a time.
+"""The access log: it makes concurrent work on the same bytes behave as if it ran in order.
 
-Jobs, maps, exports and closes each take a `Access`. A turn waits for the earlier turns that write
-what it touches or read what it writes, and for any that it names. Edges only point backwards, so
-there is never a cycle. One lock guards the log and every turn's edges; no callback runs under it.
+Jobs, maps, exports and closes each enter an `Access`. It waits for the earlier ones that write what
+it touches or read what it writes, and for any explicit dependencies. Edges only point backwards, so
+there is never a cycle. One lock guards the log and all edges; no callback runs under it.
 """
 
 import threading
@@ -13,24 +13,24 @@ from .region import Region
 from .region_index import RegionIndex
 from .shared_error import Failure
 
-#: When one access meets more turns than this, they merge into one barrier over all their bytes.
+#: When a region is near more accesses than this, they merge into one barrier over all their bytes.
 #: That may order disjoint work, but it keeps the cost of a submission constant.
 _CROWD = 128
 
 
 class _Poison:
-    """Bytes that a failure left half written. News of it reaches a turn by many paths."""
+    """A mark on bytes that a failure left half written. Accesses that inherit it share it."""
 
     __slots__ = ("failure", "is_overwritten")
 
     def __init__(self, failure: Failure) -> None:
         self.failure = failure
-        #: Set by a turn that overwrote them all. Readers that came before it have ended by then.
+        #: Set by an access that overwrote all the bytes. Earlier readers have ended by then.
         self.is_overwritten = False
 
 
 class Access:
-    """A place in the order."""
+    """A node of the dependency graph: the regions that some work reads and writes."""
 
     __slots__ = (
         "awaited",
@@ -44,24 +44,24 @@ class Access:
 
     def __init__(self, priority: Priority) -> None:
         self.priority = priority
-        #: Bytes that it both reads and writes are in both.
+        #: A region that is both read and written is in both.
         self.reads: Sequence[Region] = ()
         self.writes: Sequence[Region] = ()
         self.awaited: set[Access] | None = None
         self.followers: dict[Access, None] | None = None
-        #: A turn that is over before it began keeps its place until its predecessors pass.
+        #: An access that ends before it begins stays in the graph until its predecessors leave.
         self.is_over = False
-        #: What its predecessors left half written.
+        #: The regions that its predecessors left half written.
         self.poisoned: dict[Region, _Poison] | None = None
 
     def begin(self) -> None:
-        """Called once nothing is ahead of it. `AccessLog.leave` must follow, sooner or later."""
+        """Called once all predecessors have ended. `AccessLog.leave` must follow eventually."""
 
     def promoted(self) -> None:
-        """Called when it has inherited a higher priority."""
+        """Called when the access has inherited a higher priority from a follower."""
 
     def poisoned_input(self) -> Failure | None:
-        """The failure that left half written something that this turn reads."""
+        """The failure that poisoned a region which this access reads, if there is one."""
         for region, poison in (self.poisoned or {}).items():
             if not poison.is_overwritten and any(region.overlaps(read) for read in self.reads):
                 return poison.failure
@@ -73,7 +73,10 @@ class _Barrier(Access):
 
 
 class AccessLog:
-    """Any thread may call. The lock guards both indexes, and the edges of every turn in them."""
+    """The pending accesses, indexed by the regions that they read and write.
+
+    Any thread may call. The lock guards both indexes, and the edges of every access in them.
+    """
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
@@ -127,9 +130,9 @@ class AccessLog:
     def leave(
         self, access: Access, *, wrote: bool, failure: Failure | None = None
     ) -> list[Callable[[], object]]:
-        """Ends a turn, and returns the `begin` of each that was waiting only for it.
+        """Ends an access, and returns the `begin` of each one that was waiting only for it.
 
-        `wrote` says that it made all its writes; a `failure`, that their bytes are not to be read.
+        `wrote` says that it made all its writes. A `failure` poisons the regions that it writes.
         """
         with self._lock:
             access.is_over = True
@@ -139,14 +142,14 @@ class AccessLog:
                 _update_poisoned(access, wrote, failure)
             ready: list[Callable[[], object]] = []
             if access.awaited and not (access.writes or access.followers):
-                _unlink(access)  # nothing is ordered through it, so it needn't keep its place
+                _unlink(access)  # nothing is ordered through it, so it can leave the graph now
             passing = [] if access.awaited else [access]
             while passing:
                 self._pass(passing.pop(), passing, ready)
             return ready
 
     def held_up_by(self, accesses: Iterable[Access]) -> set[Access]:
-        """Every turn that can't begin until one of these has ended."""
+        """Every access that can't begin until one of these has ended."""
         with self._lock:
             found: set[Access] = set()
             stack = list(accesses)
@@ -193,7 +196,11 @@ class AccessLog:
     def _find_conflicts(
         self, index: RegionIndex[Access], region: Region, awaited: set[Access], replace: bool
     ) -> None:
-        """With `replace`, drops what the region covers: waiting for its writer implies those."""
+        """Adds the accesses that overlap a region to `awaited`.
+
+        With `replace`, it drops the entries that the region covers, since waiting for the new
+        writer implies waiting for those.
+        """
         entries = index.near(region)
         if sum(len(accesses) for _, accesses in entries) > _CROWD:
             entries = [self._merge(index, entries)]
@@ -261,7 +268,7 @@ def _inherit(access: Access, poisoned: dict[Region, _Poison]) -> None:
 def _update_poisoned(access: Access, wrote: bool, failure: Failure | None) -> None:
     if failure is not None:
         fresh = {region: _Poison(failure) for region in access.writes}
-        if access.awaited:  # one of those may yet mend what it has inherited so far
+        if access.awaited:  # a predecessor may yet overwrite the poison inherited so far
             access.poisoned = (access.poisoned or {}) | fresh
         else:
             _inherit(access, fresh)

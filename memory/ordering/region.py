@@ -1,4 +1,4 @@
-"""Regions: the bytes that a tensor touches, under every name that those bytes have."""
+"""Regions: the bytes that a tensor touches, in the address space and in any file behind it."""
 
 import functools
 import math
@@ -16,10 +16,10 @@ from ..info import Array, Shape, Strides, reach
 
 #: The identity of this process's address space. A file's is its device and inode.
 ADDRESSES = "addresses"
-#: That of every file, where there is no /proc to tell them apart. All its regions overlap.
+#: The one identity of all files, where there is no /proc to tell them apart. Its regions overlap.
 SOME_FILE = "some file"
 
-# Enough for any slices that people write; beyond it, doubt means overlap.
+# The work limit of `np.shares_memory`: enough for usual slices. Beyond it, overlap is assumed.
 _OVERLAP_EFFORT: Any = 2000  # NumPy's stubs allow only its two presets
 
 
@@ -64,7 +64,7 @@ class Region(NamedTuple):
 
 
 def region_at(identity: Hashable, first: int, shape: Shape, strides: Strides, size: int) -> Region:
-    """The region of a layout whose first element is at `first`, and whose elements are `size`."""
+    """The region of a layout whose first element is at byte `first`, with elements of `size`."""
     if identity is SOME_FILE:
         return Region(identity, 0, 1)
     low, high, width, period = _runs(shape, strides, size)
@@ -75,7 +75,7 @@ def region_at(identity: Hashable, first: int, shape: Shape, strides: Strides, si
 
 @functools.lru_cache(4096)
 def _runs(shape: Shape, strides: Strides, size: int) -> tuple[int, int, int, int]:
-    """A layout's reach, and a `Region`'s width and period."""
+    """A layout's lowest and highest offset, and its `Region`'s width and period."""
     width, period = size, 0
     for stride, length in sorted(zip(map(abs, strides), shape, strict=True)):
         if length > 1 and stride == width and not period:
@@ -114,7 +114,7 @@ def owner_of(array: Array) -> object:
 
 
 def export_behind(array: Array) -> memoryview | None:
-    """Keeps the buffer under an array open, which `np.ndarray(buffer=...)` itself doesn't."""
+    """A memoryview that keeps an array's buffer open, which `np.ndarray(buffer=...)` doesn't."""
     owner: Any = owner_of(array)
     if isinstance(owner, np.ndarray):
         return None
@@ -144,7 +144,7 @@ _files = weakref.WeakKeyDictionary[mmap.mmap, tuple[int, Origin | None]]()
 
 
 def _file_behind(mapping: mmap.mmap) -> Origin | None:
-    """Asks the kernel which file a mapping shows, as two mappings of one file must be ordered."""
+    """Asks the kernel which file a mapping is of, as two mappings of one file must be ordered."""
     address = address_of(np.frombuffer(mapping, np.uint8))
     known = _files.get(mapping)
     if known is None or known[0] != address:  # `resize` moves a mapping
@@ -152,12 +152,15 @@ def _file_behind(mapping: mmap.mmap) -> Origin | None:
     return known[1]
 
 
-# Devices that `fstat` numbers as /proc does. Any thread may add one.
+# The devices that `fstat` and /proc give the same number. Any thread may add one.
 _plain_devices: set[int] = set()
 
 
 def identity_of_file(fd: int, address: int | None = None) -> Hashable:
-    """As /proc has it: on overlayfs and btrfs, `fstat` may differ. It is mapped at `address`."""
+    """A file's device and inode as /proc has them: on overlayfs and btrfs, `fstat` may differ.
+
+    `address` is that of a mapping of the file, if there is one already.
+    """
     status = os.fstat(fd)
     identity = status.st_dev, status.st_ino
     if status.st_dev in _plain_devices:

@@ -1,4 +1,4 @@
-"""Finds the regions near another, in time that doesn't grow with the number of regions."""
+"""A spatial index of regions, whose search time doesn't grow with their number."""
 
 from collections.abc import Hashable
 from typing import Generic, TypeVar
@@ -9,10 +9,10 @@ T = TypeVar("T")
 
 
 class RegionIndex(Generic[T]):
-    """Sets of items, by region.
+    """Sets of items by region, in a hierarchy of grids.
 
-    A region shorter than 2**level lies in the grid of that level, in the cell where it starts. So
-    a search looks at few cells of each level. Whoever owns the index guards it.
+    A region shorter than 2**level lies in the grid of that level, in the cell where it starts. So a
+    search looks at few cells of each level. The index's owner must guard it.
     """
 
     def __init__(self) -> None:

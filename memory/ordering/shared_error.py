@@ -1,4 +1,4 @@
-"""An error on its way to whoever looks at it."""
+"""A job's error, shared with its dependents, and reported if nobody ever retrieves it."""
 
 import gc
 import traceback
@@ -8,7 +8,7 @@ from typing import NoReturn
 
 
 class Failure:
-    """One error, shared by the job that raised it and by all that it stopped."""
+    """One error, shared by the job that raised it and by all the work that failed because of it."""
 
     __slots__ = ("__weakref__", "_traceback", "error", "if_unseen")
 
@@ -20,10 +20,10 @@ class Failure:
         self._traceback = error.__traceback__
 
     def take(self) -> BaseException:
-        """The error, now seen, without the frames of whoever raised it last."""
+        """Marks the error as seen, and returns it with its original traceback."""
         self.if_unseen = None
         error = self.error.with_traceback(self._traceback)
-        if self._traceback is not None:  # those that were still running when the job failed
+        if self._traceback is not None:  # clear the frames that were running when the job failed
             for frame, _ in traceback.walk_stack(self._traceback.tb_frame):
                 _clear(frame, keeps_users=True)
         return error
@@ -39,7 +39,7 @@ class Failure:
 
 
 def clear_locals(error: BaseException | None, keeps_users: bool = False) -> None:
-    """Lets go of the arrays in a traceback's frames, or only in Treadle's. Its lines stay."""
+    """Clears the locals of a traceback's frames, or only of Treadle's, to free their arrays."""
     seen: set[int] = set()
     while error is not None and id(error) not in seen:
         seen.add(id(error))

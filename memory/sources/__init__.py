@@ -1,4 +1,4 @@
-"""Reaching other people's memory. Each kind is a module with a `borrow`, tried in this order."""
+"""Importing memory. Each kind of source is a module with a `borrow`; they are tried in order."""
 
 from ...errors import MemoryImportError
 from ..allocation.memory_space import Borrowed

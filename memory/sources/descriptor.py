@@ -25,7 +25,7 @@ _CLOSE_ON_EXEC = 1
 
 
 class _Descriptor:
-    """A descriptor of our own, which closes when the last user of the import lets go."""
+    """Our own duplicate of a descriptor, which closes when nothing uses the import any more."""
 
     def __init__(self, fd: int) -> None:
         self.fd = fd
@@ -57,7 +57,7 @@ def borrow(system: MemorySystem, obj: Any, source: MemorySource | None) -> Borro
 
 
 def allocate(system: MemorySystem, nbytes: int) -> Borrowed:
-    """Zeros that another process can map."""
+    """Allocates zeros in a memfd, which another process can map."""
     try:
         descriptor = _Descriptor(create_memfd("treadle"))
         os.ftruncate(descriptor.fd, nbytes)
@@ -67,7 +67,7 @@ def allocate(system: MemorySystem, nbytes: int) -> Borrowed:
 
 
 def create_memfd(name: str, flags: int = _CLOSE_ON_EXEC) -> int:
-    """From the C library, since conda's builds of Python have no `os.memfd_create`."""
+    """Calls the C library's `memfd_create`, since conda's builds of Python lack `os`'s."""
     libc = ctypes.CDLL(None, use_errno=True) if sys.platform == "linux" else None
     if not hasattr(libc, "memfd_create"):
         raise UnsupportedError(

@@ -1,4 +1,4 @@
-"""DLPack producers. NumPy imports them, once we have disguised the bfloat16 that it refuses."""
+"""Importing DLPack producers through NumPy, with bfloat16, which it refuses, passed as uint16."""
 
 import ctypes
 from typing import Any
@@ -41,8 +41,8 @@ _contents_of = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_cha
 )
 
 
-class _Disguise:
-    """The same producer, with bfloat16 labelled as uint16. The capsule is ours alone to change."""
+class _Relabelled:
+    """Wraps a producer, and relabels bfloat16 as uint16 in the capsule, which only we hold."""
 
     def __init__(self, producer: Any) -> None:
         self._producer = producer
@@ -75,9 +75,9 @@ def as_array(producer: Any) -> Array:
 
 
 def bytes_of(producer: Any) -> Array:
-    """An array on the producer's memory, whatever the producer takes that to mean."""
-    array = np.from_dlpack(disguise := _Disguise(producer))
-    if not disguise.is_bfloat16:
+    """An array over the producer's raw memory, ignoring any lazy negation."""
+    array = np.from_dlpack(relabelled := _Relabelled(producer))
+    if not relabelled.is_bfloat16:
         return array
     import ml_dtypes  # slow to load, and needed nowhere else
 

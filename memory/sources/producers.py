@@ -27,13 +27,13 @@ def is_producer(value: Any) -> bool:
 
 
 def memory_of(producer: Any) -> Array | None:
-    """An array on the producer's bytes, which may not show its values. `None` if out of reach."""
+    """An array over a producer's raw bytes, or `None` if the host can't address them."""
     try:
         if not hasattr(producer, "__dlpack__"):
             return np.asarray(memoryview(producer))
         if producer.__dlpack_device__()[0] != _CPU:
             return None
-        # PyTorch gives no tensor that is part of a gradient, or lazily conjugated.
+        # PyTorch exports no tensor that requires a gradient, or is lazily conjugated.
         if getattr(producer, "requires_grad", False):
             producer = producer.detach()
         if hasattr(producer, "is_conj") and producer.is_conj():
@@ -44,13 +44,13 @@ def memory_of(producer: Any) -> Array | None:
 
 
 def regions_of_producer(producer: Any) -> list[Region]:
-    """Memory that is out of reach, such as a GPU's, is known by the object alone."""
+    """A producer's regions. Memory that the host can't address is identified by the object."""
     memory = memory_of(producer)
     return [Region(("object", id(producer)), 0, 1)] if memory is None else regions_of(memory)
 
 
 def copy_of(producer: Any) -> Any:
-    """The same type on memory of its own, or the producer itself if it can't be copied."""
+    """A copy of a producer, of the same type, or the producer itself if it can't be copied."""
     if kind_of(producer) is memoryview:
         return np.array(producer).data
     try:

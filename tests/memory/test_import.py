@@ -33,7 +33,7 @@ async def test_strict_imports(s, configuration, device):
     (_, aligned), (_, misaligned) = guarded(4, ramp(8)), guarded(1, ramp(8))
     assert s.memory.can_import(aligned, device=device) == configuration.shares_host
     assert s.memory.can_import(aligned), "the pool can"
-    for unfit, why in (misaligned, "misaligned"), (aligned.astype(">f4"), "other order"):
+    for unfit, why in (misaligned, "misaligned"), (aligned.astype(">f4"), "byte order"):
         assert not s.memory.can_import(unfit, device=device)
         with pytest.raises(td.MemoryImportError, match=why):
             s.memory.import_(unfit, device=device, copy=False)

@@ -1,4 +1,4 @@
-"""Dataflow: workloads joined into a graph, free of data, layouts and devices."""
+"""The dataflow graph: operations on tensors, independent of data, layouts and devices."""
 
 import abc
 import functools
@@ -65,12 +65,12 @@ class Node:
         return f"<{type(self.workload).__name__} -> {self.info}>"
 
 
-# A lost entry costs only a second plan.
+# The hash-consing table. Evicting an entry costs only a second plan for the same work.
 _nodes = Cache[tuple[Workload, tuple[Node, ...]], Node](200_000)
 
 
 def apply(workload: Workload, *operands: Node) -> Node:
-    """The node for this work. Equal work gives the same node, so a node stands for its graph."""
+    """The hash-consed node for an operation: equal graphs give the same node."""
     key = (workload, operands)
     node = _nodes.get(key)
     if node is None:
@@ -82,7 +82,7 @@ def apply(workload: Workload, *operands: Node) -> Node:
 
 
 def in_order(roots: Sequence[Node]) -> list[Node]:
-    """Every node that `roots` need, each after its operands."""
+    """Every node that `roots` depend on, in topological order."""
     order: list[Node] = []
     seen: set[Node] = set()
     stack = [(root, False) for root in reversed(roots)]
@@ -99,9 +99,9 @@ def in_order(roots: Sequence[Node]) -> list[Node]:
 
 @attrs.frozen
 class Check:
-    """An error that only the data can reveal, such as an index out of range."""
+    """A run-time check, for an error that only the data reveals, such as a bad index."""
 
-    #: A bool of shape `()`.
+    #: A bool of shape `()`, which is true if the check fails.
     failed: Node
     error: type[Exception]
     message: str
@@ -112,7 +112,7 @@ _Instruction: TypeAlias = tuple[Callable[..., Any], tuple[int, ...], int]
 
 
 def _assign_registers(roots: Sequence[Node]) -> tuple[list[_Instruction], dict[Node, int]]:
-    """A register is reused after its last reader, which frees the array that it held."""
+    """Compiles a graph to NumPy calls on registers. Reusing a register frees its array."""
     order = in_order(roots)
     last_reader = {operand: node for node in order for operand in node.operands}
     for root in roots:
@@ -139,7 +139,7 @@ def _assign_registers(roots: Sequence[Node]) -> tuple[list[_Instruction], dict[N
 class Dataflow:
     """A recorded computation. Equal recordings share one instance, which keys their plans."""
 
-    #: In native byte order, whatever the arguments' is. Some may be unused.
+    #: The inputs' types, in native byte order whatever the arguments' is. Some may be unused.
     inputs: tuple[TensorInfo, ...]
     outputs: tuple[Node, ...]
     checks: tuple[Check, ...] = ()
@@ -151,7 +151,7 @@ class Dataflow:
 
     @functools.cached_property
     def cost(self) -> float:
-        """Roughly how many nanoseconds `evaluate` takes: infinite with a user's workload."""
+        """Roughly how many nanoseconds `evaluate` takes. Infinite with a custom workload."""
         roots = self.roots
         copied = sum(root.info.nbytes for root in roots if not root.workload.allocates)
         delivery = len(roots) * CALL_COST / 2 + BYTE_COST * copied
@@ -195,18 +195,18 @@ class Dataflow:
 
 @attrs.define
 class Call:
-    """A dataflow with what to run it on."""
+    """A dataflow with the tensors and scalars to run it on."""
 
     dataflow: Dataflow
     #: One for each input: an array or `Tensor` among the arguments, or a `Constant`.
     tensors: Sequence[Any]
-    #: What `Scalar` nodes, and users' workloads for their functions and other arguments, refer to.
+    #: The values of `Scalar` nodes, and the functions and plain arguments of custom workloads.
     scalars: Sequence[Any]
     #: Arranges one value for each output as the pipeline returned them: alone, a tuple, a dict.
     assemble: Callable[[Sequence[Any]], Any]
 
     def deliver(self, results: Sequence[Any]) -> Any:
-        """Given the value of each root, the pipeline's result, or the error of a failed check."""
+        """Builds the pipeline's result from the roots' values, or raises a failed check's error."""
         dataflow = self.dataflow
         if not dataflow.checks:
             return self.assemble(results)
