@@ -3,10 +3,10 @@
 import os
 import weakref
 from collections.abc import Callable, Hashable
-from typing import TYPE_CHECKING, NoReturn
+from typing import NoReturn, Protocol
 
 from ..errors import ClosedError, ValidationError
-from ..runtime.completion import Waiter
+from ..runtime.completion import Completion, Waiter
 from ..runtime.metrics import Metrics
 from ..runtime.workers import Workers
 from .allocation.budget import Budget
@@ -14,9 +14,6 @@ from .allocation.host_space import HostSpace
 from .allocation.memory_space import Block, DeviceSpace
 from .allocation.pool import Reaper
 from .ordering.access_log import Access, AccessLog
-
-if TYPE_CHECKING:
-    from .storage import Storage
 
 # Smaller transfers are bound by latency, which pinning doesn't help.
 _SMALLEST_PINNED = 256 << 10
@@ -47,6 +44,15 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_disown_after_fork)
 
 
+class OpenStorage(Protocol):
+    """What closing a scheduler needs of a `Storage`: to download results, and to free memory."""
+
+    is_result: bool
+
+    def bring_to_host(self) -> Completion[None]: ...
+    def release(self) -> None: ...
+
+
 class MemorySystem:
     """One scheduler's memory spaces, budget, access log, metrics and background threads.
 
@@ -67,7 +73,7 @@ class MemorySystem:
         self.background = Workers("background", 4)
         #: Runs waits on other people's devices, which must not hold up `background`.
         self.fences = Workers("fence", 8)
-        self.storages = weakref.WeakSet["Storage"]()
+        self.storages = weakref.WeakSet[OpenStorage]()
         #: The maps that each task has open. Only that task changes its entry.
         self.open_maps: dict[Hashable, list[Access]] = {}
         self.closed_because: str | None = None
