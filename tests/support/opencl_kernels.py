@@ -23,7 +23,13 @@ def queue_for(is_cpu):
     """A GPU has no room for the private arrays of a CPU's schedule."""
     devices = [each.device for each in list_devices()]
     fitting = [device for device in devices if driver.is_cpu(device) == is_cpu]
-    return cl.CommandQueue(cl.Context([(fitting or devices)[0]]))
+    return cl.CommandQueue(_context((fitting or devices)[0]))
+
+
+@functools.cache
+def _context(device):
+    """It is kept, since on Intel's runtime a queue doesn't hold on to it."""
+    return cl.Context([device])
 
 
 @functools.cache

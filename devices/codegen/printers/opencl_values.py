@@ -127,8 +127,9 @@ class ValuePrinter:
 
     def print_select(self, value: Value, condition: Value, chosen: Value, other: Value) -> str:
         test = name(condition)
-        if value.lanes > 1:
-            test = self._converted(test, condition.type, _integers("i", value))
+        if value.lanes > 1:  # Rusticl 22 misreads the sign of a widened mask, so it is compared.
+            mask = _integers("i", value)
+            test = f"{self._converted(test, condition.type, mask)} != {literal(0, mask)}"
         return f"{test} ? {name(chosen)} : {name(other)}"
 
     def print_convert(self, value: Value, operand: Value) -> str:
