@@ -179,13 +179,16 @@ class Value:
 def unify(*operands: Operand) -> tuple[Value, ...]:
     """The operands as values of one type. At least one must be a value already."""
     values = [each for each in operands if isinstance(each, Value)]
-    first, lanes = values[0], max(each.lanes for each in values)
-    if any(each.dtype != first.dtype or each.type.space for each in values):
-        raise TypeError(f"these have no common type: {values}")
-    type_ = first.type.with_lanes(lanes)
+    function, type_ = values[0].function, values[0].type
+    for each in values:  # Every instruction comes by here, so this is one plain loop.
+        dtype, lanes, space, _ = each.type
+        if space or (dtype is not type_.dtype and dtype != type_.dtype):
+            raise TypeError(f"these have no common type: {values}")
+        if lanes > type_.lanes:
+            type_ = type_.with_lanes(lanes)
+    lanes = type_.lanes
     return tuple(
-        each.splat(lanes) if isinstance(each, Value) else first.function.constant(each, type_)
-        for each in operands
+        [e.splat(lanes) if isinstance(e, Value) else function.constant(e, type_) for e in operands]
     )
 
 

@@ -12,7 +12,7 @@ from ..space import Space
 from .caches import Caches
 from .passes import RUN_LENGTH, Passes, Sweep, looping
 from .staging import SLACK
-from .tiles import Block, Tiling, block_points, even_step
+from .tiles import Block, Tiling, even_step
 from .vectors import LINE_BYTES, VectorPoint
 
 #: The totals of a block take about so much, and so stay in the first-level cache.
@@ -28,8 +28,8 @@ def most_rows(space: Space) -> int:
 
 
 def schedule_across_rows(layouts: Layouts) -> Launch:
-    kernel, space = layouts.kernel, layouts.space
-    length, points = space.shape[space.along], block_points(layouts)
+    kernel, space, tiling = layouts.kernel, layouts.space, Tiling(layouts)
+    length, points = space.shape[space.along], tiling.points
     passes = Passes(layouts, most_rows(space), fewest_rows=LINE_BYTES)
     # The parts of split rows are tiles enough, and memory is quickest in long runs.
     width = most_rows(space) if space.cut else min(most_rows(space), points)
@@ -40,10 +40,9 @@ def schedule_across_rows(layouts: Layouts) -> Launch:
     if passes.costly:
         width = min(width, passes.room // space.fused.row_length)
     width = even_step(length, width, LINE_BYTES)
-    lines = space.shape[space.leading[-1]] if space.leading else 1
-    tiling = Tiling(layouts, even_step(lines, points // min(width, length)), width)
+    height = even_step(tiling.lines, points // min(width, length))
     caches = Caches(layouts, min(width, length), RUN_LENGTH)
-    with tiling.blocks() as block, kernel.loop(0, block.height) as down:
+    with tiling.blocks(height, width) as block, kernel.loop(0, block.height) as down:
         for sweep in passes.sweeps(caches):
             _write_pass(sweep, block, block.line(down), layouts.size("pitch", width))
     caches.fence()

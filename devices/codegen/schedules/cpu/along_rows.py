@@ -16,7 +16,7 @@ from ..space import Space
 from .caches import Caches
 from .passes import RUN_LENGTH, Passes, Sweep, looping
 from .shuffles import reduce_groups, split
-from .tiles import Block, Tiling, block_points, even_step
+from .tiles import Block, Tiling, even_step
 from .vectors import VectorPoint, register_lanes
 
 _MOST_ROWS = 64
@@ -29,21 +29,19 @@ _LONG_ROW = 1024
 
 
 def schedule_along_rows(layouts: Layouts) -> Launch:
-    space = layouts.space
+    space, tiling = layouts.space, Tiling(layouts)
     passes = Passes(layouts, _MOST_ROWS, fewest_rows=1)
     pitch = 16 * ceil_divide(space.fused.row_length, 16)
-    height = min(_most_rows(space), block_points(layouts))
+    height = min(_most_rows(space), tiling.points)
     if len(space.passes) > 1:
         height = min(height, _CACHED_BYTES * space.size(space.leading) // space.fused.traffic)
     if passes.costly:
         height = min(height, passes.room // pitch)
-    lines = space.shape[space.leading[-1]] if space.leading else 1
-    height = even_step(lines, height, _MANY_LANES if height >= _MANY_LANES else 1)
+    height = even_step(tiling.lines, height, _MANY_LANES if height >= _MANY_LANES else 1)
     # The second pass has the time to fetch the next rows, while the first would wait for them.
     is_late = len(space.passes) > 1 and not space.reduced
     caches = Caches(layouts, space.shape[space.along], height if is_late else 1, is_late=is_late)
-    tiling = Tiling(layouts, height, 1)
-    with tiling.blocks() as block:
+    with tiling.blocks(height, 1) as block:
         for sweep in passes.sweeps(caches, fetching=is_late):
             _write_pass(sweep, block, layouts.size("pitch", pitch))
     caches.fence()

@@ -13,7 +13,7 @@ _BANDWIDTHS = ((1 << 20, 110e9), (24 << 20, 75e9), (math.inf, 30e9))
 #: For each byte of a vector register.
 _ADDITIONS_PER_SECOND = 2.2e9
 #: For an element that is moved on its own, one that is transposed, and a run along the vector axis.
-_GATHER_SECONDS, _TRANSPOSE_SECONDS, _RUN_SECONDS = 0.3e-9, 0.07e-9, 1.2e-9
+_GATHER_SECONDS, _TRANSPOSE_SECONDS, _RUN_SECONDS = 0.3e-9, 0.07e-9, 1.0e-9
 
 
 def cost_of(space: Space, indices: Iterable[int]) -> int:
@@ -38,12 +38,14 @@ def footprint(space: Space) -> int:
     return max(sum(_footprint(space, stream) for stream in streams), _displaced_bytes(space))
 
 
-def seconds_of(space: Space, target: Target) -> float:
-    """About how long one core takes."""
+def seconds_of(space: Space, target: Target, joined: int = 1) -> float:
+    """About how long one core takes, if so many lines are `joined` in a run."""
     fused, nbytes, transposed = space.fused, footprint(space), space.transposed_loads.keys()
     bandwidth = next(speed for most, speed in _BANDWIDTHS if nbytes <= most)
     gathers = gathers_of(space, target, space.loads.keys() - transposed, fused.stores)
-    runs = max(1, len(space.passes)) / (space.shape[space.along] * space.size(space.unrolled))
+    runs = max(1, len(space.passes)) / (
+        space.shape[space.along] * space.size(space.unrolled) * joined
+    )
     each = gathers * _GATHER_SECONDS + len(transposed) * _TRANSPOSE_SECONDS + runs * _RUN_SECONDS
     computing = fused.arithmetic / (_ADDITIONS_PER_SECOND * target.vector_bytes)
     return nbytes / bandwidth + computing + each * math.prod(space.shape)

@@ -11,6 +11,7 @@ from ..space import Operands, Space
 from ..splitting import in_two_stages
 from .across_rows import most_rows, schedule_across_rows
 from .along_rows import schedule_along_rows
+from .costs import seconds_of
 from .maps import schedule_map
 from .tiles import tiles_wanted
 
@@ -26,7 +27,9 @@ def schedule(fused: Fused, operands: Operands, target: Target) -> Recipe:
         tiles = space.size(space.leading)
         if not space.along_row:
             tiles *= ceil_divide(space.shape[space.along], most_rows(space))
-        parts = min(tiles_wanted(space, target) // tiles, fused.row_length // 32)
+        parts = min(
+            tiles_wanted(seconds_of(space, target), target) // tiles, fused.row_length // 32
+        )
         if parts >= _TOO_FEW:
             return in_two_stages(space, parts, functools.partial(_launch, target=target))
     return Recipe((_launch(space, target),))

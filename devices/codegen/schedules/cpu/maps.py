@@ -12,7 +12,7 @@ from .caches import Caches
 from .costs import cost_of
 from .runs import Run
 from .staging import Stage, bytes_of, frontier
-from .tiles import Block, Tiling, block_points, even_step
+from .tiles import Block, Tiling, even_step
 from .transposes import Transposer
 from .vectors import LINE_BYTES, write
 
@@ -27,23 +27,22 @@ _LONGEST_JOINED, _FEWEST_JOINED = 127, 32
 def schedule_map(layouts: Layouts) -> Launch:
     kernel, space = layouts.kernel, layouts.space
     length, stores = space.shape[space.along], space.fused.stores
-    lines = space.shape[space.leading[-1]] if space.leading else 1
-    transposer, points = Transposer(layouts), block_points(layouts)
     columns, is_joined = _column_values(space)
     #: How many lines make one run.
     joined = 1 << (_STAGED_COLUMNS // length).bit_length() - 1 if is_joined else 1
+    transposer, tiling = Transposer(layouts), Tiling(layouts, joined)
+    points = tiling.points
     if space.across is not None:
         height, width = transposer.block_shape(points)
     else:
         width = even_step(length, min(points, _STAGED_COLUMNS) if columns else points, LINE_BYTES)
         width = length if is_joined else width
-        height = even_step(lines, points // min(width, length), joined)
-    stage, tiling = Stage(layouts, _STAGED_COLUMNS), Tiling(layouts, height, width)
-    known = [*columns, *transposer.loads]
+        height = even_step(tiling.lines, points // min(width, length), joined)
+    stage, known = Stage(layouts, _STAGED_COLUMNS), [*columns, *transposer.loads]
     run = Run(layouts, [store.value for store in stores], known, _STAGED_COLUMNS * is_joined)
     caches = Caches(layouts, min(width, length), lines=joined)
 
-    with tiling.blocks() as block:
+    with tiling.blocks(height, width) as block:
         each = kernel.size(joined) if is_joined else kernel.as_index(1)
         if columns:
             _stage_columns(block, stage, columns, each)

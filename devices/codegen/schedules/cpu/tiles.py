@@ -11,7 +11,6 @@ from ...ir import Value
 from ...recipe import Launch
 from ...target import Target
 from ..points import Layouts, unravel
-from ..space import Space
 from .costs import seconds_of
 from .vectors import VectorPoint
 
@@ -20,8 +19,7 @@ _TILES_EACH = 4
 _SHORTEST_TILE_SECONDS, _LONGEST_TILE_SECONDS = 1.5e-6, 50e-6
 
 
-def tiles_wanted(space: Space, target: Target) -> int:
-    seconds = seconds_of(space, target)
+def tiles_wanted(seconds: float, target: Target) -> int:
     each = seconds / (_TILES_EACH * target.compute_units)
     return max(1, round(seconds / min(max(each, _SHORTEST_TILE_SECONDS), _LONGEST_TILE_SECONDS)))
 
@@ -48,39 +46,36 @@ class Block(NamedTuple):
 
 
 class Tiling:
-    """Blocks of one size, in C order. A tile is a few of them."""
+    """Divides a space into blocks of one size, in C order. A tile is a few of them."""
 
-    def __init__(self, layouts: Layouts, height: int, width: int) -> None:
-        self._layouts, self._steps, space = layouts, (height, width), layouts.space
-        *outer, lines = [space.shape[axis] for axis in space.leading] or [1]
-        columns = 1 if space.along_row else space.shape[space.along]
-        self._lengths = lines, columns
-        self._counts = [*outer, ceil_divide(lines, height), ceil_divide(columns, width)]
-        self._blocks = math.prod(self._counts)
-        self._each = max(1, self._blocks // tiles_wanted(space, layouts.kernel.target))
+    def __init__(self, layouts: Layouts, joined: int = 1) -> None:
+        self._layouts, space, target = layouts, layouts.space, layouts.kernel.target
+        self._seconds = seconds_of(space, target, joined)
+        self._tiles = tiles_wanted(self._seconds, target)
+        *self._outer, self.lines = [space.shape[axis] for axis in space.leading] or [1]
+        self._columns = 1 if space.along_row else space.shape[space.along]
+        #: How many points of the leading axes that are not unrolled a tile should have.
+        self.points = ceil_divide(space.size(space.leading) * self._columns, self._tiles)
 
     @contextlib.contextmanager
-    def blocks(self) -> Generator[Block]:
+    def blocks(self, height: int, width: int) -> Generator[Block]:
         """The loop over those of the tiles that a call is given."""
         layouts, kernel, space = self._layouts, self._layouts.kernel, self._layouts.space
-        first, last = (tile * kernel.size(self._each) for tile in kernel.tile_range())
-        with kernel.loop(first, ir.lesser(last, kernel.size(self._blocks))) as number:
-            *outer, down, along = unravel(number, list(map(kernel.size, self._counts)))
+        counts = [*self._outer, ceil_divide(self.lines, height), ceil_divide(self._columns, width)]
+        blocks = math.prod(counts)
+        each = max(1, blocks // self._tiles)
+        self._tiles = ceil_divide(blocks, each)
+        first, last = kernel.tile_range()
+        first, last = first * (size := kernel.size(each)), last * size
+        with kernel.loop(first, ir.lesser(last, kernel.size(blocks))) as number:
+            *outer, down, along = unravel(number, list(map(kernel.size, counts)))
             spans: list[Value] = []
-            for at, step, length in zip((down, along), self._steps, self._lengths, strict=True):
+            for at, step, length in (down, height, self.lines), (along, width, self._columns):
                 start = at * (size := kernel.size(step))
                 spans += [start, ir.lesser(size, kernel.size(length) - start)]
             corner = VectorPoint(layouts).at(dict(zip(space.leading, outer, strict=False)))
             yield Block(corner, *spans)
 
     def launch(self) -> Launch:
-        kernel, space = self._layouts.kernel, self._layouts.space
-        tiles = ceil_divide(self._blocks, self._each)
-        return Launch(kernel, tiles, seconds=seconds_of(space, kernel.target))
-
-
-def block_points(layouts: Layouts) -> int:
-    """How many points of the leading axes that are not unrolled a tile should have."""
-    space = layouts.space
-    points = space.size(space.leading) * (1 if space.along_row else space.shape[space.along])
-    return ceil_divide(points, tiles_wanted(space, layouts.kernel.target))
+        """Once the loop is written."""
+        return Launch(self._layouts.kernel, self._tiles, seconds=self._seconds)
