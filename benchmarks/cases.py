@@ -28,7 +28,7 @@ class Dialect:
     def permute(self, x: Any, *axes: int) -> Any:
         return x.transpose(axes)
 
-    def max(self, x: Any, axis: int) -> Any:
+    def max(self, x: Any, axis: int | tuple[int, ...]) -> Any:
         return x.max(axis)
 
     def softmax(self, x: Any) -> Any:
@@ -174,6 +174,58 @@ def grey_mask(xp, rgb):
 @case(lambda n: (floats(n // 3, 3, dtype="f8"), floats(3, dtype="f8")), itemsize=8)
 def distances(xp, points, centre):
     return xp.sqrt(((points - centre) ** 2).sum(1))
+
+
+@case(lambda n: (rows(n, 10),))
+def class_scores(xp, logits):
+    return xp.softmax(logits)
+
+
+@case(lambda n: (rows(n, 1000),))
+def best_class(xp, scores):
+    return scores.argmax(1)
+
+
+@case(lambda n: (floats(n // 3136, 56, 56),))
+def pooling(xp, maps):
+    return xp.max(maps.reshape(-1, 28, 2, 28, 2), (2, 4))
+
+
+@case(lambda n: (pixels(n // 1443, 481, 3),), itemsize=1)
+def portrait(xp, photo):
+    return 255 - xp.permute(photo, 1, 0, 2)
+
+
+@case(lambda n: (floats(200, 64), _random.integers(0, 200, n // 64)))
+def embedding(xp, table, tokens):
+    return table[tokens] * 8
+
+
+@case(lambda n: (floats(n // 384, 384, dtype="f8"), floats(384, dtype="f8")), itemsize=8)
+def cosines(xp, vectors, query):
+    return (vectors * query).sum(1) / xp.sqrt((vectors * vectors).sum(1))
+
+
+@case(lambda n: (rows(n, 64), floats(32), floats(32)))
+def rotary(xp, x, cos, sin):
+    a, b = x[:, :32], x[:, 32:]
+    return xp.module.concatenate([a * cos - b * sin, a * sin + b * cos], 1)
+
+
+@case(lambda n: (_random.integers(-30000, 30000, (n // 2, 2), np.int16),), itemsize=2)
+def emphasis(xp, stereo):
+    mono = xp.cast(stereo, "float32").mean(1) / 32768
+    return mono[1:] - 0.97 * mono[:-1]
+
+
+@case(lambda n: (floats(n // 12544, 16, 28, 28),))
+def channel_power(xp, maps):
+    return (maps * maps).mean((0, 2, 3))
+
+
+@case(lambda n: (floats(n + 5),))
+def rescale(xp, x):
+    return (x - x.min()) / (x.max() - x.min())
 
 
 #: Five everyday pipelines, at the size in bytes at which they are compared with NumPy alone.

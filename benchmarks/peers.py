@@ -24,7 +24,7 @@ class TorchDialect(Dialect):
     def permute(self, x: Any, *axes: int) -> Any:
         return x.permute(axes)
 
-    def max(self, x: Any, axis: int) -> Any:
+    def max(self, x: Any, axis: int | tuple[int, ...]) -> Any:
         return x.amax(axis)
 
     def softmax(self, x: Any) -> Any:
