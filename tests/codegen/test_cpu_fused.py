@@ -108,6 +108,11 @@ KINDS = {
         "u1 f2 f4 f8",
         [[(2, n, m), (2, m, n)] for n, m in [(131, 277), (70, 9)]],
     ),
+    "rotation": (
+        lambda x: np.rot90(x)[..., ::-1] + 1,
+        "u1 f4",
+        [[(77, 131, 3)], [(131, 70, 2)], [(40, 9, 1)]],
+    ),
     "positions": (np.tril, "f4", [[(45, 131)]]),
     "gathers": (lambda x, at: x[(at := at.astype(int))] + x[:, at][:20], "u1 f4", [[(45, 20), 20]]),
     "pooling": (lambda x: td.max_pool2d(x, 3, 2, 1), "f2", [[(2, 20, 75)]]),

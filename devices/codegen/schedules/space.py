@@ -78,6 +78,9 @@ def farthest(shape: Shape, index_map: AffineAccess | Position) -> int:
 class Space:
     """Gives each axis one role: `along`, `unrolled`, or looped over in `leading` or `reduced`."""
 
+    #: Of a store that is far apart along the vector axis, where such a load's is 8.
+    SCATTER_PRICE = 12
+
     def __init__(
         self, fused: Fused, operands: Operands, cut: Cut | None = None, along: int | None = None
     ) -> None:
@@ -175,7 +178,15 @@ class Space:
         cost, row_length = 1.0, math.prod(self.nominal[self.first_reduced :])
         for access, _, is_store in self.streams:
             stride = abs(access.strides[axis])
-            price = 1 if stride <= 1 else 1.5 if stride <= TINY else 12 if is_store else 8
+            price = (
+                1
+                if stride <= 1
+                else 1.5
+                if stride <= TINY
+                else self.SCATTER_PRICE
+                if is_store
+                else 8
+            )
             repeats = 1 if any(access.strides[self.first_reduced :]) else row_length
             cost += price / repeats
         length = self.nominal[axis]

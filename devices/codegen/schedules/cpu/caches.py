@@ -1,5 +1,11 @@
 """How a kernel treats the caches: it fetches ahead, aligns stores, and may bypass them."""
 
+import math
+from collections.abc import Sequence
+
+import attrs
+
+from .....memory.info import Strides
 from .....workloads.ir.fused_step import Load, Store
 from .....workloads.ir.geometry import ceil_divide
 from ... import ir
@@ -7,13 +13,14 @@ from ...ir import Value
 from ..points import Layouts
 from ..space import Space
 from .costs import footprint
-from .vectors import LINE_BYTES, LONGEST_STEP, VectorPoint
+from .vectors import LINE_BYTES, LONGEST_STEP, Route, VectorPoint, prefetch, write
 
 #: Work that moves more than this would only flush the caches, so its outputs bypass them.
 _BYPASS_BYTES = 24 << 20
 #: In a shorter run, the lines shared with other runs cost more than aligning and bypassing save.
 _SHORTEST_ALIGNED_BYTES = 1024
-_AHEAD_BYTES = 4096
+#: How far ahead a run is fetched: less for each of a band of them, but no less than the second.
+_AHEAD_BYTES, _NEAREST_BYTES = 4096, 1024
 #: Fetching all of a longer run, or band of runs, ahead would push it out of the first-level cache.
 _LONGEST_RUN_BYTES, _LONGEST_BAND_BYTES = 8 << 10, 32 << 10
 
@@ -33,37 +40,42 @@ class Caches:
         A pass that `is_late` has its own band in the cache already, so it fetches the next.
         """
         self._kernel, space = layouts.kernel, layouts.space
-        axis = (space.reduced or space.leading or [None])[-1]
-        # Of a stencil's loads, the last meets new memory.
-        loads = sorted(space.loads.values(), key=lambda load: load.access.offset)
-        last = {(load.access.buffer, load.access.strides): load for load in loads}.values()
         self._distances: dict[Load | Store, Value] = {}
         is_ragged = False
-        for target in [*[load for load in last if load.displacement is None], *space.fused.stores]:
+        for target in [*_foremost_loads(space), *space.fused.stores]:
             strides, size = target.access.strides, layouts.pointer(target).dtype.itemsize
             step, is_load = strides[space.along], isinstance(target, Load)
+            axis = _next_axis(space, strides)
             if not 0 < abs(step) <= LONGEST_STEP or (axis is not None and not strides[axis]):
                 continue  # What each run repeats is in the cache.
             run = length * abs(step) * size
             if not is_load and axis is not None and run * lines < _SHORTEST_ALIGNED_BYTES:
                 is_ragged |= (run | strides[axis] * size) * lines % LINE_BYTES != 0
-            is_long = run * band > (_LONGEST_BAND_BYTES if band > 1 else _LONGEST_RUN_BYTES)
-            if axis is None or (is_long and is_load and not is_late):
-                distance = _AHEAD_BYTES // (size * band) * (1 if step > 0 else -1)
+            runs = band if is_late or axis in space.reduced else 1
+            is_long = run * runs > (_LONGEST_BAND_BYTES if runs > 1 else _LONGEST_RUN_BYTES)
+            if axis is None or (is_long and not (is_late and is_load)):
+                distance = (
+                    max(_AHEAD_BYTES // runs, _NEAREST_BYTES) // size * (1 if step > 0 else -1)
+                )
             else:
-                distance = ceil_divide(_AHEAD_BYTES, run * band) * band * strides[axis]
+                distance = ceil_divide(_AHEAD_BYTES, run * runs) * runs * strides[axis]
             self._distances[target] = self._kernel.size(distance)
-        #: Whether whole, aligned vectors are stored past the caches.
-        self.bypasses = self._kernel.size(exceeds_caches(space) and not is_ragged) != 0
+        self._bypasses = self._kernel.size(exceeds_caches(space) and not is_ragged) != 0
 
-    def fetch(self, point: VectorPoint, loads: bool = True, stores: bool = True) -> None:
-        """Stores are fetched for only in partial steps, which never bypass the caches."""
-        for target, distance in self._distances.items():
-            if loads if isinstance(target, Load) else stores and point.count is not None:
-                ahead, step = point.pointer(target) + distance, target.access.strides[point.axis]
-                line = LINE_BYTES // ahead.dtype.itemsize
-                for at in range(0, point.lanes * step, line if step > 0 else -line):
-                    self._kernel.prefetch(ahead + at)
+    def fetch(self, points: Sequence[VectorPoint]) -> None:
+        """For the loads at the unrolled points of one step."""
+        for load, distance in self._distances.items():
+            if isinstance(load, Load):
+                apart = {point.address(load).variable.number: point for point in reversed(points)}
+                for point in apart.values():
+                    prefetch(
+                        point.pointer(load) + distance,
+                        point.lanes * load.access.strides[point.axis],
+                    )
+
+    def write(self, writes: Sequence[tuple[VectorPoint, Store]]) -> None:
+        stores = [each for each in self._distances if isinstance(each, Store)]
+        write(writes, {store: Route(self._bypasses, self._distances[store]) for store in stores})
 
     def distance_to_line(
         self, line: VectorPoint, start: Value, length: Value, store: Store
@@ -77,10 +89,34 @@ class Caches:
         even = size & -size
         gap = kernel.as_index(-kernel.address(pointer) & LINE_BYTES - 1)
         points = (gap >> even.bit_length() - 1) * pow(size // even, -1, LINE_BYTES)
-        is_worth_it = self.bypasses | (length * size >= _SHORTEST_ALIGNED_BYTES)
+        is_worth_it = self._bypasses | (length * size >= _SHORTEST_ALIGNED_BYTES)
         return ir.select(is_worth_it, points & LINE_BYTES // even - 1, 0)
 
     def fence(self) -> None:
         """Ends a call, so that other threads see what has bypassed the caches."""
-        with self._kernel.when(self.bypasses):
+        with self._kernel.when(self._bypasses):
             self._kernel.fence()
+
+
+def _next_axis(space: Space, strides: Strides) -> int | None:
+    """The one on which a run is followed by another. A window's own steps stay within the run."""
+    axes = [axis for axis in space.reduced if not 0 < abs(strides[axis]) <= LONGEST_STEP]
+    return (axes or space.leading or [None])[-1]
+
+
+def _foremost_loads(space: Space) -> list[Load]:
+    """Those that meet new memory, rather than follow another load, as in a stencil."""
+    found: list[Load] = []
+    for load in sorted(space.loads.values(), key=lambda load: -load.access.offset):
+        buffer, offset, strides = attrs.astuple(load.access, recurse=False)
+        axis, near = _next_axis(space, strides), LINE_BYTES // load.dtype.itemsize // 2
+        period = (0 if axis is None else strides[axis]) or math.inf
+        leads = [
+            each.access.offset - offset
+            for each in found
+            if (each.access.buffer, each.access.strides) == (buffer, strides)
+        ]
+        follows = any((lead + near) % abs(period) < 2 * near for lead in leads)
+        if load.displacement is None and not follows:
+            found.append(load)
+    return [load for load in space.loads.values() if load in found]  # Whatever the offsets.

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterable
 
-from .....workloads.ir.fused_step import Compute, Load, Store
+from .....workloads.ir.fused_step import TINY, Compute, Load, Store
 from ...target import Target
 from ..space import Space, Stream
 from .vectors import LINE_BYTES, LONGEST_STEP, can_mask
@@ -14,6 +14,8 @@ _BANDWIDTHS = ((1 << 20, 110e9), (24 << 20, 75e9), (math.inf, 30e9))
 _ADDITIONS_PER_SECOND = 2.2e9
 #: For an element that is moved on its own, one that is transposed, and a run along the vector axis.
 _GATHER_SECONDS, _TRANSPOSE_SECONDS, _RUN_SECONDS = 0.3e-9, 0.07e-9, 1.0e-9
+#: For each point.
+_MOST_TRANSPOSED_BYTES = 32
 
 
 def cost_of(space: Space, indices: Iterable[int]) -> int:
@@ -32,6 +34,20 @@ def gathers_of(
     )
 
 
+def transposed_loads(space: Space) -> dict[int, Load]:
+    """The loads that are far apart along the vector axis, but a run across the lines."""
+    found: dict[int, Load] = {}
+    room = _MOST_TRANSPOSED_BYTES
+    for index, load in space.loads.items() if space.across is not None else ():
+        strides = load.access.strides
+        step = abs(strides[space.leading[-1]])
+        span = sum(abs(strides[axis]) * (space.shape[axis] - 1) for axis in space.unrolled)
+        is_run = span < step <= TINY < abs(strides[space.along]) and load.displacement is None
+        if is_run and (room := room - step * load.dtype.itemsize) >= 0:
+            found[index] = load
+    return found
+
+
 def footprint(space: Space) -> int:
     """The bytes that pass through the caches."""
     streams = {(s.access.buffer, s.access.strides, s.is_store): s for s in space.streams}.values()
@@ -40,7 +56,7 @@ def footprint(space: Space) -> int:
 
 def seconds_of(space: Space, target: Target, joined: int = 1) -> float:
     """About how long one core takes, if so many lines are `joined` in a run."""
-    fused, nbytes, transposed = space.fused, footprint(space), space.transposed_loads.keys()
+    fused, nbytes, transposed = space.fused, footprint(space), transposed_loads(space).keys()
     bandwidth = next(speed for most, speed in _BANDWIDTHS if nbytes <= most)
     gathers = gathers_of(space, target, space.loads.keys() - transposed, fused.stores)
     runs = max(1, len(space.passes)) / (

@@ -21,8 +21,12 @@ _TOO_FEW = 3
 _MOST_TOTALS = 24
 
 
+class _Space(Space):
+    SCATTER_PRICE = 26  # Only loads are transposed in registers, and three of them are quicker.
+
+
 def schedule(fused: Fused, operands: Operands, target: Target) -> Recipe:
-    space = Space(fused, operands)
+    space = _Space(fused, operands)
     if space.can_split and not fused.joins_parts:
         tiles = space.size(space.leading)
         if not space.along_row:

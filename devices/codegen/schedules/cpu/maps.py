@@ -14,7 +14,7 @@ from .runs import Run
 from .staging import Stage, bytes_of, frontier
 from .tiles import Block, Tiling, even_step
 from .transposes import Transposer
-from .vectors import LINE_BYTES, write
+from .vectors import LINE_BYTES
 
 #: The most columns whose values are staged, and the most bytes of them to a column.
 _STAGED_COLUMNS, _STAGED_BYTES = 1024, 32
@@ -52,18 +52,15 @@ def schedule_map(layouts: Layouts) -> Launch:
             count = count * ir.lesser(each, block.height - down) if is_joined else count
             head = caches.distance_to_line(line, block.left, count, stores[0])
             for step in run.steps(block.left, count, head):
-                point = step.of(line)
-                transposer.restore(point, down, step.offset)
-                rows = point.rows()
+                rows = step.of(line).rows()
+                transposer.restore(rows, block, down, step.offset)
                 stage.restore(rows, columns, step.offset)
                 elements = [row.elements() for row in rows]
-                caches.fetch(elements[0][0])
+                caches.fetch([each for window in elements for each in window])
                 for row, window in zip(rows, elements, strict=True):
                     reduce_unrolled(row, window)
                 pairs = zip(rows, elements, strict=True)
-                write(
-                    [each for pair in pairs for each in writes_of(*pair, stores)], caches.bypasses
-                )
+                caches.write([each for pair in pairs for each in writes_of(*pair, stores)])
     caches.fence()
     return tiling.launch()
 

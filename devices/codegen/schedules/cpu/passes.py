@@ -74,13 +74,14 @@ class Sweep:
         self._passes.elements.restore(rows, self._kept, offset)
         self._passes.elements.save(rows, new, offset)
         elements = [row.elements() for row in rows]
-        self.caches.fetch(elements[0][0], self._fetches, bool(self.stores))
+        points = [point for each in elements for point in each]
+        if self._fetches:
+            self.caches.fetch(points)
         operands = [
             reducer.combine(*map(reducer.operand, elements[row]))
             for _, row, reducer in self.reductions
         ]
-        writes = [(point, store) for each in elements for point in each for store in self.stores]
-        write(writes, self.caches.bypasses)
+        self.caches.write([(point, store) for point in points for store in self.stores])
         return operands
 
     def finish(self, point: VectorPoint, offset: Value, totals: Sequence[Value]) -> None:

@@ -30,9 +30,8 @@ class Step:
     count: Value | None
 
     def of(self, point: VectorPoint) -> VectorPoint:
-        return point.at({point.space.along: self.start + self.offset}).spread(
-            self.lanes, self.count
-        )
+        placed = point.at({point.space.along: self.start + self.offset})
+        return placed.spread(self.lanes, self.count)
 
 
 class Run:
@@ -51,15 +50,18 @@ class Run:
         gathers = gathers_of(space, target, vectors, stores)
         dtypes += [ir.I32] * gathers
         cost = (1 + cost_of(space, vectors) + _GATHER_COST * gathers) * space.size(space.unrolled)
-        registers = min(_MOST_REGISTERS, power_of_two(_STEP_COST // cost // 2 + 1))
+        is_join = space.fused.joins_parts  # It has little to do, so less code is better.
+        registers = min(
+            1 if is_join else _MOST_REGISTERS, power_of_two(_STEP_COST // cost // 2 + 1)
+        )
         self.narrow = min((register_lanes(target, dtype) for dtype in dtypes), default=1)
         self.wide = min(target.max_lanes, self.narrow * registers)
         length = longest or space.shape[space.along]
-        is_join = space.fused.joins_parts and space.along_row
-        #: Whether one step does it all.
-        self.is_single = (
-            length <= min(self.wide if target.masked_bytes else self.narrow, 64) and not is_join
-        )
+        longest_single = min(64, self.wide if target.masked_bytes else self.narrow)
+        #: Whether one step does it all. A join's number of parts must not shape the text.
+        self.is_single = length <= longest_single and not (is_join and space.along_row)
+        #: Where a mask costs next to nothing, a long body isn't written twice.
+        self._has_wide_steps = registers > 1 or target.masked_bytes != 1
         if self.is_single:
             self.narrow = self.wide = min(self.wide, max(_FEWEST_LANES, power_of_two(length)))
 
@@ -71,16 +73,19 @@ class Run:
         zero = self.kernel.as_index(0)
         if self.is_single:
             yield Step(start, zero, self.narrow, length)
+        elif not self._has_wide_steps and head is None:
+            yield from self._narrow_steps(start, zero, length)
         elif head is None:
             end = length & -self.wide
             yield from self._wide_steps(start, zero, end)
             yield from self._narrow_steps(start, end, length)
         else:
             head = ir.lesser(head, length)
-            end = head + (length - head & -self.wide)
+            end = head + (length - head & -self.wide * self._has_wide_steps)
             # The head and the tail share their code.
             with self.kernel.loop(head == 0, 2) as is_tail:
-                yield from self._wide_steps(start, head, end * is_tail)
+                if self._has_wide_steps:
+                    yield from self._wide_steps(start, head, end * is_tail)
                 stop = ir.select(is_tail == 0, head, length)
                 yield from self._narrow_steps(start, end * is_tail, stop)
 

@@ -1,29 +1,42 @@
 """Loads that run across a block's lines, which are first transposed into an array."""
 
+import itertools
+from collections.abc import Sequence
+
+from .....workloads.ir.fused_step import Load
 from ... import ir
 from ...ir import Value
 from ..points import Layouts
 from .caches import exceeds_caches
+from .costs import transposed_loads
 from .shuffles import split, transpose
-from .staging import Stage, bytes_of
+from .staging import SLACK
 from .tiles import Block, even_step
 from .vectors import LINE_BYTES, VectorPoint, register_lanes
 
 #: The bytes of a block's arrays and of a run that it loads: within the caches, and beyond them.
 _SMALL, _LARGE = (32 << 10, 128), (192 << 10, 512)
-_MOST_LOADS = 3
 #: The most rows of a square, which must all be in registers.
 _SIDE = 16
 
 
 class Transposer:
-    """Does nothing if the space has no such load."""
+    """Does nothing if the space has no such load.
+
+    An array has a row for each element of the run, so a line of pixels has one for each channel.
+    """
 
     def __init__(self, layouts: Layouts) -> None:
         self._layouts, space = layouts, layouts.space
-        self.loads = dict(list(space.transposed_loads.items())[:_MOST_LOADS])
-        self._bytes = max(1, bytes_of(space, self.loads))
-        self._stage, self._pitch = Stage(layouts, _LARGE[0] // self._bytes), 0
+        self.loads, self._pitch = transposed_loads(space), 0
+        steps = {i: abs(load.access.strides[space.leading[-1]]) for i, load in self.loads.items()}
+        self._bytes = max(1, sum(steps[i] * load.dtype.itemsize for i, load in self.loads.items()))
+        self._arrays = {
+            i: layouts.kernel.array(
+                ir.stored(load.dtype), _LARGE[0] // self._bytes * steps[i] + SLACK
+            )
+            for i, load in self.loads.items()
+        }
 
     def block_shape(self, points: int) -> tuple[int, int]:
         """The height and width of a block, which should have about so many points."""
@@ -44,33 +57,40 @@ class Transposer:
         return height, width
 
     def fill(self, block: Block) -> None:
-        kernel, space = self._layouts.kernel, self._layouts.space
+        layouts, kernel, along = self._layouts, self._layouts.kernel, self._layouts.space.along
         for index, load in self.loads.items():
-            pitch, array = self._layouts.size("pitch", self._pitch), self._stage.array(index)
-            lanes = register_lanes(kernel.target, load.dtype)
-            side = min(_SIDE, lanes)
-            corner = block.line(0).at({space.along: block.left}).pointer(load)
-            stride = self._layouts.stride(
-                self._layouts.pointer(load), load.access.strides, space.along
-            )
-            with (
-                kernel.loop(0, block.width, side) as left,
-                kernel.loop(0, block.height, lanes) as top,
-            ):
+            pitch, (first, length) = layouts.size("pitch", self._pitch), self._run(load, block)
+            side = min(_SIDE, lanes := register_lanes(kernel.target, load.dtype))
+            corner = block.line(0).at({along: block.left}).rows()[0].pointer(load) + first
+            stride = layouts.stride(layouts.pointer(load), load.access.strides, along)
+            with kernel.loop(0, block.width, side) as left, kernel.loop(0, length, lanes) as top:
                 # Beyond the last column, it is repeated.
                 starts = [
                     corner + ir.lesser(left + n, block.width - 1) * stride for n in range(side)
                 ]
-                columns = [kernel.load(start + top, lanes, block.height - top) for start in starts]
+                columns = [kernel.load(start + top, lanes, length - top) for start in starts]
                 for start in starts:
                     kernel.prefetch(start + side * stride + top)
+                place = self._arrays[index] + (top * pitch + left)
                 for down, squares in enumerate(transpose(columns)):
                     for number, row in enumerate(split(squares, side)):
-                        kernel.store(
-                            array + (top * pitch + left) + (number * side + down) * pitch, row
-                        )
+                        kernel.store(place + (number * side + down) * pitch, row)
 
-    def restore(self, point: VectorPoint, down: Value, offset: Value) -> None:
-        if self.loads:
-            pitch = self._layouts.size("pitch", self._pitch)
-            self._stage.restore([point], self.loads, down * pitch + offset)
+    def restore(
+        self, rows: Sequence[VectorPoint], block: Block, down: Value, offset: Value
+    ) -> None:
+        """Gives the loads their values, at the unrolled points of a line."""
+        kernel, space = self._layouts.kernel, self._layouts.space
+        for (index, load), point in itertools.product(self.loads.items(), rows):
+            strides, pitch = load.access.strides, self._layouts.size("pitch", self._pitch)
+            shift = sum(strides[axis] * point.coordinates[axis].shift for axis in space.unrolled)
+            row = down * strides[space.leading[-1]] + shift - self._run(load, block)[0]
+            point.take(index, kernel.load(self._arrays[index] + row * pitch + offset, point.lanes))
+
+    def _run(self, load: Load, block: Block) -> tuple[Value, Value]:
+        """Where the elements of a block's column start, from its first point's, and how many."""
+        space, strides = self._layouts.space, load.access.strides
+        ends = [strides[axis] * (space.shape[axis] - 1) for axis in space.unrolled]
+        step, lowest = strides[space.leading[-1]], sum(min(end, 0) for end in ends)
+        first = (block.height - 1) * min(step, 0) + lowest
+        return first, (block.height - 1) * abs(step) + sum(map(abs, ends)) + 1

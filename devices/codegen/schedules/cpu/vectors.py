@@ -1,7 +1,8 @@
 """A fused kernel's values at neighbouring points of one axis, as vectors."""
 
-from collections.abc import Hashable, Sequence
-from typing import Self
+import contextlib
+from collections.abc import Hashable, Mapping, Sequence
+from typing import NamedTuple, Self
 
 import numpy as np
 
@@ -24,6 +25,22 @@ def register_lanes(target: Target, dtype: DType) -> int:
 
 def can_mask(target: Target, dtype: DType) -> bool:
     return target.masked_bytes is not None and dtype.itemsize >= target.masked_bytes
+
+
+def prefetch(pointer: Value, length: int) -> None:
+    """So many elements from there, or before there if it is negative."""
+    line = LINE_BYTES // pointer.dtype.itemsize
+    for at in range(0, length, line if length > 0 else -line):
+        pointer.function.prefetch(pointer + at)
+
+
+class Route(NamedTuple):
+    """How a store treats the caches."""
+
+    #: Whether whole, aligned vectors go past them.
+    bypasses: Value
+    #: How far ahead of any other vector memory is fetched.
+    distance: Value
 
 
 class VectorPoint(Point):
@@ -78,12 +95,9 @@ class VectorPoint(Point):
         self.store_together(store, {self.address(store).shift: element})
 
     def store_together(
-        self, store: Store, elements: dict[int, Value], bypasses: Value | None = None
+        self, store: Store, elements: dict[int, Value], route: Route | None = None
     ) -> None:
-        """Stores vectors that interleave in memory, given by the shifts of their addresses.
-
-        If `bypasses` is true, whole vectors that are aligned bypass the caches.
-        """
+        """Stores vectors that interleave in memory, given by the shifts of their addresses."""
         kernel, step, lowest = self.kernel, self._step(store.access.strides), min(elements)
         base, dtype = (
             self.layouts.pointer(store) + self.address(store).variable,
@@ -92,7 +106,7 @@ class VectorPoint(Point):
         vectors = {shift: element.splat(self.lanes) for shift, element in elements.items()}
         if self.lanes == 1 or step == 1:
             for shift, vector in vectors.items():
-                self._store_run(base + shift, [vector], self.count, bypasses)
+                self._store_run(base + shift, [vector], self.count, route)
             return
         if not (
             max(elements) - lowest < step <= LONGEST_STEP
@@ -112,7 +126,7 @@ class VectorPoint(Point):
         ]
         count = None if self.count is None else self.count * step
         if len(elements) == step:
-            self._store_run(base + lowest, parts, count, bypasses)
+            self._store_run(base + lowest, parts, count, route)
             return
         for span, part in zip(spans, parts, strict=True):
             mask = kernel.constant(
@@ -203,26 +217,27 @@ class VectorPoint(Point):
         return lowest, highest
 
     def _store_run(
-        self, pointer: Value, parts: Sequence[Value], count: Value | None, bypasses: Value | None
+        self, pointer: Value, parts: Sequence[Value], count: Value | None, route: Route | None
     ) -> None:
-        kernel, lanes = self.kernel, parts[0].lanes
-        nbytes = min(LINE_BYTES, lanes * pointer.dtype.itemsize)
+        kernel, lanes, size = self.kernel, parts[0].lanes, pointer.dtype.itemsize
+        length, alignment = lanes * len(parts), min(LINE_BYTES, lanes * size)
+        placed = list(zip(range(0, length, lanes), parts, strict=True))
+        is_streamable = alignment >= 16 and (count is None or length * size >= LINE_BYTES)
+        if route and is_streamable:
+            bypasses = route.bypasses if count is None else route.bypasses & (count == length)
+            misalignment = (kernel.address(pointer) | (~bypasses).convert(ir.U64)) & alignment - 1
+            with kernel.when(misalignment == 0):
+                for at, part in placed:
+                    kernel.store(pointer + at, part, is_streaming=True)
+        with kernel.otherwise() if route and is_streamable else contextlib.nullcontext():
+            if route:
+                prefetch(pointer + route.distance, length)
+            for at, part in placed:
+                limit = self._limit(None if count is None else count - at, part.dtype, lanes)
+                kernel.store(pointer + at, part, limit)
 
-        def store(is_streaming: bool) -> None:
-            for at, part in zip(range(0, lanes * len(parts), lanes), parts, strict=True):
-                rest = self._limit(None if count is None else count - at, part.dtype, lanes)
-                kernel.store(pointer + at, part, rest, is_streaming=is_streaming)
 
-        if bypasses is None or count is not None or nbytes < 16:
-            store(is_streaming=False)
-            return
-        with kernel.when((kernel.address(pointer) | (~bypasses).convert(ir.U64)) & nbytes - 1 == 0):
-            store(is_streaming=True)
-        with kernel.otherwise():
-            store(is_streaming=False)
-
-
-def write(writes: Sequence[tuple[VectorPoint, Store]], bypasses: Value | None = None) -> None:
+def write(writes: Sequence[tuple[VectorPoint, Store]], routes: Mapping[Store, Route] = {}) -> None:
     """Stores vectors, all computed first, since an output may overwrite an input."""
     groups: dict[Hashable, tuple[VectorPoint, Store, dict[int, Value]]] = {}
     for point, store in writes:
@@ -230,4 +245,4 @@ def write(writes: Sequence[tuple[VectorPoint, Store]], bypasses: Value | None = 
         key = store.access.buffer, store.access.strides, variable.number
         groups.setdefault(key, (point, store, {}))[2][shift] = point.to_store(store)
     for point, store, elements in groups.values():
-        point.store_together(store, elements, bypasses)
+        point.store_together(store, elements, routes.get(store))
