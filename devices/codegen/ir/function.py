@@ -257,8 +257,9 @@ class Function:
     def _count(self, count: Value | int | None, lanes: int) -> tuple[Value, ...]:
         if count is None or (isinstance(count, int) and count >= lanes):
             return ()
-        is_mask = isinstance(count, Value) and count.dtype == BOOL
-        return (count if is_mask else self.as_index(count),)
+        if isinstance(count, Value) and count.dtype == BOOL:
+            return (count,)
+        return (self.as_index(count),)
 
 
 def _append(block: Block, op: str, type_: Type, operands: Sequence[Value], attribute: Any) -> Value:
