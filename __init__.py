@@ -25,10 +25,10 @@ from .runtime.metrics import Event
 from .runtime.priority import Priority
 from .scheduler.api import Scheduler, Stats, open_scheduler
 from .scheduler.blocking import BlockingHandle, BlockingJob, BlockingScheduler
-from .scheduler.job import Job
+from .scheduler.jobs.job import Job
 from .scheduler.profile import Profile
-from .scheduler.rows import Each
-from .scheduler.streams import Outcome
+from .scheduler.streaming.mapping import Outcome
+from .scheduler.streaming.rows import Each
 from .workloads.custom import workload
 from .workloads.functions import (
     avg_pool2d,

@@ -8,8 +8,8 @@ import numpy as np
 from ..memory.allocation.memory_space import View
 from ..memory.info import TensorInfo
 from ..runtime.metrics import Metrics, now
-from .operations import Copy
-from .stage import Stage
+from .commands import Copy
+from .phase import Phase
 
 CHUNK_BYTES = 4 << 20
 
@@ -38,14 +38,14 @@ def describe(copy: Copy) -> dict[str, str]:
     return {"tensor": str(copy.source.info), "reason": copy.reason}
 
 
-def copy_on_host(copy: Copy, device: str, metrics: Metrics) -> Stage:
+def copy_on_host(copy: Copy, device: str, metrics: Metrics) -> Phase:
     metrics.count_copy(copy.source.info.nbytes)
     parts = chunks(copy)
 
-    def run(window: int) -> None:
-        start, part = now(), parts[window]
+    def run(tile: int) -> None:
+        start, part = now(), parts[tile]
         np.copyto(part.target.array(), part.source.array())
         if metrics.listeners:
             metrics.report_since(start, "copy", device, "copy", describe(part))
 
-    return Stage(len(parts), run)
+    return Phase(len(parts), run)

@@ -1,7 +1,6 @@
 """What the scheduler asks of a device. Nothing above this asks what kind of device it has."""
 
 import abc
-import enum
 import math
 from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple, Protocol
@@ -13,7 +12,7 @@ from ..memory.kinds import MemorySource
 from ..memory.system import MemorySystem
 from ..runtime.completion import Completion
 from ..workloads.ir.program import Launchable
-from .operations import Operation, Slots
+from .commands import Command, Slots
 
 #: The `hardware` of every device that computes on the host's cores.
 HOST_CORES = "host cores"
@@ -28,26 +27,9 @@ class Executable(Protocol):
     @property
     def scratch_bytes(self) -> int: ...
 
-    @property
-    def is_built(self) -> bool:
-        """Whether `build` would be done at once."""
-        ...
-
     def build(self) -> Completion[None]:
         """Starts whatever slow preparation is left. It must succeed before a launch."""
         ...
-
-
-class Help(enum.IntEnum):
-    """What the thread that launches a task may do for the device, to save a hand-off each way."""
-
-    NONE = 0
-    #: The device is idle, and nothing about the task's memory could block.
-    START = 1
-    #: Nothing about its memory could block, and it is brief, so it may pass what is queued.
-    CARRY = 2
-    #: All of that, and the caller would only wait.
-    FINISH = 3
 
 
 @attrs.frozen
@@ -76,7 +58,7 @@ class Device(abc.ABC):
     hardware: Hashable
     speed: Speed
     #: How many pieces of a streamed job keep it busy.
-    pieces_in_flight: int
+    chunks_in_flight: int
     #: Whether work that is cheaper than a hand-off may run on the caller's thread instead.
     allows_inline = True
     #: The most bytes that one operand of a launch may span.
@@ -108,25 +90,25 @@ class Device(abc.ABC):
     def compile(self, workload: Launchable) -> Executable:
         """Takes a moment at most: the slow part is `Executable.build`."""
 
-    def prepare(self, operations: Sequence[Operation]) -> Any:
-        """The script that `launch` takes for them. This is done once, and may take a while."""
-        return operations
+    def prepare(self, commands: Sequence[Command]) -> Any:
+        """The task that `launch` takes for them. This is done once, when they have been built."""
+        return commands
 
     @abc.abstractmethod
     def launch(
-        self, script: Any, slots: Slots, job_context: JobContext, help: Help = Help.NONE
+        self, task: Any, slots: Slots, job_context: JobContext, is_short: bool = False
     ) -> Completion[None]:
-        """Runs a script's operations in order. With `Help.FINISH`, it may raise their error.
+        """Runs a task's operations in order. If it ends within this call, its error may be raised.
+
+        A short task is short-running, and nothing about its memory could block. So the calling
+        thread may work on it for up to a millisecond, and it may pass long tasks.
 
         When the completion is done, it touches their memory no more, and holds none but `slots`.
         """
 
-    def is_only_kernels(self, script: Any) -> bool:
-        """Whether a caller can enqueue all of a script in one go, with no copy to make."""
-        return False
-
-    def collect(self) -> None:  # noqa: B027
-        """Completes brief tasks that have ended, for a caller who keeps its threads waiting."""
+    def stop_at_exit(self) -> None:
+        """Blocks until no thread is in a compiler or driver, which a dying process would abort."""
+        self.close()
 
     @abc.abstractmethod
     def close(self) -> None:

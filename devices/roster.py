@@ -59,7 +59,9 @@ class Roster:
             raise
         #: Those that the scheduler may choose by itself.
         self.at_start = tuple(self.devices)
-        self.pool = next((each for each in self.devices if isinstance(each, CpuPool)), None)
+        #: Those that run plain functions too.
+        self.pools = [each for each in self.devices if isinstance(each, CpuPool)]
+        self.pool = next(iter(self.pools), None)
         self._may_open_more = self._needs_listing = entries is None
         #: The rest: at first a guess, then as they were listed, and at last themselves.
         self.on_demand: Sequence[Device] = ()

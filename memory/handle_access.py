@@ -29,7 +29,7 @@ class HandleAccess(Access, Generic[T]):
     ) -> None:
         """With `overwrites`, a write clears the poison that a failed job left on those bytes."""
         super().__init__(Priority.MEDIUM)
-        self.reads, self.writes = reads, writes
+        self.reads, self.writes, self.is_writer = reads, writes, bool(writes)
         self._system = system
         self._granted = Completion[None]()
         if system.log.enter(self):

@@ -89,6 +89,10 @@ def finished(value: T) -> Completion[T]:
     return completion
 
 
+#: Shared by all that ends at once, with no value.
+DONE = finished(None)
+
+
 def all_of(completions: Sequence[Completion[Any]]) -> Completion[None]:
     """A completion that is done when all of these are, whether or not they failed."""
     joined = Completion[None]()

@@ -19,7 +19,8 @@ class Priority(enum.IntEnum):
     HIGH = 2
 
 
-_SHARES = (*(([Priority.HIGH] * 4 + [Priority.MEDIUM]) * 3), Priority.LOW)
+#: Whose turn each is, in a round of sixteen.
+SHARES = (*(([Priority.HIGH] * 4 + [Priority.MEDIUM]) * 3), Priority.LOW)
 
 
 class ShareQueue(Generic[T]):
@@ -31,7 +32,7 @@ class ShareQueue(Generic[T]):
 
     def __init__(self) -> None:
         self._queues = low, medium, high = deque[T](), deque[T](), deque[T]()
-        self._turns = tuple((self._queues[due], high, medium, low) for due in _SHARES)
+        self._turns = tuple((self._queues[due], high, medium, low) for due in SHARES)
         self._turn = 0
 
     def __bool__(self) -> bool:
@@ -55,7 +56,7 @@ class ShareQueue(Generic[T]):
 
     def pop(self) -> T | None:
         turn = self._turn
-        self._turn = (turn + 1) % len(_SHARES)
+        self._turn = (turn + 1) % len(SHARES)
         for queue in self._turns[turn]:
             if queue:
                 try:

@@ -32,12 +32,15 @@ class Workers:
         self._calls = ShareQueue[Callable[[], object]]()
         # One true for each queued call, then one false for each thread.
         self._signals = SimpleQueue[bool]()
+        #: For native code: a byte that every `push` sets, then whether each thread is in a call.
+        self.activity = bytearray(1 + count)
         self._setup = setup
         self._started: list[threading.Thread] = []
         self._unstarted = [
-            threading.Thread(target=self._serve, name=f"treadle {name} {index}", daemon=True)
+            threading.Thread(None, self._serve, f"treadle {name} {index}", [index], daemon=True)
             for index in reversed(range(count))
         ]
+        self._idents: set[int] = set()
         self._start_lock = threading.Lock()
         self._is_closed = False
 
@@ -55,8 +58,15 @@ class Workers:
         else:
             self._calls.push(call, priority)
         self._signals.put(True)
+        self.activity[0] = 1
         if self._unstarted:
             self._start_thread()
+
+    def refresh_activity(self) -> None:
+        """Clears the first byte of `activity`, unless calls are queued."""
+        self.activity[0] = 0
+        if self.has_backlog:
+            self.activity[0] = 1
 
     def withdraw(self, call: Callable[[], object], priority: Priority) -> None:
         """Removes a cancelled call from the queue, so that they don't pile up behind a stall."""
@@ -68,7 +78,7 @@ class Workers:
             self._signals.put(signal)
 
     def includes_caller(self) -> bool:
-        return threading.current_thread() in self._started
+        return threading.get_ident() in self._idents
 
     def call(self, function: Callable[..., T], *args: Any) -> Completion[T]:
         completion: Completion[T] = Completion()
@@ -84,6 +94,7 @@ class Workers:
             self._signals.put(False)
         for thread in self._started:
             thread.join()
+        self._idents.clear()  # later threads may be given the same
 
     def _start_thread(self) -> None:
         with self._start_lock:
@@ -101,17 +112,20 @@ class Workers:
         if call := self._calls.pop():  # there are no workers at all, so the caller runs it
             call()
 
-    def _serve(self) -> None:
+    def _serve(self, index: int) -> None:
+        self._idents.add(threading.get_ident())
         if self._setup is not None:
             self._setup()
-        wait, pop = self._signals.get, self._calls.pop
+        wait, pop, activity, own = self._signals.get, self._calls.pop, self.activity, 1 + index
         while wait():
             while (call := pop()) is None:  # a racing push landed in a queue that `pop` had passed
                 pass
+            activity[own] = 1
             try:
                 call()
             except BaseException:
                 logger.exception("internal error on %s", threading.current_thread().name)
+            activity[own] = 0
             del call  # an idle thread must not keep a job's arrays alive
 
 

@@ -1,22 +1,19 @@
 """Bounds the number of jobs. A job takes its slot at submission, and frees it when it is done."""
 
 import threading
-from typing import TYPE_CHECKING
+from typing import Any
 
 from ..errors import Busy
 from ..memory.system import MemorySystem, raise_own_map_conflict
 from ..runtime.completion import Completion
 from ..runtime.priority import Priority, ShareQueue
 
-if TYPE_CHECKING:
-    from .ticket import Ticket
-
 
 class Admission:
     """The lock guards the count and the queue. `pending` changes by atomic calls alone."""
 
     def __init__(self, system: MemorySystem, slots: int, option: str) -> None:
-        self.pending: set[Ticket] = set()
+        self.pending: set[Any] = set()
         self._system = system
         self._slots = slots
         self._option = option
@@ -54,10 +51,10 @@ class Admission:
             self._withdraw(granted, priority)
             raise
 
-    def leave(self, ticket: "Ticket | None" = None) -> None:
+    def leave(self, job_state: object = None) -> None:
         """Frees a slot, or hands it straight to someone who waits."""
-        if ticket is not None:
-            self.pending.discard(ticket)
+        if job_state is not None:
+            self.pending.discard(job_state)
         with self._lock:
             self._taken -= 1
             wakes = self._drained if not self._taken else None

@@ -9,7 +9,6 @@ import attrs
 import sniffio
 from trio.lowlevel import enable_ki_protection
 
-from ..devices.cpu.library_threads import apply_blas_limit
 from ..devices.cpu.options import Cpu
 from ..devices.device import Device
 from ..devices.opencl.options import OpenCL
@@ -17,16 +16,16 @@ from ..devices.roster import check_entries
 from ..memory.handle import ITensorHandle
 from ..memory.manager import WorkingMemoryManager
 from ..runtime.validation import check_count
-from .batching import Batched
 from .core import Core, in_thread
 from .explaining import explain
 from .frontends.frontend import Frontend
 from .frontends.on_trio import TrioFrontend
-from .job import Job
+from .jobs.job import Job
 from .options import JobOptions, parse_options
 from .planning.explanation import Explanation
 from .profile import Profile
-from .streams import Outcome, Stream, open_stream
+from .streaming.batching import Batched
+from .streaming.mapping import Outcome, Stream, open_stream
 from .submission import run, submit
 
 T = TypeVar("T")
@@ -214,7 +213,6 @@ async def open_core(frontend: Frontend, devices: Any, memory_limit: Any, max_job
         for core in opened:
             await core.close(after_error=True)
         raise
-    apply_blas_limit()
     return opened[0]
 
 

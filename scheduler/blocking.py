@@ -21,10 +21,10 @@ from ..runtime.completion import all_of
 from .api import DEFAULT_MAX_JOBS, Scheduler, SchedulerBase, open_core
 from .core import Core
 from .frontends.on_threads import ThreadFrontend, complete, interruptible
-from .job import BaseJob, ticket_of
+from .jobs.job import BaseJob, state_of
 from .options import JobOptions
 from .planning.explanation import Explanation
-from .streams import Outcome, Stream
+from .streaming.mapping import Outcome, Stream
 
 T = TypeVar("T")
 T_co = TypeVar("T_co", covariant=True)
@@ -45,7 +45,7 @@ class BlockingJob(BaseJob, Generic[T_co]):
         return complete(self._result())
 
     def __getitem__(self, key: Any) -> "BlockingJob[Any]":
-        return BlockingJob(self._ticket, (*self._path, key))
+        return BlockingJob(self._state, (*self._path, key))
 
 
 class BlockingHandle(BaseHandle):
@@ -97,7 +97,7 @@ class BlockingScheduler(SchedulerBase):
         self, work: Callable[..., T], /, *args: Any, **options: Unpack[JobOptions]
     ) -> BlockingJob[T]:
         job = complete(self._scheduler.submit(work, *args, **options))
-        return BlockingJob(*ticket_of(job))
+        return BlockingJob(*state_of(job))
 
     @overload
     def map(
@@ -171,7 +171,7 @@ def _close_dropped(core: Core) -> None:
     at_exit = atexit.register(functools.partial(closing.acquire, timeout=_EXIT_SECONDS))
 
     def close() -> None:
-        all_of([ticket.completion for ticket in core.admission.pending.copy()]).block()
+        all_of([job_state.completion for job_state in core.admission.pending.copy()]).block()
         with closing:
             complete(core.close(after_error=True))
             atexit.unregister(at_exit)

@@ -6,41 +6,30 @@ import functools
 import inspect
 import threading
 import types
-import warnings
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
-from ..devices.cpu.device import CpuPool
-from ..devices.cpu.library_threads import apply_blas_limit
 from ..devices.device import Device, DeviceEntry
-from ..devices.roster import Roster
 from ..errors import UnsupportedError, ValidationError
-from ..memory.system import MemorySystem
 from ..runtime.completion import Completion, all_of, carry_on, spawn
 from ..runtime.pytree import kind_of
 from ..workloads.pipeline import Recordable
-from .admission import Admission
-from .calling import FunctionCall
-from .failures import Failures
 from .frontends.frontend import Frontend
-from .function_job import FunctionJob
-from .intake import Intake
+from .jobs.arguments import Arguments
+from .jobs.calling import FunctionCall
+from .jobs.function_job import FunctionJob
+from .jobs.pipeline_job import PipelineJob
+from .jobs.state import JobState, cancel_together
 from .leaves import ATOMS
-from .operands import Surveyor
 from .options import Options
-from .pipeline_job import PipelineJob
-from .planning.placement import Placement
-from .planning.planner import Planner
-from .ticket import Ticket, cancel_together
+from .services import Services
 
 T = TypeVar("T")
 
 _NO_KEYWORDS: dict[str, Any] = {}
 
 
-class Core:
-    """Each part guards itself. The rest changes by atomic calls: a race costs a second warning."""
-
+class Core(Services):
     def __init__(
         self,
         frontend: Frontend,
@@ -48,112 +37,63 @@ class Core:
         memory_limit: int | None,
         max_jobs: int,
     ) -> None:
-        """Blocks, while drivers load."""
-        self.frontend = frontend
-        self.system = MemorySystem(frontend, memory_limit)
-        try:
-            self.roster = Roster(entries, self.system)
-        except BaseException:
-            self.system.close()
-            raise
-        self.devices, self.pool = self.roster.devices, self.roster.pool
-        self.admission = Admission(self.system, max_jobs, "max_jobs")
-        self.failures = Failures()
-        self.placement = Placement()
-        self.planner = Planner(self.system, self.roster, self.placement)
-        self.surveyor = Surveyor(self.system)
+        super().__init__(frontend, entries, memory_limit, max_jobs)
         self.default_options = Options(self.planner.choice(None))
         #: An entry for each caller whose work ended within `run`, while other tasks have a turn.
         self.pausing: list[None] = []
-        self._warned: set[tuple[str, int]] = set()
         self._closing, self._closed = Completion[None](), Completion[None]()
         atexit.register(self._stop_at_exit)
-
-    def check_caller(self) -> None:
-        if self.frontend.thread not in (None, threading.get_ident()):
-            self.system.check_open()
-            raise ValidationError(
-                "this scheduler belongs to the event loop that opened it;"
-                " td.BlockingScheduler can be used from any thread"
-            )
-        if self.pool is not None and self.pool.workers.includes_caller():
-            raise ValidationError(
-                "a job can't call its own scheduler, as all the workers might end up waiting for"
-                " each other: pass one job to the next as an argument instead"
-            )
 
     def select(self, device: Any) -> Sequence[Device]:
         return self.devices if device is None else self.planner.choice(device).devices
 
-    def warn_once(self, message: str, filename: str, line: int) -> None:
-        if (filename, line) not in self._warned:
-            warnings.warn_explicit(message, RuntimeWarning, filename, line)
-            self._warned.add((filename, line))
-
     def submit(
         self, work: Any, args: tuple[Any, ...], options: Options, keeps: bool, waits: bool
-    ) -> Ticket:
+    ) -> JobState:
         """Starts a job in the slot that the caller has taken, or frees that and raises.
 
         `keeps` says that later jobs may name this one, so its results stay on their device.
-        `waits` says that the caller has nothing else to do, so it may see a brief job through.
+        `waits` says that the caller has nothing else to do, so it may poll for a short job.
         """
         try:
             self.system.check_open()
-            ticket, intake = self.prepare(work, args, options, keeps)
+            job_state, arguments = self.prepare(work, args, options, keeps)
         except BaseException:
             self.admission.leave()
             raise
-        self.admission.pending.add(ticket)
-        if intake is None:
-            ticket.is_in_log = keeps
-            ticket.begin()
-            return ticket
-        ticket.exports = intake.exports
-        log = self.system.log
-        if type(ticket) is not PipelineJob:
-            if self._enter(ticket, intake):
-                ticket.begin()
-            return ticket
-        if not intake.needs and log.is_empty and self.frontend.thread:
-            # Nothing is ahead of it, and nobody else can submit, so it needs a place in the log
-            # only if it is still running after this.
-            ticket.begin_here(waits)
-            if not ticket.is_over:
-                log.enter_running(ticket, *intake.regions())
-        elif self._enter(ticket, intake):
-            ticket.begin_here(waits)
-        if not waits:
-            for device in self.devices:
-                device.collect()
-        return ticket
-
-    def _enter(self, ticket: Ticket, intake: Intake) -> bool:
-        """Gives a job its place in the order. If true, it may begin now."""
-        if intake.read or intake.outs:
-            ticket.reads, ticket.writes = intake.regions()
-        ticket.needs = intake.needs
-        for need in intake.needs:
-            need.add_dependent(ticket)
-        return self.system.log.enter(ticket, intake.needs)
+        self.admission.pending.add(job_state)
+        if arguments is None:
+            job_state.is_in_log = keeps
+            job_state.begin()
+            return job_state
+        job_state.exports, job_state.is_writer = (
+            arguments.exports,
+            bool(arguments.written or arguments.outs),
+        )
+        job_state.needs = arguments.needs
+        for need in arguments.needs:
+            need.add_dependent(job_state)
+        if self.system.log.enter(job_state, arguments.needs):
+            job_state.begin_with_caller(waits)
+        return job_state
 
     def prepare(
         self, work: Any, args: tuple[Any, ...], options: Options, keeps: bool
-    ) -> tuple[Ticket, Intake | None]:
+    ) -> tuple[JobState, Arguments | None]:
         """A job that has no place yet, and what it depends on, if anything."""
         kwargs = _NO_KEYWORDS
         if type(work) is functools.partial:  # its arrays are arguments like any others
             work, args, kwargs = unwrap_partial(work, args)
         records = isinstance(work, Recordable)
-        intake = None
+        arguments = None
         is_bare = not (records or kwargs or options.names_others)
         if not is_bare or (args and not ATOMS.issuperset(map(type, args))):
-            intake = Intake(self.system, options)
-            args = intake.take_all(args)
-            kwargs = kwargs and {name: intake.take(each) for name, each in kwargs.items()}
-            intake.check_writes()
+            arguments = Arguments(self.system, options)
+            args = arguments.take_all(args)
+            kwargs = kwargs and {name: arguments.take(each) for name, each in kwargs.items()}
+            arguments.check_writes()
             if records:
-                return PipelineJob(self, work, args, kwargs, intake, options, keeps), intake
+                return PipelineJob(self, work, args, kwargs, arguments, options, keeps), arguments
         name = check_function(work)
         if (pool := options.choice.pool) is None:
             allowed = ", ".join(device.name for device in options.choice.devices)
@@ -162,12 +102,12 @@ class Core:
                 f" may only use {allowed}. If it is made of NumPy calls, mark it @td.pipeline"
             )
         function: Any = work
-        call = FunctionCall(pool, function, args, kwargs, contextvars.copy_context(), intake)
-        ticket = FunctionJob(self, name, options.priority, call)
-        ticket.keeps_locals = not keeps  # a `Job` would be in a cycle with them
-        if intake is not None:
-            ticket.out, ticket.out_at_submit = options.out, intake.out
-        return ticket, intake
+        call = FunctionCall(pool, function, args, kwargs, contextvars.copy_context(), arguments)
+        job_state = FunctionJob(self, name, options.priority, call)
+        job_state.keeps_locals = not keeps  # a `Job` would be in a cycle with them
+        if arguments is not None:
+            job_state.out, job_state.out_at_submit = options.out, arguments.out
+        return job_state, arguments
 
     def cancel_all(self) -> None:
         cancel_together(list(self.admission.pending))
@@ -190,7 +130,6 @@ class Core:
             if not after_error or isinstance(late, Exception | KeyboardInterrupt):
                 raise
         finally:
-            apply_blas_limit()
             unseen = self.failures.take_unseen()
             self._closed.finish()
         if unseen and not after_error:
@@ -204,13 +143,12 @@ class Core:
         if self.system.is_forked or not self._closing.finish():
             return
         self.system.closed_because = "the interpreter is exiting"
-        tickets = list(self.admission.pending)
-        cancel_together(tickets)
-        all_of([each.completion for each in tickets if isinstance(each, PipelineJob)]).block()
+        job_states = list(self.admission.pending)
+        cancel_together(job_states)
+        all_of([each.completion for each in job_states if isinstance(each, PipelineJob)]).block()
         self.roster.stop_opening()
         for device in self.devices:
-            if not isinstance(device, CpuPool):
-                device.close()
+            device.stop_at_exit()
         self.system.background.close()
         self.system.reaper.close()
         self.failures.take_unseen()

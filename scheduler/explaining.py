@@ -7,11 +7,11 @@ import numpy as np
 
 from ..errors import ValidationError
 from .core import Core, unwrap_partial
-from .intake import resolve
-from .job import BaseJob, ticket_of
+from .jobs.arguments import resolve
+from .jobs.job import BaseJob, state_of
+from .jobs.pipeline_job import PipelineJob
 from .leaves import map_leaves
 from .options import Options
-from .pipeline_job import PipelineJob
 from .planning.explanation import Explanation, explain_call, explain_plan
 from .tensors import Pending
 
@@ -23,12 +23,12 @@ async def explain(core: Core, work: Any, args: tuple[Any, ...], options: Options
     if type(work) is functools.partial:
         function, args, keywords = unwrap_partial(work, args)
         work = functools.partial[Any](function, **map_leaves(keywords, _known))
-    job, intake = core.prepare(work, map_leaves(args, _known), options, keeps=False)
+    job, arguments = core.prepare(work, map_leaves(args, _known), options, keeps=False)
     pool = options.choice.pool
     if not isinstance(job, PipelineJob):
         assert pool is not None
         return explain_call(job.name, pool, "a plain function")
-    if job.recording is None and job.fallback is None and intake and not intake.needs:
+    if job.recording is None and job.fallback is None and arguments and not arguments.needs:
         job.record_late()  # work that reads its arguments' values has put it off
     if job.fallback is not None:
         plain, why = job.fallback
@@ -39,29 +39,29 @@ async def explain(core: Core, work: Any, args: tuple[Any, ...], options: Options
             "an argument is a job whose result has no shape yet: wait for it first"
         )
     call.tensors = [_stand_in(tensor) for tensor in call.tensors]
-    if pool := job.inline_pool():
-        return explain_call(job.name, pool, "inline with NumPy, which costs less than a hand-off")
-
     choice = options.choice
     if choice.is_free:
         choice = core.planner.free_choice(core.placement.retired)
-    request = call.dataflow, job.survey().ports, choice
-    await core.frontend.wait(planning := core.system.background.call(core.planner.plan, *request))
-    contest = planning.unwrap()
-    best = core.placement.choose(contest)
+    plans = job.plans(choice)
+    await core.frontend.wait(planning := plans.plan())
+    planning.unwrap()
+    assert plans.compiled is not None
+    best = core.placement.choose(plans.compiled)
     rivals = [
-        (each.plan, core.placement.why(each)) for each in contest.entrants if each is not best
+        (each.plan, core.placement.why(each)) for each in plans.compiled.all if each is not best
     ]
     basis = "the earliest finish" if rivals else "the only choice"
     why = f"{basis if choice.is_free else 'as device= asks'}; {core.placement.why(best)}"
+    if plans.interim and not best.plan.is_built:
+        why += ", and with NumPy until then"
     return explain_plan(job.name, best.plan, why, rivals, core.pool)
 
 
 def _known(leaf: Any) -> Any:
     """A finished job's result, whose type the recorder can see."""
     if isinstance(leaf, BaseJob):
-        ticket, _ = ticket_of(leaf)
-        if ticket.completion.done and ticket.failure is None:
+        job_state, _ = state_of(leaf)
+        if job_state.is_done and job_state.failure is None:
             return resolve(leaf)
     return leaf
 

@@ -11,7 +11,7 @@ from ..runtime.priority import Priority
 from .planning.planner import Choice, Planner
 
 if TYPE_CHECKING:
-    from .job import BaseJob
+    from .jobs.job import BaseJob
 
 
 class JobOptions(TypedDict, total=False):

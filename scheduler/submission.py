@@ -6,14 +6,13 @@ from typing import Any
 
 from ..runtime.completion import all_of, carry_on
 from .core import Core
+from .jobs.state import JobState, cancel_together
 from .options import Options
-from .solo import Solo, is_alone
-from .ticket import Ticket, cancel_together
 
 
 async def admit(
     core: Core, work: Any, args: tuple[Any, ...], options: Options, keeps: bool, waits: bool = False
-) -> Ticket:
+) -> JobState:
     if core.frontend.thread != get_ident():
         core.check_caller()
     if core.frontend.defers_cancellation:
@@ -23,8 +22,8 @@ async def admit(
     return core.submit(work, args, options, keeps, waits)
 
 
-async def submit(core: Core, work: Any, args: tuple[Any, ...], options: Options) -> Ticket:
-    ticket = await admit(core, work, args, options, True)
+async def submit(core: Core, work: Any, args: tuple[Any, ...], options: Options) -> JobState:
+    job_state = await admit(core, work, args, options, True)
     if core.frontend.is_pause_due():
         try:
             if core.pool is not None and core.pool.workers.has_backlog:
@@ -33,54 +32,34 @@ async def submit(core: Core, work: Any, args: tuple[Any, ...], options: Options)
                 time.sleep(1e-5)
             await core.frontend.pause()
         except BaseException:  # the caller will never see this job
-            await abandon(core, [ticket])
+            await abandon(core, [job_state])
             raise
-    return ticket
+    return job_state
 
 
 async def run(core: Core, work: Any, args: tuple[Any, ...], options: Options) -> Any:
-    if not is_alone(core, work, args, options):
-        return await _run_as_job(core, work, args, options)
-    if core.frontend.defers_cancellation:
-        await core.frontend.raise_if_cancelled()
-    solo = Solo(work, args)
-    try:
-        if (result := solo.perform(core, options.choice)) is None:
-            return await _run_as_job(core, solo, args, options)
-    finally:
-        if solo.straggler is not None:
-            await core.frontend.wait(solo.straggler, carry_on)
-    await _let_others_run(core)
-    return result
-
-
-async def _let_others_run(core: Core) -> None:
-    core.pausing.append(None)
-    try:
-        await core.frontend.pause()
-    finally:
-        core.pausing.pop()
-
-
-async def _run_as_job(core: Core, work: Any, args: tuple[Any, ...], options: Options) -> Any:
     # Where callers take turns, each one's Python had better overlap another's kernels.
-    ticket = await admit(core, work, args, options, False, not core.pausing)
+    job_state = await admit(core, work, args, options, False, not core.pausing)
     try:
-        if ticket.completion.done:
-            await _let_others_run(core)
+        if job_state.is_done:
+            core.pausing.append(None)
+            try:
+                await core.frontend.pause()
+            finally:
+                core.pausing.pop()
         else:
             if core.system.open_maps:
-                core.system.check_can_wait_for(ticket)
-            await core.frontend.wait(ticket.completion, ticket.cancel)
+                core.system.check_can_wait_for(job_state)
+            await core.frontend.wait(job_state.completion, job_state.cancel)
     except BaseException:
-        await abandon(core, [ticket])
+        await abandon(core, [job_state])
         raise
-    if ticket.failure is not None:
-        raise ticket.take_error()
-    return ticket.value
+    if job_state.failure is not None:
+        raise job_state.take_error()
+    return job_state.value
 
 
-async def abandon(core: Core, tickets: list[Ticket]) -> None:
+async def abandon(core: Core, job_states: list[JobState]) -> None:
     """Cancels jobs, and waits until they have ended even if the caller is cancelled again."""
-    cancel_together(tickets)
-    await core.frontend.wait(all_of([ticket.completion for ticket in tickets]), carry_on)
+    cancel_together(job_states)
+    await core.frontend.wait(all_of([job_state.completion for job_state in job_states]), carry_on)

@@ -6,7 +6,7 @@ from ..memory.extent import Extent
 from ..memory.info import Tensor, TensorInfo
 
 if TYPE_CHECKING:
-    from .ticket import Ticket
+    from .jobs.state import JobState
 
 
 class Held(Tensor):
@@ -26,11 +26,11 @@ class Held(Tensor):
 class Pending(Tensor):
     """An output of an earlier job, whose type is known already."""
 
-    __slots__ = ("index", "info", "ticket")
+    __slots__ = ("index", "info", "job_state")
 
-    def __init__(self, info: TensorInfo, index: int, ticket: "Ticket | None" = None) -> None:
+    def __init__(self, info: TensorInfo, index: int, job_state: "JobState | None" = None) -> None:
         self.info = info
         #: Among the leaves of the job's value.
         self.index = index
         #: `None` in the job's own preview, which would otherwise keep it alive.
-        self.ticket = ticket
+        self.job_state = job_state

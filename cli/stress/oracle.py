@@ -7,7 +7,7 @@ import numpy as np
 
 from ...memory.handle import ITensorHandle
 from ...memory.info import Array
-from ...scheduler.job import Job
+from ...scheduler.jobs.job import Job
 from .owners import Access, Owner
 from .report import Cell
 

@@ -17,7 +17,7 @@ from ...memory.info import Array, TensorInfo
 from ...memory.kinds import MemorySource
 from ...runtime.priority import Priority
 from ...scheduler.api import Scheduler
-from ...scheduler.job import Job
+from ...scheduler.jobs.job import Job
 from . import work
 from .oracle import Arena, Mismatch, Operand, compare
 from .owners import Owner, direct

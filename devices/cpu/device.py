@@ -1,95 +1,77 @@
-"""The CPU pool."""
+"""The CPU pool: the host's executor of plain functions, and a device that runs kernels."""
 
-import contextvars
 import functools
+import itertools
 import operator
 import os
+import threading
 from collections.abc import Callable, Generator, Sequence
 from concurrent.futures import Executor
-from typing import Any, TypeVar
-
-import attrs
-import numpy as np
+from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 
 from ...memory.allocation.memory_space import JobContext
 from ...memory.kinds import HOST_SOURCES
 from ...memory.system import MemorySystem
-from ...runtime.completion import Completion, finished
-from ...runtime.metrics import now
+from ...runtime.completion import DONE, Completion
 from ...runtime.workers import Workers
 from ...workloads.ir.extern import Custom
 from ...workloads.ir.product_step import Product
 from ...workloads.ir.program import Launchable
-from ..batch import Batch
-from ..copying import copy_on_host
-from ..device import HOST_CORES, Device, Help, Speed
-from ..operations import Launch, Operation, Slots, Transfer
-from ..stage import Stage
-from .library_threads import LibraryThreads
+from ..commands import Command, Launch, Slots
+from ..device import HOST_CORES, Device, Executable, Speed
+from ..phase import NO_PHASE, Phase
+from ..phase_runner import PhaseRunner
 from .options import Cpu, SchedulerType
-from .routine import Routine
-from .windows import prepare
+from .python_steps import PythonExecutable, PythonStep
+from .reference import Reference
+from .step import PoolParts, Step
+from .user_tiles import UserTiles
+
+if TYPE_CHECKING:
+    from .native.backend import NativeBackend
 
 T = TypeVar("T")
 
-# NumPy keeps its error state in a context variable.
-_without_warnings = contextvars.Context()
-_without_warnings.run(np.seterr, all="ignore")
+PreparedTask: TypeAlias = Sequence[Step]
 
-# How much faster BLAS adds than NumPy's elementwise loops.
-_BLAS_ADVANTAGE = 20
-
-
-def quietly(function: Callable[..., T], *args: Any) -> T:
-    """Calls without floating-point warnings, which other devices couldn't give either."""
-    return _without_warnings.copy().run(function, *args)
+#: How much faster a core adds in a matrix product than in elementwise work.
+_PRODUCT_ADVANTAGE = 3
 
 
 def _call_on(executor: Executor, function: Callable[..., T], *args: Any) -> T:
     return executor.submit(function, *args).result()
 
 
-@attrs.frozen(eq=False)
-class _Windowed:
-    workload: Launchable
-    routine: Routine
-    is_built = True
-
-    @property
-    def scratch_bytes(self) -> int:
-        return self.routine.scratch_bytes
-
-    def build(self) -> Completion[None]:
-        return _BUILT
-
-
-_BUILT = finished(None)
-
-
 class CpuPool(Device):
+    """The lock guards making the native back end, which a pool of plain functions never loads."""
+
     hardware = HOST_CORES
     import_flags = export_flags = HOST_SOURCES
 
     def __init__(self, name: str, options: Cpu, system: MemorySystem) -> None:
         self.name = name
-        threads = options.worker_count
-        self.description = f"{options.type}, {threads} worker{'s' * (threads > 1)}"
+        count = options.worker_count
+        self.description = f"{options.type}, {count} worker{'s' * (count > 1)}"
         self.space = system.host
-        self.pieces_in_flight = 2
+        self.chunks_in_flight = 2
         self.allows_inline = options.type in (SchedulerType.THREADS, SchedulerType.OPENMP)
-        self.workers = Workers(name, threads, self._enter_worker)
-        cores = min(threads, options.cores)
-        self.speed = Speed(60e-6, 15e-6, 15e9 * cores**0.5, 3e9 * cores**0.8, 8e9 * cores**0.5)
-        #: Makes a call for one of the workers: on that worker, or on the user's executor.
+        self.workers = Workers(name, count, self._bind_to_cores)
+        self._threads = options.kernel_threads
+        cores = min(self._threads, options.cores)
+        self.speed = Speed(5e-6, 1e-6, 40e9 * cores**0.5, 30e9 * cores, 8e9 * cores**0.5)
+        #: Makes a call of the user's for one of the workers: on that worker, or on their executor.
         self.execute: Callable[..., Any] = operator.call
         if options.executor is not None:
             self.execute = functools.partial(_call_on, options.executor)
-        self._options = options
-        self._metrics = system.metrics
-        self._libraries = LibraryThreads(options.library_threads)
-        self._compile = functools.lru_cache(1024)(
-            lambda workload: _Windowed(workload, prepare(workload, threads))  # pyright: ignore
-        )
+        elif options.type is SchedulerType.OPENMP:
+            from .library_threads import LibraryThreads
+
+            self.execute = LibraryThreads(self._threads).call
+        self._affinity = options.affinity
+        self._parts = PoolParts(name, self.workers, options.executor, self.execute, system.metrics)
+        self._lock = threading.Lock()
+        self._backend: NativeBackend | None = None
+        self._compile = functools.lru_cache(1024)(self._compile_anew)
 
     def refusal(self, workload: Launchable) -> str | None:
         if isinstance(workload, Custom) and not workload.definition.has_cpu:
@@ -97,22 +79,42 @@ class CpuPool(Device):
         return None
 
     def estimate(self, workload: Launchable) -> float:
-        if isinstance(workload, Product) and workload.dtype.kind == "f":
-            return super().estimate(workload) / _BLAS_ADVANTAGE + self.speed.command
+        if isinstance(workload, Reference):
+            return workload.dataflow.cost * 1e-9
+        if isinstance(workload, Product):
+            return super().estimate(workload) / _PRODUCT_ADVANTAGE
         return super().estimate(workload)
 
-    def compile(self, workload: Launchable) -> _Windowed:
+    def compile(self, workload: Launchable) -> Executable:
+        if isinstance(workload, Reference):
+            return PythonExecutable(workload, workload.phases)
         return self._compile(workload)
 
+    def prepare(self, commands: Sequence[Command]) -> PreparedTask:
+        steps: list[Step] = []
+        for is_native, run in itertools.groupby(commands, _is_native):
+            if is_native:
+                steps.append(self._native().prepare([each for each in run if type(each) is Launch]))
+            else:
+                steps += [PythonStep(each, self._parts) for each in run]
+        return steps
+
     def launch(
-        self,
-        script: Sequence[Operation],
-        slots: Slots,
-        job_context: JobContext,
-        help: Help = Help.NONE,
+        self, task: PreparedTask, slots: Slots, job_context: JobContext, is_short: bool = False
     ) -> Completion[None]:
-        stages = self._stages(script, slots)
-        return Batch(self.workers, stages, job_context, inline=help is Help.FINISH).completion
+        workers, late = self.workers, None
+        if is_short and (
+            job_context.is_with_caller or (workers.includes_caller() and not workers.has_backlog)
+        ):
+            for step in task:
+                if (late := step.run(slots, job_context)) is not None:
+                    task = task[task.index(step) + 1 :]
+                    break
+            else:
+                return DONE
+        phases = _phases(late, task, slots, job_context)
+        next(phases)
+        return PhaseRunner(workers, phases, job_context, soon=late is not None).completion
 
     def call(
         self, job_context: JobContext, function: Callable[..., T], *args: Any, soon: bool = False
@@ -120,16 +122,16 @@ class CpuPool(Device):
         """Calls a function of ours on a worker, unless the errand is cancelled first."""
         outcome, ends = Completion[T](), list[tuple[Any, BaseException | None]]()
 
-        def run(window: int) -> None:
+        def run(tile: int) -> None:
             try:
                 ends.append((function(*args), None))
             except BaseException as error:  # kept by the batch, it would be in a cycle with that
                 ends.append((None, error))
 
-        def stages() -> Generator[Stage]:
-            yield Stage(1, run)
+        def phases() -> Generator[Phase]:
+            yield Phase(1, run)
 
-        batch = Batch(self.workers, stages(), job_context, soon=soon).completion
+        batch = PhaseRunner(self.workers, phases(), job_context, soon=soon).completion
 
         def finish() -> None:
             value, error = ends.pop() if ends else (None, None)
@@ -138,37 +140,46 @@ class CpuPool(Device):
         batch.on_done(finish)
         return outcome
 
+    def stop_at_exit(self) -> None:
+        """Users' functions aren't waited for, as they may never end."""
+        if self._backend is not None:
+            self._backend.stop_building()
+
     def close(self) -> None:
         self.workers.close()
-        self._libraries.restore()
+        self._compile.cache_clear()
+        if self._backend is not None:
+            self._backend.close()
 
-    def _enter_worker(self) -> None:
-        if self._options.affinity:
-            os.sched_setaffinity(0, self._options.affinity)
-        self._libraries.enter_worker()
+    def _bind_to_cores(self) -> None:
+        if self._affinity:
+            os.sched_setaffinity(0, self._affinity)
 
-    def _stages(self, operations: Sequence[Operation], slots: Slots) -> Generator[Stage]:
-        slots.begin()
-        for operation in operations:
-            if isinstance(operation, Transfer):
-                yield copy_on_host(slots.copy_for(operation), self.name, self._metrics)
-                continue
-            self._metrics.count_launch()
-            executable, inputs, outputs, scratch = operation
-            stages = executable.routine.stages(
-                [slots.view(place).array(writable=False) for place in inputs],
-                [slots.view(place).array() for place in outputs],
-                slots.scalars,
-                scratch and slots.view(scratch).array(),
-            )
-            for stage in stages:
-                window = functools.partial(self.execute, self._run_window, operation, stage)
-                yield Stage(stage.windows, window)
+    def _compile_anew(self, workload: Launchable) -> Executable:
+        if isinstance(workload, Custom):
+            return PythonExecutable(workload, UserTiles(workload, self.workers.count).phases)
+        return self._native().compile(workload)
 
-    def _run_window(self, launch: Launch, stage: Stage, window: int) -> None:
-        start = now()
-        quietly(stage.run, window)
-        if self._metrics.listeners:
-            parameters = launch.describe() | {"window": f"{window + 1} of {stage.windows}"}
-            name = launch.executable.workload.name
-            self._metrics.report_since(start, name, self.name, "compute", parameters)
+    def _native(self) -> "NativeBackend":
+        from .native.backend import NativeBackend
+
+        with self._lock:
+            if self._backend is None:
+                self._backend = NativeBackend(self._parts, self._threads, self._bind_to_cores)
+            return self._backend
+
+
+def _is_native(command: Command) -> bool:
+    return type(command) is Launch and type(command.executable) is not PythonExecutable
+
+
+def _phases(
+    late: Generator[Phase] | None, steps: PreparedTask, slots: Slots, job_context: JobContext
+) -> Generator[Phase]:
+    """Once it has been advanced, closing it closes `late`, whose helpers are still at work."""
+    if late is None:
+        yield NO_PHASE
+    else:
+        yield from late
+    for step in steps:
+        yield from step.phases(slots, job_context)

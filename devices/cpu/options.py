@@ -93,8 +93,7 @@ class Cpu(DeviceEntry):
         return self.threads or getattr(self.executor, "_max_workers", None) or self.cores
 
     @property
-    def library_threads(self) -> int:
-        """The threads that BLAS and OpenMP may use for each worker."""
-        if self.type is SchedulerType.OPENMP:
-            return self.threads or self.cores
-        return 1
+    def kernel_threads(self) -> int:
+        """How many threads share a kernel's tiles."""
+        is_openmp = self.type is SchedulerType.OPENMP
+        return (self.threads or self.cores) if is_openmp else self.worker_count

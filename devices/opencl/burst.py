@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from ...memory.info import reach
 from ..codegen import recipe
-from ..operations import Launch, Place, Slots
+from ..commands import Launch, Place, Slots
 from .chain import Chain, Label
 from .launches import GridLaunch
 from .programs import BuiltKernel, Sizes
@@ -89,17 +89,17 @@ class Burst:
         )
 
     def __call__(self, chain: Chain, slots: Slots) -> None:
-        registers, offsets = self._registers.copy(), slots.offsets
+        registers = self._registers.copy()
         for index, register in self._scalars.items():
             registers[register] = slots.scalars[index].tobytes()
         for slot, register in self._buffers.items():
-            registers[register] = slots[slot].memory.buffer
-        for (slot, start), (register, stop) in self._ranges.items():
-            first = offsets.get(slot, 0)
-            registers[register] = self._space.wrap(slots[slot].memory[first + start : first + stop])
-        for slot, first in offsets.items():
-            for register, offset in self._offsets.get(slot, ()):
+            block, first, _, _ = slots.origin(slot)
+            registers[register] = block.memory.buffer
+            for register, offset in self._offsets[slot] if first else ():
                 registers[register] = _pack_offset(first + offset)
+        for (slot, start), (register, stop) in self._ranges.items():
+            block, first, _, _ = slots.origin(slot)
+            registers[register] = self._space.wrap(block.memory[first + start : first + stop])
         chain.held.append(registers)
         chain.metrics.count_launch(self.operation_count)
         for kernels, source, numbers, buffers, sizes, label in self._calls:

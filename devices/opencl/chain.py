@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from ...runtime.metrics import Event, Kind, Metrics, now
-from ..operations import Slots
+from ..commands import Slots
 from .driver import cl, driver_errors, is_cpu
 from .programs import BuiltKernel, Sizes
 from .quirks.waiting import doze_until, spin_until

@@ -8,7 +8,7 @@ from ...memory.allocation.memory_space import JobContext
 from ...runtime.completion import Completion, call_flat, finished
 from ...runtime.priority import Priority, ShareQueue
 from ...runtime.workers import Workers
-from ..operations import Slots
+from ..commands import Slots
 from .chain import Chain, Queues
 from .script import Script
 
@@ -69,7 +69,7 @@ class Conveyor:
 
     def run(self, script: Script, slots: Slots, job_context: JobContext) -> Completion[None]:
         """Runs a chain while the caller waits, unless the device turns out to be busy."""
-        slots.begin()
+        slots.require(())
         chain = Chain(self._queues, script.links, slots, self._is_express)
         is_late = False
         try:
@@ -129,7 +129,7 @@ class Conveyor:
                     continue
                 self._count += 1
             room -= 1
-            slots.begin()
+            slots.require(())
             self._carry(ride, Chain(self._queues, ride.script.links, slots, self._is_express))
 
     def _carry(self, ride: _Ride, chain: Chain) -> None:

@@ -14,12 +14,12 @@ from ...runtime.workers import Workers
 from ...workloads.ir.extern import Custom
 from ...workloads.ir.product_step import Product
 from ...workloads.ir.program import Launchable
-from ..batch import Batch
 from ..codegen.generate import refusal
-from ..device import HOST_CORES, Device, Help, Speed
-from ..operations import Operation, Slots, Transfer
+from ..commands import Command, Slots, Transfer
+from ..device import HOST_CORES, Device, Speed
+from ..phase_runner import PhaseRunner
 from .abilities import refused_work, target_of
-from .chain import Chain, Queues
+from .chain import Queues
 from .conveyor import Conveyor
 from .discovery import Found
 from .driver import driver_errors
@@ -65,7 +65,7 @@ class OpenCLDevice(Device):
         self.description = f"{found.label}, {'shared' if unified else 'separate'} memory"
         self.refused_work = refused_work(target)
         self.hardware = HOST_CORES if target.is_cpu else device.int_ptr
-        self.pieces_in_flight = max(lanes, 3)
+        self.chunks_in_flight = max(lanes, 3)
         self.speed = _first_guess(target.is_cpu, target.compute_units)
         host_sources = HOST_SOURCES if unified else MemorySource.UNDEFINED
         self.import_flags = self.export_flags = host_sources | MemorySource.CL_BUFFER
@@ -109,32 +109,20 @@ class OpenCLDevice(Device):
         known = self._executables.get(workload)
         return known or self._executables.put(workload, self._compile_anew(workload))
 
-    def prepare(self, operations: Sequence[Operation]) -> Script:
-        return Script(operations, self._workshop, self._transfers, self._lanes.count)
+    def prepare(self, commands: Sequence[Command]) -> Script:
+        return Script(commands, self._workshop, self._transfers, self._lanes.count)
 
     def launch(
-        self, script: Script, slots: Slots, job_context: JobContext, help: Help = Help.NONE
+        self, task: Script, slots: Slots, job_context: JobContext, is_short: bool = False
     ) -> Completion[None]:
-        if script.revision is not self._workshop.revision:
-            script = script.revised()
-        if script.is_one_chain:
-            if help is Help.FINISH and not script.may_build:
-                return self._express.run(script, slots, job_context)
-            if help is Help.CARRY and not script.has_copies:
-                return self._express.add(script, slots, job_context, helps=True)
-            if script.is_freight:
-                return self._freight.add(script, slots, job_context, helps=help is Help.START)
-            if help is Help.START and (count := script.quick_links(slots)):
-                slots.begin()
-                chain = Chain(self._queues, script.links[:count], slots)
-                return self._lanes.call(chain.finish, script.links[count:])
-        return Batch(self._lanes, script.stages(slots), job_context).completion
-
-    def is_only_kernels(self, script: Script) -> bool:
-        return script.is_one_chain and not script.has_copies
-
-    def collect(self) -> None:
-        self._express.collect()
+        if task.is_one_chain:
+            if is_short and job_context.is_awaited and not task.may_build:
+                return self._express.run(task, slots, job_context)
+            if is_short and not task.has_copies:
+                return self._express.add(task, slots, job_context, helps=True)
+            if task.is_freight:
+                return self._freight.add(task, slots, job_context, helps=False)
+        return PhaseRunner(self._lanes, task.stages(slots), job_context).completion
 
     def close(self) -> None:
         self._lanes.close()

@@ -16,7 +16,7 @@ from ...workloads.ir.program import Launchable
 from ..codegen.generate import generate, refusal
 from ..codegen.printers.opencl import ENTRY, build_options
 from ..codegen.target import Target
-from ..operations import Launch, Slots
+from ..commands import Launch, Slots
 from .chain import Chain, Label, Queues
 from .launches import GridLaunch, grid_launches
 from .programs import BuiltKernel, KernelSource, Programs, sort_arguments

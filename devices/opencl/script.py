@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 from ...memory.allocation.memory_space import View, is_dense
 from ...memory.info import TensorInfo
+from ..commands import Command, Copy, Launch, Slots, Transfer
 from ..copying import CHUNK_BYTES, chunks, copy_on_host
-from ..operations import Copy, Launch, Operation, Slots, Transfer
-from ..stage import Stage
+from ..phase import Phase
 from .burst import Burst
 from .chain import Chain, Link
 from .executables import Generated, Workshop
@@ -39,7 +39,7 @@ class Script:
     """
 
     def __init__(
-        self, operations: Sequence[Operation], workshop: Workshop, transfers: Transfers, lanes: int
+        self, operations: Sequence[Command], workshop: Workshop, transfers: Transfers, lanes: int
     ) -> None:
         self.revision = workshop.revision
         self._operations = operations
@@ -47,7 +47,7 @@ class Script:
         self._workshop = workshop
         self._transfers = transfers
         self._lanes = lanes
-        self._stages: list[Callable[[Slots], Stage]] = []
+        self._stages: list[Callable[[Slots], Phase]] = []
         #: The chain that is being filled, and at the end the last one.
         self.links: list[Link] = []
         self._seconds = 0.0
@@ -85,8 +85,8 @@ class Script:
             self._revised = script
         return script
 
-    def stages(self, slots: Slots) -> Generator[Stage]:
-        slots.begin()
+    def stages(self, slots: Slots) -> Generator[Phase]:
+        slots.require(())
         for stage in self._stages:
             yield stage(slots)
         if self.links:
@@ -128,7 +128,7 @@ class Script:
         share = min(max(nbytes // self._lanes + 1, CHUNK_BYTES), _LARGEST_CHUNK)
         if self._workshop.space not in (transfer.source.space, transfer.target.space):
             self._add_stage(functools.partial(self._copy_on_host, transfer))
-        elif transfer.is_piece or nbytes <= share:
+        elif transfer.is_chunk or nbytes <= share:
             self._add_link(_WholeCopy(transfer, self._transfers))
         else:
             self._add_stage(functools.partial(self._copy_in_chunks, transfer, share))
@@ -139,7 +139,7 @@ class Script:
             self._end_chain()
         self.links.append(link)
 
-    def _add_stage(self, stage: Callable[[Slots], Stage]) -> None:
+    def _add_stage(self, stage: Callable[[Slots], Phase]) -> None:
         self._end_chain()
         self._stages.append(stage)
 
@@ -150,18 +150,18 @@ class Script:
 
     def _run_with_own_scratch(self, operation: Launch, chain: Chain, slots: Slots) -> None:
         """For a recipe that was generated again, and needs more scratch than the plan set aside."""
-        info = TensorInfo(operation.executable.scratch_bytes, "u1")
-        space, own = self._workshop.space, Slots(slots.scalars)
+        info = TensorInfo(operation.executable.recipe.scratch_bytes, "u1")
+        space, own = self._workshop.space, Slots(slots.host, slots.scalars)
         chain.held.append(own)
         operation = operation._replace(scratch=None).moved(lambda each: own.hold(slots.view(each)))
         scratch = own.hold(View.dense(space.allocate(info.nbytes), info))
         Burst.of(space, operation._replace(scratch=scratch))(chain, own)
 
-    def _copy_on_host(self, transfer: Transfer, slots: Slots) -> Stage:
+    def _copy_on_host(self, transfer: Transfer, slots: Slots) -> Phase:
         queues = self._workshop.queues
         return copy_on_host(slots.copy_for(transfer), queues.name, queues.metrics)
 
-    def _copy_in_chunks(self, transfer: Transfer, nbytes: int, slots: Slots) -> Stage:
+    def _copy_in_chunks(self, transfer: Transfer, nbytes: int, slots: Slots) -> Phase:
         def link(part: Copy) -> Link:
             return lambda chain, _: self._transfers.enqueue(part, chain)
 
@@ -169,8 +169,8 @@ class Script:
         parts = chunks(slots.copy_for(transfer), nbytes)
         return self._side_by_side([[link(part)] for part in parts], slots)
 
-    def _side_by_side(self, chains: Sequence[Sequence[Link]], slots: Slots) -> Stage:
+    def _side_by_side(self, chains: Sequence[Sequence[Link]], slots: Slots) -> Phase:
         def run(window: int) -> None:
             Chain(self._workshop.queues, chains[window], slots).finish()
 
-        return Stage(len(chains), run)
+        return Phase(len(chains), run)

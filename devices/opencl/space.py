@@ -16,7 +16,7 @@ from ...memory.kinds import MemorySource
 from ...memory.ordering.region import ADDRESSES
 from ...memory.system import MemorySystem
 from ...runtime.completion import Completion
-from ..operations import Slots, Transfer
+from ..commands import Slots, Transfer
 from .driver import cl, driver_errors
 from .quirks import host_memory
 from .quirks.waiting import doze_until
@@ -61,6 +61,7 @@ class BufferSpace(DeviceSpace):
         #: Sub-buffers start at multiples of this.
         self.alignment = device.mem_base_addr_align // 8
         self._context = context
+        self._host = system.host
         self._transfer = transfer
         #: For what belongs to no job, such as pinning.
         self.spare_queue = cl.CommandQueue(context, device)
@@ -102,7 +103,7 @@ class BufferSpace(DeviceSpace):
         reason = "the tensor is needed on the " + (
             "device" if target.block.space is self else "host"
         )
-        slots = Slots()
+        slots = Slots(self._host)
         return self._transfer(
             Transfer(slots.hold(source), slots.hold(target), reason), slots, job_context
         )

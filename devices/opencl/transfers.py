@@ -14,8 +14,8 @@ from ...workloads.ir.dataflow import Dataflow, apply
 from ...workloads.ir.primitives import Input
 from ...workloads.ir.program import Launchable
 from ...workloads.passes.fusion import fuse
+from ..commands import Copy, Launch, Slots, Transfer
 from ..copying import describe
-from ..operations import Copy, Launch, Slots, Transfer
 from .burst import Burst
 from .chain import Chain, Label
 from .executables import Generated
@@ -93,7 +93,7 @@ class Transfers:
         (step,) = fuse(identity, layouts).steps
         executable = self._compile(step.workload)
         executable.build().block()
-        slots = Slots()
+        slots = Slots(self._host)
         operation = Launch(executable, (slots.hold(source),), (slots.hold(target),), None)
         Burst.of(self._space, operation)(chain, slots)
 

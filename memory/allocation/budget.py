@@ -12,7 +12,7 @@ from collections.abc import Callable, Mapping
 from typing import Protocol
 
 from ...errors import JobCancelled
-from ...runtime.completion import Completion, call_flat
+from ...runtime.completion import DONE, Completion, call_flat
 from ...runtime.priority import ShareQueue
 from .memory_space import JobContext, MemorySpace
 
@@ -43,8 +43,10 @@ class Charge:
 class Reservation:
     """A request for one job's working memory. It is granted when `completion` succeeds."""
 
+    __slots__ = ("_budget", "completion", "is_waiting", "job_context", "needs")
+
     def __init__(self, budget: "Budget", needs: Needs, job_context: JobContext) -> None:
-        self.completion = Completion[None]()
+        self.completion = DONE
         self.needs = dict(needs)
         self.job_context = job_context
         self.is_waiting = True
@@ -88,19 +90,14 @@ class Budget:
             return False
         return all(nbytes <= space.capacity for space, nbytes in needs.items())
 
-    def try_reserve(self, needs: Needs, job_context: JobContext) -> Reservation | None:
-        """A reservation that is granted at once, if nobody is waiting and it fits."""
+    def reserve(self, needs: Needs, job_context: JobContext) -> Reservation:
         reservation = Reservation(self, needs, job_context)
         with self._lock:
-            if self._next is not None or self._waiting or not self._take(reservation):
-                return None
-        reservation.completion.finish()
-        return reservation
-
-    def reserve(self, needs: Needs, job_context: JobContext) -> Reservation:
-        if (reservation := self.try_reserve(needs, job_context)) is None:
-            self.enqueue(reservation := Reservation(self, needs, job_context))
-            job_context.watch(reservation)
+            if self._next is None and not self._waiting and self._take(reservation):
+                return reservation
+        reservation.completion = Completion[None]()
+        self.enqueue(reservation)
+        job_context.watch(reservation)
         return reservation
 
     def release(self, reservation: Reservation | None) -> None:
@@ -163,13 +160,20 @@ class Budget:
 
     def _take(self, reservation: Reservation) -> bool:
         """Gives it its memory, if that fits."""
-        self._collect()
-        used = self._used.copy()
-        for space, nbytes in reservation.needs.items():
-            used[space] += nbytes
-        if not self.could_hold(used):
+        if self.dropped:
+            self._collect()
+        used, needs = self._used, reservation.needs
+        total = sum(used.values())
+        for space, nbytes in needs.items():
+            total += nbytes
+            if used[space] + nbytes > space.capacity:
+                return False
+        if self.limit is not None and total > self.limit:
             return False
-        self._used, self.peak = used, max(self.peak, sum(used.values()))
+        for space, nbytes in needs.items():
+            used[space] += nbytes
+        if total > self.peak:
+            self.peak = total
         reservation.is_waiting = False
         return True
 

@@ -1,21 +1,23 @@
 """The host's memory space."""
 
 import contextlib
+import ctypes
+import functools
 import mmap
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from ...errors import OutOfMemoryError
 from ...runtime.limits import usable_memory
 from ..foreign import Span, address_of
-from ..info import Array
+from ..info import Array, TensorInfo
 from .memory_space import Block, MemorySpace
 from .pool import Lease, Pool, Reaper
 
 ALIGNMENT = 128
 # Below this, the C library's allocator recycles memory as well as we could.
-_SMALLEST_POOLED = 64 << 10
+_SMALLEST_POOLED = 128 << 10
 _HUGE_PAGE = 2 << 20
 
 
@@ -32,6 +34,15 @@ class HostSpace(MemorySpace):
             return Block(self, _aligned(np.empty(nbytes + ALIGNMENT, np.uint8), nbytes, ALIGNMENT))
         self.check_fits(nbytes)
         return Block(self, leased_bytes(self._pool.lease(nbytes), nbytes))
+
+    def new_array(self, info: TensorInfo, is_aligned: bool = False) -> Array:
+        """Uninitialised. Unless `is_aligned`, a small one is aligned only as NumPy's are."""
+        nbytes = info.nbytes
+        if nbytes < _SMALLEST_POOLED and not is_aligned:
+            return np.empty(info.shape, info.dtype)
+        if nbytes > self.largest_block:
+            self.check_fits(nbytes)
+        return np.ndarray(info.shape, info.dtype, _buffer(self._pool.lease(nbytes), nbytes))
 
     def check_fits(self, nbytes: int) -> None:
         if nbytes > self.largest_block:
@@ -51,16 +62,36 @@ class Pages(NamedTuple):
         return cls(array, address_of(array))
 
 
+class _LeasedBuffer:
+    """Keeps a lease for as long as any array views its bytes."""
+
+    __slots__ = ()
+    lease: Lease[Pages]
+
+
+@functools.lru_cache(1024)
+def _buffer_type(nbytes: int) -> Any:
+    """ctypes makes a buffer from an address in a tenth of the time that NumPy takes."""
+    fields = {"_type_": ctypes.c_ubyte, "_length_": nbytes, "__slots__": ("lease",)}
+    return type("LeasedBuffer", (ctypes.Array, _LeasedBuffer), fields)
+
+
+def _buffer(lease: Lease[Pages], nbytes: int) -> Any:
+    buffer = _buffer_type(nbytes).from_address(lease.memory.address)
+    buffer.lease = lease
+    return buffer
+
+
 def leased_bytes(lease: Lease[Pages], nbytes: int) -> Array:
     """The first bytes of a lease, which lasts as long as any view of them."""
-    return np.asarray(Span(lease.memory.address, nbytes, lease))
+    return np.ndarray(nbytes, np.uint8, _buffer(lease, nbytes))
 
 
 def lease_behind(array: Array) -> Lease[Pages] | None:
     owner: Any = array
     while isinstance(owner, (np.ndarray, Span)):
         owner = owner.owner if isinstance(owner, Span) else owner.base
-    return cast("Lease[Pages]", owner) if isinstance(owner, Lease) else None
+    return owner.lease if isinstance(owner, _LeasedBuffer) else None
 
 
 def _aligned(memory: Array, nbytes: int, alignment: int) -> Array:

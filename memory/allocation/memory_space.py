@@ -27,6 +27,16 @@ class JobContext(Protocol):
         """How many other accesses wait for the job to end."""
         ...
 
+    @property
+    def is_with_caller(self) -> bool:
+        """Whether the thread that submitted it is the one that is running it just now."""
+        ...
+
+    @property
+    def is_awaited(self) -> bool:
+        """Whether, besides, that thread would only wait for it."""
+        ...
+
     def watch(self, work: "Stoppable") -> None:
         """Passes the job's cancellation and priority changes on to `work`, until that is done."""
 
@@ -58,6 +68,7 @@ class Abandonable(Generic[T]):
 class _Housekeeping:
     priority = Priority.HIGH
     follower_count = 0
+    is_with_caller = is_awaited = False
 
     def watch(self, work: Stoppable) -> None:
         pass

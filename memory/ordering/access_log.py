@@ -16,6 +16,8 @@ from .shared_error import Failure
 #: When a region is near more accesses than this, they merge into one barrier over all their bytes.
 #: That may order disjoint work, but it keeps the cost of a submission constant.
 _CROWD = 128
+#: The most turns that the first writer among readers may have to locate.
+_MOST_UNLOCATED = 256
 
 
 class _Poison:
@@ -36,6 +38,7 @@ class Access:
         "awaited",
         "followers",
         "is_over",
+        "is_writer",
         "poisoned",
         "priority",
         "reads",
@@ -47,12 +50,17 @@ class Access:
         #: A region that is both read and written is in both.
         self.reads: Sequence[Region] = ()
         self.writes: Sequence[Region] = ()
+        #: Whether it writes anything, which must be known before `locate`.
+        self.is_writer = False
         self.awaited: set[Access] | None = None
         self.followers: dict[Access, None] | None = None
         #: An access that ends before it begins stays in the graph until its predecessors leave.
         self.is_over = False
         #: The regions that its predecessors left half written.
         self.poisoned: dict[Region, _Poison] | None = None
+
+    def locate(self) -> None:
+        """Sets `reads` and `writes`. Any thread may call, once they could meet another turn's."""
 
     def begin(self) -> None:
         """Called once all predecessors have ended. `AccessLog.leave` must follow eventually."""
@@ -82,26 +90,27 @@ class AccessLog:
         self._lock = threading.Lock()
         self._readers = RegionIndex[Access]()
         self._writers = RegionIndex[Access]()
+        #: Turns that can't conflict with any other so far: a lone writer, or any readers.
+        self._unlocated: dict[Access, None] = {}
+        self.has_writers = False
 
     @property
     def is_empty(self) -> bool:
-        return not (self._writers.grids or self._readers.grids)
+        return not (self.has_writers or self._readers.grids or self._unlocated)
 
-    @property
-    def has_writers(self) -> bool:
-        return bool(self._writers.grids)
-
-    def enter(self, access: Access, after: Iterable[Access] = ()) -> bool:
+    def enter(self, access: Access, after: Sequence[Access] = ()) -> bool:
         """Gives a turn its place. If true, it may begin now; if not, `begin` will be called."""
         with self._lock:
-            awaited = {other for other in after if not other.is_over}
-            for region in access.reads:
-                if self._writers.grids and region not in access.writes:
-                    self._find_conflicts(self._writers, region, awaited, replace=False)
-            for region in access.writes:
-                self._find_conflicts(self._writers, region, awaited, replace=True)
-                self._find_conflicts(self._readers, region, awaited, replace=True)
-            self._index(access)
+            awaited = {other for other in after if not other.is_over} if after else None
+            if access.is_writer:
+                is_apart = not (self.has_writers or self._unlocated or self._readers.grids)
+            else:
+                is_apart = not self.has_writers and len(self._unlocated) < _MOST_UNLOCATED
+            if is_apart:
+                self._unlocated[access] = None
+                self.has_writers = access.is_writer
+            else:
+                self._add_located(access, awaited := awaited or set())
             if not awaited:
                 return True
             _link(access, awaited)
@@ -110,17 +119,29 @@ class AccessLog:
             other.promoted()
         return False
 
-    def enter_running(
-        self, access: Access, reads: Sequence[Region], writes: Sequence[Region]
-    ) -> None:
-        """Gives a place to a turn that began while the log was empty, unless it is over."""
-        with self._lock:
-            if not access.is_over:
-                access.reads, access.writes = reads, writes
-                self._index(access)
+    def _add_located(self, access: Access, awaited: set[Access]) -> None:
+        """Adds those that it conflicts with to `awaited`."""
+        if access.is_writer or self.has_writers:
+            self._locate_all()
+        access.locate()
+        for region in access.reads:
+            if self._writers.grids and region not in access.writes:
+                self._find_conflicts(self._writers, region, awaited, replace=False)
+        for region in access.writes:
+            self._find_conflicts(self._writers, region, awaited, replace=True)
+            self._find_conflicts(self._readers, region, awaited, replace=True)
+        self._index(access)
+
+    def _locate_all(self) -> None:
+        for access in self._unlocated:
+            access.locate()
+            self._index(access)
+        self._unlocated.clear()
 
     def is_being_written(self, regions: Sequence[Region]) -> bool:
         with self._lock:
+            if self.has_writers:
+                self._locate_all()
             return any(
                 region.overlaps(other)
                 for region in regions
@@ -136,6 +157,8 @@ class AccessLog:
         """
         with self._lock:
             access.is_over = True
+            if access in self._unlocated:
+                self._leave_unlocated(access)
             if not (access.reads or access.writes or access.followers or access.awaited):
                 return []
             if access.poisoned or failure:
@@ -147,6 +170,11 @@ class AccessLog:
             while passing:
                 self._pass(passing.pop(), passing, ready)
             return ready
+
+    def _leave_unlocated(self, access: Access) -> None:
+        del self._unlocated[access]
+        self.has_writers = False  # or it would have been located
+        access.reads = access.writes = ()
 
     def held_up_by(self, accesses: Iterable[Access]) -> set[Access]:
         """Every access that can't begin until one of these has ended."""
@@ -165,6 +193,7 @@ class AccessLog:
                 self._readers.add(region, access)
         for region in access.writes:
             self._writers.add(region, access)
+        self.has_writers = bool(self._writers.grids)
 
     def _pass(
         self, access: Access, passing: list[Access], ready: list[Callable[[], object]]
@@ -173,6 +202,7 @@ class AccessLog:
             self._readers.remove(region, access)
         for region in access.writes:
             self._writers.remove(region, access)
+            self.has_writers = bool(self._writers.grids)
         # Readers of any other spoiled bytes wait for the culprit directly.
         poisoned = access.poisoned and {
             region: poison

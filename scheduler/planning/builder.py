@@ -1,13 +1,13 @@
 """Builds one plan: it follows each buffer from space to space, and adds the copies needed."""
 
-import math
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
+from ...devices.commands import Launch, Place, Transfer
 from ...devices.device import Device
-from ...devices.operations import Launch, Place, Transfer
 from ...memory.allocation.memory_space import MemorySpace
 from ...memory.info import Strides, TensorInfo, dense_strides
+from ...runtime.workers import Workers
 from ...workloads.ir.program import Launchable, Program, Step
 from .plan import Plan, Port
 from .sequence import Sequencer
@@ -18,6 +18,7 @@ class Site(NamedTuple):
 
     host: MemorySpace
     devices: Sequence[Device]
+    background: Workers
 
 
 class Located(NamedTuple):
@@ -41,8 +42,8 @@ class Builder:
         self.sequence = Sequencer(len(ports))
         self.held: dict[int, list[Located]] = {}
         self.kept: dict[int, int] = {}
-        self.piece_count = 0
-        self._homes: dict[int, MemorySpace] = {}
+        self.chunk_count = 0
+        self._locations: dict[int, MemorySpace] = {}
         self._downloads: set[int] = set()
         # Parts of one storage may be written in only one space at a time.
         self._is_mixed = len({device.space for device in devices}) > 1
@@ -62,7 +63,7 @@ class Builder:
         outputs: Sequence[Place],
         *,
         after: Iterable[int],
-        piece: int | None = None,
+        chunk: int | None = None,
     ) -> int:
         executable = device.compile(workload)
         scratch = None
@@ -71,12 +72,12 @@ class Builder:
                 device.space, TensorInfo(executable.scratch_bytes, "u1")
             )
         launch = Launch(executable, tuple(inputs), tuple(outputs), scratch)
-        return self.sequence.add(device, launch, after, piece)
+        return self.sequence.add(device, launch, after, chunk)
 
-    def wrote(self, buffers: Iterable[int], operations: Iterable[int]) -> None:
+    def wrote(self, buffers: Iterable[int], commands: Iterable[int]) -> None:
         for buffer in buffers:
             (held,) = self.held[buffer]
-            self.held[buffer] = [Located(held.place, held.ready.union(operations))]
+            self.held[buffer] = [Located(held.place, held.ready.union(commands))]
 
     def locate(self, buffer: int, device: Device) -> list[Located]:
         if buffer not in self.held:
@@ -92,7 +93,7 @@ class Builder:
             return held
         source = self.locate(buffer, device)[-1]
         reason = self.obstacle(buffer, source.place, device) or ""
-        target = self.new_home(buffer, device)
+        target = self.new_place_for(buffer, device)
         self.held[buffer].append(held := self._copy(source, target, device, reason))
         return held
 
@@ -103,7 +104,7 @@ class Builder:
         if self.is_port(buffer) and not self.output_obstacle(buffer, step, device):
             place = self.port_place(buffer, device)
         else:
-            place = self.new_home(buffer, device)
+            place = self.new_place_for(buffer, device)
         self.held[buffer] = [held := Located(place)]
         return held
 
@@ -115,7 +116,7 @@ class Builder:
             self.is_port(buffer) and self.ports[buffer].is_keepable and space is not self.site.host
         )
 
-    def new_home(self, buffer: int, device: Device) -> Place:
+    def new_place_for(self, buffer: int, device: Device) -> Place:
         info = self.program.buffers[buffer].info
         place = self.sequence.new_place(device.space, info, self.layout(buffer))
         if buffer < self.program.input_count and self.may_keep(buffer, device.space):
@@ -131,7 +132,7 @@ class Builder:
     def port_place(self, buffer: int, device: Device) -> Place:
         """The port itself, which the plan thereby uses."""
         place = self.peek(buffer, device)
-        self._homes[buffer] = place.space
+        self._locations[buffer] = place.space
         return place
 
     def obstacle(self, buffer: int, place: Place, device: Device) -> str | None:
@@ -174,31 +175,35 @@ class Builder:
         computed = range(len(self.sequence.entries))
         for buffer in range(self.program.input_count, len(self.ports)):
             self._deliver(buffer, computed)
-        tasks, bins, bin_of = self.sequence.finish(self.kept.values(), serial)
-        homes = tuple(self._homes.get(index) for index in range(len(self.ports)))
-        fetches = tuple(n for n, port in enumerate(self.ports) if port.needs_fetch(homes[n]))
+        tasks, allocations, allocation_of = self.sequence.finish(self.kept.values(), serial)
+        locations = tuple(self._locations.get(index) for index in range(len(self.ports)))
+        fetches = tuple(n for n, port in enumerate(self.ports) if port.needs_fetch(locations[n]))
         estimate = self.sequence.seconds() + sum(self._fetch_seconds(index) for index in fetches)
         steps = zip(self.devices, self.program.steps, strict=True)
-        kind = (
+        structure = (
             tuple((device.description, step.workload.structure) for device, step in steps),
             tuple(port.spaces for port in self.ports),
-            round(math.log2(1 + sum(step.workload.traffic for step in self.program.steps))),
         )
         return Plan(
             tasks=tasks,
             input_count=self.program.input_count,
-            homes=homes,
+            infos=tuple(buffer.info for buffer in self.program.buffers[: len(self.ports)]),
+            ports=self.ports,
+            host=self.site.host,
+            background=self.site.background,
+            locations=locations,
             fetches=fetches,
             kept=self.kept,
             downloads=frozenset(self._downloads),
-            bins=tuple(bins),
-            bin_of=bin_of,
-            piece_count=self.piece_count,
+            allocations=tuple(allocations),
+            allocation_of=allocation_of,
+            chunk_count=self.chunk_count,
             fallbacks=tuple(fallbacks),
             estimate=estimate,
             host_share=self.sequence.copying_share()
             * any(port.needs_staging for port in self.ports),
-            kind=hash(kind),
+            structure=hash(structure),
+            traffic=sum(step.workload.traffic for step in self.program.steps),
         )
 
     def transfer(
@@ -206,17 +211,17 @@ class Builder:
         transfer: Transfer,
         device: Device,
         after: Iterable[int],
-        piece: int | None = None,
+        chunk: int | None = None,
     ) -> int:
         source, target = transfer.source, transfer.target
         if source.space is not self.site.host and self.is_port(target.slot):
             self._downloads.add(target.slot)
         owner = self._owner(source.space) or self._owner(target.space) or device
-        return self.sequence.add(owner, transfer, after, piece)
+        return self.sequence.add(owner, transfer, after, chunk)
 
     def peek(self, buffer: int, device: Device) -> Place:
         port, info = self.ports[buffer], self.program.buffers[buffer].info
-        space = self._homes.get(buffer) or home_of(
+        space = self._locations.get(buffer) or location_of(
             port, device, self.site.host, self._is_mixed and buffer >= self.program.input_count
         )
         strides = port.strides or dense_strides(info.shape, info.dtype.itemsize)
@@ -230,7 +235,7 @@ class Builder:
         held = found[0]
         if self.may_keep(buffer, held.place.space) and held.place.info.size:
             self.kept[buffer] = held.place.slot
-            self._homes.pop(buffer, None)
+            self._locations.pop(buffer, None)
             return
         device = self.sequence.entries[max(held.ready)].device
         target = self.port_place(buffer, device)
@@ -259,7 +264,7 @@ class Builder:
         return sum(d.speed.latency + nbytes / d.speed.copied_bytes_per_second for d in owners)
 
 
-def home_of(
+def location_of(
     port: Port, device: Device, host: MemorySpace, prefer_host: bool = False
 ) -> MemorySpace:
     """The space in which a device had best find a port."""

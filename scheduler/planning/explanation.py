@@ -6,8 +6,8 @@ from collections.abc import Iterator, Sequence
 
 import attrs
 
+from ...devices.commands import Launch, Place, Transfer
 from ...devices.device import Device
-from ...devices.operations import Launch, Place, Transfer
 from .plan import Plan
 
 
@@ -36,15 +36,17 @@ def explain_plan(
     lines = [f"on {_where(plan)}: {why}"]
     lines += [f"not on {_where(rival)}: {reason}" for rival, reason in rivals]
     lines += plan.fallbacks
-    if plan.piece_count:
-        lines.append(f"streamed in {plan.piece_count} pieces")
+    if plan.chunk_count:
+        lines.append(f"streamed in {plan.chunk_count} pieces")
     lines += [f"fetch {_port(plan, port)} to the host, if a device has it" for port in plan.fetches]
-    operations = _operations(plan, pool)
-    runs = ((line, len(list(run))) for line, run in itertools.groupby(operations))
-    repeats = Counter(operations).items() if plan.piece_count else runs
+    commands = _commands(plan, pool)
+    runs = ((line, len(list(run))) for line, run in itertools.groupby(commands))
+    repeats = Counter(commands).items() if plan.chunk_count else runs
     lines += [line + f" (x{count})" * (count > 1) for line, count in repeats]
     for port, slot in plan.kept.items():
-        lines.append(f"{_port(plan, port)} stays on {plan.bins[plan.bin_of[slot]].space.name}")
+        lines.append(
+            f"{_port(plan, port)} stays on {plan.allocations[plan.allocation_of[slot]].space.name}"
+        )
     needs = [f"{nbytes:,} bytes on {space.name}" for space, nbytes in plan.needs.items()]
     lines.append(f"working memory: {', '.join(needs) or 'none'}")
     return Explanation(name, plan, lines)
@@ -59,13 +61,13 @@ def _where(plan: Plan) -> str:
 def _port(plan: Plan, slot: int) -> str:
     if slot < plan.input_count:
         return f"input {slot}"
-    return f"output {slot - plan.input_count}" if slot < len(plan.homes) else "a tensor"
+    return f"output {slot - plan.input_count}" if slot < len(plan.locations) else "a tensor"
 
 
-def _operations(plan: Plan, pool: Device | None) -> Iterator[str]:
+def _commands(plan: Plan, pool: Device | None) -> Iterator[str]:
     """Each edge is direct (the device's own memory), export (another's, in place) or copy."""
-    operations = [(task.device, each) for task in plan.tasks for each in task.operations]
-    transfers = [each for _, each in operations if isinstance(each, Transfer)]
+    commands = [(task.device, each) for task in plan.tasks for each in task.commands]
+    transfers = [each for _, each in commands if isinstance(each, Transfer)]
     uploaded = {each.target.slot for each in transfers}
     downloaded = {each.source.slot for each in transfers}
     makers: dict[int, Device] = {}
@@ -73,19 +75,19 @@ def _operations(plan: Plan, pool: Device | None) -> Iterator[str]:
     def edge(place: Place, device: Device, copied: set[int]) -> str:
         maker = makers.get(place.slot, pool)
         is_direct = maker is device or device.owns(place.space)
-        is_copied = place.slot in copied and place.slot >= len(plan.homes)
+        is_copied = place.slot in copied and place.slot >= len(plan.locations)
         return f"{place.info} ({'copy' if is_copied else 'direct' if is_direct else 'export'})"
 
-    for device, operation in operations:
-        if isinstance(operation, Launch):
+    for device, command in commands:
+        if isinstance(command, Launch):
             makers |= {
-                each.slot: device for each in operation.outputs if each.slot >= len(plan.homes)
+                each.slot: device for each in command.outputs if each.slot >= len(plan.locations)
             }
-            inputs = ", ".join(edge(place, device, uploaded) for place in operation.inputs)
-            outputs = ", ".join(edge(place, device, downloaded) for place in operation.outputs)
-            name = operation.executable.workload.name
+            inputs = ", ".join(edge(place, device, uploaded) for place in command.inputs)
+            outputs = ", ".join(edge(place, device, downloaded) for place in command.outputs)
+            name = command.executable.workload.name
             yield f"kernel {name} on {device.name}: {inputs} -> {outputs}"
         else:
-            source, target = operation.source, operation.target
+            source, target = command.source, command.target
             what = f"{_port(plan, min(source.slot, target.slot))}, {source.info.nbytes:,} bytes"
-            yield f"copy {what}, {source.space.name} -> {target.space.name}: {operation.reason}"
+            yield f"copy {what}, {source.space.name} -> {target.space.name}: {command.reason}"

@@ -3,19 +3,20 @@
 The first slots are the ports; the rest are working memory.
 """
 
-import functools
 from collections import Counter
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import attrs
 
+from ...devices.commands import Command, Launch, Place
 from ...devices.device import Device, Executable
-from ...devices.operations import Launch, Operation, Place
 from ...memory.allocation.liveness import Allocation
 from ...memory.allocation.memory_space import MemorySpace
-from ...memory.info import Strides
-from ...runtime.completion import Completion, spawn
+from ...memory.info import Strides, TensorInfo
+from ...runtime.completion import DONE, Completion, spawn
+from ...runtime.workers import Workers
+from ...workloads.ir.program import cached
 
 
 class Port(NamedTuple):
@@ -36,92 +37,126 @@ class Port(NamedTuple):
     overlaps: tuple[tuple[int, bool], ...] = ()
     #: Whether it is large and in ordinary memory, so that threads must stage it for a device.
     needs_staging: bool = False
+    #: Whether it is a tensor in a storage, and not an array.
+    is_stored: bool = False
 
-    def needs_fetch(self, home: MemorySpace | None) -> bool:
+    def needs_fetch(self, location: MemorySpace | None) -> bool:
         """Whether its bytes must first be brought to the space where a plan uses it."""
-        return home is not None and home not in self.spaces and not self.is_fresh
+        return location is not None and location not in self.spaces and not self.is_fresh
 
 
 class Task(NamedTuple):
     """Operations that one device runs in order. Tasks overlap unless one is after another."""
 
     device: Device
-    operations: tuple[Operation, ...]
+    commands: tuple[Command, ...]
     after: frozenset[int]
 
 
-@attrs.frozen(eq=False)
+@attrs.define(eq=False, slots=False, on_setattr=attrs.setters.NO_OP)
 class Plan:
+    """Only building changes it. Any thread may start that: two that race wait for the same."""
+
     tasks: tuple[Task, ...]
     input_count: int
+    #: The type of each port.
+    infos: tuple[TensorInfo, ...]
+    ports: Sequence[Port]
+    host: MemorySpace
+    #: Where its tasks are prepared.
+    background: Workers
     #: For each port, the space in which the plan uses it, if it does.
-    homes: tuple[MemorySpace | None, ...]
+    locations: tuple[MemorySpace | None, ...]
     #: The ports that must be brought to the host first.
     fetches: tuple[int, ...]
     #: For each port that stays on a device afterwards, its slot.
     kept: Mapping[int, int]
     #: The fresh results that a device downloads into, which are better pinned.
     downloads: frozenset[int]
-    bins: tuple[Allocation, ...]
-    bin_of: Mapping[int, int]
-    piece_count: int
+    allocations: tuple[Allocation, ...]
+    allocation_of: Mapping[int, int]
+    chunk_count: int
     #: Why some workloads aren't on a device that was preferred.
     fallbacks: tuple[str, ...]
     #: A first guess at its seconds.
     estimate: float
     #: The share of that for which the host's cores are busy staging its data.
     host_share: float
-    #: Equal for plans whose first guesses are wrong in the same way.
-    kind: Hashable
-    # Any thread may replace its one entry: two that race wait for the same kernels.
-    _built: list[Completion[None]] = attrs.field(factory=list[Completion[None]], init=False)
+    #: Equal for the same work on the same kinds of device at any size; and its size in bytes.
+    structure: Hashable
+    traffic: int
+    #: What its devices made of each task. It is empty until the plan is built.
+    prepared: tuple[Any, ...] = attrs.field(default=(), init=False)
+    _building: Completion[None] | None = attrs.field(default=None, init=False)
 
-    @functools.cached_property
+    @cached
     def devices(self) -> tuple[Device, ...]:
         """Those that compute, or else those that copy."""
         computing = [
-            task for task in self.tasks if any(type(each) is Launch for each in task.operations)
+            task for task in self.tasks if any(type(each) is Launch for each in task.commands)
         ]
         return tuple(dict.fromkeys(task.device for task in computing or self.tasks))
 
-    @functools.cached_property
+    @cached
     def needs(self) -> Mapping[MemorySpace, int]:
         needs = Counter[MemorySpace]()
-        for space, nbytes in self.bins:
+        for space, nbytes in self.allocations:
             needs[space] += nbytes
         return +needs
 
-    @functools.cached_property
-    def used_ports(self) -> tuple[tuple[int, MemorySpace], ...]:
-        return tuple((port, home) for port, home in enumerate(self.homes) if home is not None)
-
-    @functools.cached_property
-    def scripts(self) -> tuple[Any, ...]:
-        """Their slots of working memory are the bins, so that a job has few to fill."""
-
-        def move(place: Place) -> Place:
-            return place._replace(slot=self.running_slot(place.slot))
-
+    @cached
+    def given_ports(self) -> tuple[tuple[int, MemorySpace], ...]:
+        """Those that the job supplies and the plan uses, each with the space that it is used in."""
+        pairs = zip(self.ports, self.locations, strict=True)
         return tuple(
-            task.device.prepare([operation.moved(move) for operation in task.operations])
-            for task in self.tasks
+            (n, location)
+            for n, (port, location) in enumerate(pairs)
+            if location and not port.is_fresh
         )
 
-    def running_slot(self, slot: int) -> int:
-        return len(self.homes) + self.bin_of[slot] if slot in self.bin_of else slot
+    @cached
+    def needs_claims(self) -> bool:
+        """Whether any of those is an output or a tensor in a storage."""
+        return any(n >= self.input_count or self.ports[n].is_stored for n, _ in self.given_ports)
 
-    @functools.cached_property
-    def is_only_kernels(self) -> bool:
-        """Whether it is one burst of kernels, on tensors that stay where they are."""
-        if len(self.tasks) != 1 or self.fetches or self.kept:
-            return False
-        return self.tasks[0].device.is_only_kernels(self.scripts[0])
+    @cached
+    def fresh(self) -> Mapping[int, tuple[MemorySpace, TensorInfo]]:
+        """By slot, what a job allocates: its results on the host, and its working memory."""
+        results = {
+            number: (self.host, self.infos[number])
+            for number, port in enumerate(self.ports)
+            if port.is_fresh and number not in self.kept
+        }
+        allocations = enumerate(self.allocations, len(self.locations))
+        return results | {
+            slot: (space, TensorInfo(nbytes, "u1")) for slot, (space, nbytes) in allocations
+        }
+
+    @cached
+    def empty_slots(self) -> tuple[None, ...]:
+        """One for each slot that the job doesn't supply."""
+        return (None,) * (sum(port.is_fresh for port in self.ports) + len(self.allocations))
+
+    @cached
+    def empty_results(self) -> tuple[int, ...]:
+        """The fresh results that have no elements, so that no task asks for them."""
+        return tuple(slot for slot, (_, info) in self.fresh.items() if not info.size)
+
+    @cached
+    def may_run_inline(self) -> bool:
+        is_built_in = all(each.workload.built_in for each in self.executables)
+        return is_built_in and len(self.tasks) == 1 and self.tasks[0].device.allows_inline
+
+    def running_slot(self, slot: int) -> int:
+        return (
+            len(self.locations) + self.allocation_of[slot] if slot in self.allocation_of else slot
+        )
 
     @property
     def total_bytes(self) -> int:
         return sum(self.needs.values())
 
-    @functools.cached_property
+    @cached
     def followers(self) -> tuple[tuple[int, ...], ...]:
         followers: list[list[int]] = [[] for _ in self.tasks]
         for index, task in enumerate(self.tasks):
@@ -129,28 +164,42 @@ class Plan:
                 followers[earlier].append(index)
         return tuple(map(tuple, followers))
 
-    @functools.cached_property
+    @cached
     def executables(self) -> tuple[Executable, ...]:
-        operations = (each for task in self.tasks for each in task.operations)
-        return tuple(dict.fromkeys(each.executable for each in operations if type(each) is Launch))
+        commands = (each for task in self.tasks for each in task.commands)
+        return tuple(dict.fromkeys(each.executable for each in commands if type(each) is Launch))
 
     @property
     def is_built(self) -> bool:
-        """Whether it can start at once, or has failed to build. Asking builds nothing."""
-        if not self._built and all(executable.is_built for executable in self.executables):
-            self.build()
-        return bool(self._built) and self._built[0].done
+        """Whether it can start at once, or has failed to build."""
+        return self._building is not None and self._building.done
 
     @property
     def build_error(self) -> BaseException | None:
-        return self._built[-1].error if self._built else None
+        return self._building and self._building.error
 
     def build(self) -> Completion[None]:
         """After a failure, it tries again."""
-        if not self._built or self.build_error is not None:
-            self._built[:] = [spawn(self._build())]
-        return self._built[0]
+        if self._building is None or self._building.error is not None:
+            self._building = spawn(self._build())
+        return self._building
 
     async def _build(self) -> None:
         for build in [executable.build() for executable in self.executables]:
             await build
+        await self.background.call(self.prepare)
+
+    def prepare(self) -> None:
+        """Its executables are built. It takes as long as it has operations.
+
+        The slots of working memory become the bins, so that a job has few to fill.
+        """
+
+        def move(place: Place) -> Place:
+            return place._replace(slot=self.running_slot(place.slot))
+
+        self.prepared = tuple(
+            task.device.prepare([command.moved(move) for command in task.commands])
+            for task in self.tasks
+        )
+        self._building = self._building or DONE

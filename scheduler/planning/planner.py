@@ -11,13 +11,17 @@ from ...errors import UnsupportedError, ValidationError
 from ...memory.system import MemorySystem
 from ...runtime.cache import Cache
 from ...workloads.ir.dataflow import Dataflow
+from ..placement import Placement
 from .builder import Site
-from .candidates import Preference, plan_candidates
-from .inlining import Inlining
-from .placement import Contest, Placement
+from .drafting import Preference, plan_candidates, plan_reference
 from .plan import Plan, Port
+from .plan_set import PlanSet
 
 _KEPT_PLANS = 1024
+#: NumPy serves a job while its kernels build if that takes less time than a build, in seconds.
+_LONGEST_INTERIM = 0.05
+#: The same under a memory limit, which NumPy's temporaries aren't counted against.
+_LONGEST_UNCOUNTED = 250e-6
 
 
 class Choice:
@@ -25,25 +29,18 @@ class Choice:
 
     def __init__(
         self,
-        system: MemorySystem,
-        placement: Placement,
         devices: tuple[Device, ...],
         preferences: Sequence[Preference],
+        pool: CpuPool | None,
         names: str | tuple[str, ...] | None = None,
     ) -> None:
         self.devices = devices
         self.names = names
         self.preferences = preferences
-        #: Whether the scheduler may go elsewhere when a device fails.
-        self.is_free = is_free = names is None
+        #: Whether the scheduler may go elsewhere when a device fails, or has yet to build.
+        self.is_free = names is None
         #: Where plain functions run.
-        self.pool = pool = next((each for each in devices if isinstance(each, CpuPool)), None)
-        is_preferred = is_free or pool is devices[0]
-        inline_pool = pool if is_preferred and pool and pool.allows_inline else None
-        has_kernels = is_free and any(
-            each is not pool and each.space is system.host for each in devices
-        )
-        self.inlining = Inlining(inline_pool, has_kernels, placement, system.metrics)
+        self.pool = pool
 
 
 class Planner:
@@ -51,12 +48,12 @@ class Planner:
         self._roster = roster
         self._system = system
         self._placement = placement
-        self._site = Site(system.host, roster.devices)
+        self._site = Site(system.host, roster.devices, system.background)
         self._names = {"cpu", "opencl", *(each.name for each in self._expected())}
         self._choose = functools.lru_cache(64)(self._choose_anew)
         self.free_choice = functools.lru_cache(16)(self._free_choice)
         self._anywhere = self.free_choice(frozenset[Device]())
-        self._plans = Cache[tuple[Dataflow, tuple[Port, ...], Choice], Contest](_KEPT_PLANS)
+        self._plans = Cache[tuple[object, ...], PlanSet](_KEPT_PLANS)
 
     def choice(self, device: Any) -> Choice:
         if device is None:
@@ -65,20 +62,22 @@ class Planner:
             return self._choose(tuple(map(self._name_of, cast("Sequence[Any]", device))))
         return self._choose(self._name_of(device))
 
-    def known(self, dataflow: Dataflow, ports: tuple[Port, ...], choice: Choice) -> Contest | None:
-        return self._plans.get((dataflow, ports, choice))
-
-    def plan(self, dataflow: Dataflow, ports: tuple[Port, ...], choice: Choice) -> Contest:
-        """It takes as long as the graph is large, so never call it on a loop."""
-        if (contest := self.known(dataflow, ports, choice)) is None:
-            plans = self._candidates(dataflow, ports, choice)
-            for plan in plans:
-                _ = plan.scripts  # so that no loop has to prepare them
-            contest = self._plans.put((dataflow, ports, choice), self._placement.enter(plans))
-        return contest
+    def plans(self, dataflow: Dataflow, ports: Sequence[Port], choice: Choice) -> PlanSet:
+        key = dataflow, choice, *ports
+        return self._plans.get(key) or self._plans.put(key, self._plan_set(dataflow, ports, choice))
 
     def forget(self) -> None:
         self._plans.clear()
+
+    def _plan_set(self, dataflow: Dataflow, ports: Sequence[Port], choice: Choice) -> PlanSet:
+        site, budget, interim = self._site, self._system.budget, None
+        longest = _LONGEST_INTERIM if budget.limit is None else _LONGEST_UNCOUNTED
+        is_on_host = all(site.host in port.spaces or not port.spaces for port in ports)
+        if choice.is_free and choice.pool and is_on_host and dataflow.cost * 1e-9 < longest:
+            interim = plan_reference(site, budget, dataflow, ports, choice.pool)
+            interim = interim if budget.could_hold(interim.needs) else None
+        make = functools.partial(self._candidates, dataflow, ports, choice)
+        return PlanSet(make, interim, self._placement, site.background)
 
     def _candidates(self, dataflow: Dataflow, ports: Sequence[Port], choice: Choice) -> list[Plan]:
         """Opens the devices that wait for demand if the job names one, or can't do without."""
@@ -107,7 +106,7 @@ class Planner:
         on_host = tuple(device for device in devices if device.space is self._site.host)
         if len(on_host) > 1:  # between these, changing device costs no copy
             preferences.append(Preference(on_host, by_speed=True))
-        return Choice(self._system, self._placement, devices, tuple(preferences))
+        return Choice(devices, tuple(preferences), self._pool_among(devices))
 
     def _choose_anew(self, names: str | tuple[str, ...]) -> Choice:
         """Beside a GPU, "opencl" means the CPU's driver only for what the GPU refuses."""
@@ -124,7 +123,10 @@ class Planner:
                 f" {self._listing()}{reasons}. `treadle devices` says what was found"
             )
         orders = [(device,) for device in devices] if isinstance(names, str) else [devices]
-        return Choice(self._system, self._placement, devices, tuple(map(Preference, orders)), names)
+        return Choice(devices, tuple(map(Preference, orders)), self._pool_among(devices), names)
+
+    def _pool_among(self, devices: Sequence[Device]) -> CpuPool | None:
+        return next((each for each in self._roster.pools if each in devices), None)
 
     def _name_of(self, device: Any) -> str:
         name = device.name if isinstance(device, Device) else device

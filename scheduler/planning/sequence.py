@@ -3,23 +3,23 @@
 from collections.abc import Iterable
 from typing import NamedTuple
 
+from ...devices.commands import Command, Launch, Place
 from ...devices.device import Device
-from ...devices.operations import Launch, Operation, Place
 from ...memory.allocation.liveness import Allocation, LiveRange, plan_allocations
 from ...memory.allocation.memory_space import MemorySpace
 from ...memory.info import Strides, TensorInfo, dense_strides, reach
 from .plan import Task
 
 #: Work that is briefer than this gains less from overlapping than a task of its own costs.
-_BRIEF_SECONDS = 0.001
+_JOINED_SECONDS = 0.001
 
 
 class _Entry(NamedTuple):
     device: Device
-    operation: Operation
+    command: Command
     after: frozenset[int]
     #: For a piece of a stream, its first operation: the piece is one task.
-    piece: int | None
+    chunk: int | None
 
 
 class Sequencer:
@@ -38,9 +38,9 @@ class Sequencer:
         return Place(self._port_count + len(self._slots) - 1, space, -low, info, strides)
 
     def add(
-        self, device: Device, operation: Operation, after: Iterable[int], piece: int | None = None
+        self, device: Device, command: Command, after: Iterable[int], chunk: int | None = None
     ) -> int:
-        self.entries.append(_Entry(device, operation, frozenset(after), piece))
+        self.entries.append(_Entry(device, command, frozenset(after), chunk))
         return len(self.entries) - 1
 
     def seconds(self) -> float:
@@ -48,7 +48,7 @@ class Sequencer:
         return latency + sum(_seconds(entry) for entry in self.entries)
 
     def copying_share(self) -> float:
-        copying = sum(_seconds(each) for each in self.entries if type(each.operation) is not Launch)
+        copying = sum(_seconds(each) for each in self.entries if type(each.command) is not Launch)
         return copying / self.seconds() if copying else 0.0
 
     def finish(
@@ -62,16 +62,18 @@ class Sequencer:
         for group, after in zip(groups, afters, strict=True):
             predecessors.append([groups[task][-1] for task in after])
             predecessors.extend([earlier] for earlier in group[:-1])
-        bins, bin_of = plan_allocations(self._lives(frozenset(kept)), predecessors)
+        allocations, allocation_of = plan_allocations(
+            self._live_ranges(frozenset(kept)), predecessors
+        )
         tasks = tuple(
             Task(
                 self.entries[group[0]].device,
-                tuple(self.entries[index].operation for index in group),
+                tuple(self.entries[index].command for index in group),
                 frozenset(after),
             )
             for group, after in zip(groups, afters, strict=True)
         )
-        return tasks, bins, bin_of
+        return tasks, allocations, allocation_of
 
     def _group(self) -> tuple[list[list[int]], list[set[int]]]:
         """Runs of consecutive operations, and the runs that each waits for."""
@@ -83,35 +85,35 @@ class Sequencer:
         afters: list[set[int]] = []
         task_of: list[int] = []
         waiting: set[int] = set()  # the operations that wait for the last group
-        all_brief = False
+        all_short = False
         for index, entry in enumerate(self.entries):
             after = {task_of[earlier] for earlier in entry.after}
-            is_brief = _is_brief(entry)
+            is_short = _is_short(entry)
             last = len(groups) - 1
             previous = self.entries[index - 1]
-            if not groups or previous.device is not entry.device or previous.piece != entry.piece:
+            if not groups or previous.device is not entry.device or previous.chunk != entry.chunk:
                 joins = False
-            elif entry.piece is not None:
+            elif entry.chunk is not None:
                 joins = True
             else:  # only if that holds up nothing that could have run meanwhile
                 adds_no_wait = after <= afters[last] | {last}
-                joins = adds_no_wait and ((is_brief and all_brief) or waiting == {index})
+                joins = adds_no_wait and ((is_short and all_short) or waiting == {index})
             if not joins:
                 groups.append([])
                 afters.append(set())
-                waiting, all_brief = set[int](), True
+                waiting, all_short = set[int](), True
             groups[-1].append(index)
             task_of.append(len(groups) - 1)
             afters[-1] |= after - {task_of[-1]}
             waiting.discard(index)
             waiting |= followers[index]
-            all_brief &= is_brief
+            all_short &= is_short
         return groups, afters
 
-    def _lives(self, kept: frozenset[int]) -> dict[int, LiveRange]:
+    def _live_ranges(self, kept: frozenset[int]) -> dict[int, LiveRange]:
         users: dict[int, list[int]] = {}
         for index, entry in enumerate(self.entries):
-            for place in entry.operation.places:
+            for place in entry.command.places:
                 if place.slot >= self._port_count:
                     users.setdefault(place.slot, []).append(index)
         return {
@@ -121,15 +123,13 @@ class Sequencer:
 
 
 def _seconds(entry: _Entry) -> float:
-    device, operation = entry.device, entry.operation
-    if isinstance(operation, Launch):
-        return device.estimate(operation.executable.workload)
-    return (
-        device.speed.command + operation.source.info.nbytes / device.speed.copied_bytes_per_second
-    )
+    device, command = entry.device, entry.command
+    if isinstance(command, Launch):
+        return device.estimate(command.executable.workload)
+    return device.speed.command + command.source.info.nbytes / device.speed.copied_bytes_per_second
 
 
-def _is_brief(entry: _Entry) -> bool:
-    operation = entry.operation
-    is_known = not isinstance(operation, Launch) or operation.executable.workload.built_in
-    return is_known and _seconds(entry) < _BRIEF_SECONDS
+def _is_short(entry: _Entry) -> bool:
+    command = entry.command
+    is_known = not isinstance(command, Launch) or command.executable.workload.built_in
+    return is_known and _seconds(entry) < _JOINED_SECONDS

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import treadle as td
-from treadle.scheduler.planning.windows import windowings
+from treadle.scheduler.planning.tiling.axes import tilings
 from treadle.workloads.ir.dataflow import Constant
 
 X = np.random.default_rng(0).integers(0, 4, (6, 4, 10))
@@ -34,14 +34,14 @@ def test_each_window_is_that_part_of_the_whole(function, axes):
     call = td.pipeline(function).record((X,), {})
     inputs = [each.array if isinstance(each, Constant) else each for each in call.tensors]
     whole = [*inputs, *call.dataflow.evaluate(inputs, call.scalars)]
-    found = list(windowings(call.dataflow))
+    found = list(tilings(call.dataflow))
     assert [each.axes[0] for each in found] == axes
-    for windowing in found:
-        for unit in range(windowing.units):
+    for tiling in found:
+        for unit in range(tiling.units):
             parts = [
-                array if axis is None else np.split(array, windowing.units, axis)[unit]
-                for array, axis in zip(whole, windowing.axes, strict=True)
+                array if axis is None else np.split(array, tiling.units, axis)[unit]
+                for array, axis in zip(whole, tiling.axes, strict=True)
             ]
-            results = windowing.narrow(1).evaluate(parts[: len(inputs)], call.scalars)
+            results = tiling.narrow(1).evaluate(parts[: len(inputs)], call.scalars)
             for result, expected in zip(results, parts[len(inputs) :], strict=True):
                 assert np.array_equal(result, expected)

@@ -17,8 +17,8 @@ import trio.testing
 
 import treadle as td
 from support.frontends import Gate, on_every_frontend
-from treadle.scheduler.function_job import FunctionJob
-from treadle.scheduler.pipeline_job import PipelineJob
+from treadle.scheduler.jobs.function_job import FunctionJob
+from treadle.scheduler.jobs.pipeline_job import PipelineJob
 
 POOL = [td.Cpu(threads=4)]
 

@@ -11,7 +11,7 @@ import numpy as np
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from treadle.devices.cpu.windows import prepare
+from support.codegen import run_step
 from treadle.memory.info import TensorInfo
 from treadle.workloads.ir import primitives as p
 from treadle.workloads.ir.dataflow import Dataflow, apply
@@ -202,19 +202,6 @@ def random_case(rng, most=12):
 
 def layout_of(array):
     return None if array.flags.c_contiguous else tuple(s // array.itemsize for s in array.strides)
-
-
-def run_step(workload, inputs, outputs, scalars, threads=2):
-    """Runs a step's windows last to first, as nothing may depend on their order."""
-    routine = prepare(workload, threads)
-    scratch = np.full(routine.scratch_bytes, 77, np.uint8) if routine.scratch_bytes else None
-    inputs = [array.view() for array in inputs]
-    for array in inputs:
-        array.flags.writeable = False
-    with np.errstate(all="ignore"):
-        for stage in routine.stages(inputs, outputs, scalars, scratch):
-            for window in reversed(range(stage.windows)):
-                stage.run(window)
 
 
 def run_case(case, rng=None, run=run_step):

@@ -4,9 +4,9 @@ import attrs
 import numpy as np
 
 import treadle as td
-from treadle.devices.cpu.windows import prepare
+from support.codegen import run_step
+from treadle.devices.commands import Slots, Transfer
 from treadle.devices.device import Device, DeviceEntry, Speed, next_name
-from treadle.devices.operations import Slots, Transfer
 from treadle.memory.allocation.memory_space import Block, DeviceSpace
 from treadle.runtime.completion import Completion, finished
 from treadle.scheduler.core import Core
@@ -36,7 +36,7 @@ class _Space(DeviceSpace):
         return Block(self, np.full(nbytes, 0x5A, np.uint8))
 
     def copy(self, source, target, job_context):
-        slots = Slots()
+        slots = Slots(self._device.host)
         transfer = Transfer(slots.hold(source), slots.hold(target), "asked for")
         return self._device.launch([transfer], slots, job_context)
 
@@ -52,12 +52,7 @@ class _Space(DeviceSpace):
 @attrs.frozen(eq=False)
 class _Executable:
     workload: object
-    routine: object
-    is_built = True
-
-    @property
-    def scratch_bytes(self):
-        return self.routine.scratch_bytes
+    scratch_bytes = 0
 
     def build(self):
         return finished(None)
@@ -66,25 +61,22 @@ class _Executable:
 class Task:
     """Operations that run one at a time, when the test says so."""
 
-    def __init__(self, queue, operations, slots, job_context):
+    def __init__(self, queue, commands, slots, job_context):
         self.completion, self.job_context = Completion(), job_context
-        self._queue, self._rest, self._slots = queue, iter(operations), slots
+        self._queue, self._rest, self._slots = queue, iter(commands), slots
         queue.append(self)
         job_context.watch(self)
 
     def step(self):
-        slots, operation = self._slots, next(self._rest, None)
-        slots.begin()
-        if operation is None:
+        slots, command = self._slots, next(self._rest, None)
+        slots.require(())
+        if command is None:
             self.end(None)
-        elif isinstance(operation, Transfer):
-            np.copyto(slots.view(operation.target).array(), slots.view(operation.source).array())
+        elif isinstance(command, Transfer):
+            np.copyto(slots.view(command.target).array(), slots.view(command.source).array())
         else:
-            arrays = [[slots.view(place).array() for place in group] for group in operation[1:3]]
-            scratch = operation.scratch and slots.view(operation.scratch).array()
-            for stage in operation.executable.routine.stages(*arrays, slots.scalars, scratch):
-                for window in range(stage.windows):
-                    stage.run(window)
+            arrays = [[slots.view(place).array() for place in group] for group in command[1:3]]
+            run_step(command.executable.workload, *arrays, slots.scalars)
 
     def end(self, error):
         if self in self._queue:
@@ -102,10 +94,11 @@ class Task:
 class SteppedDevice(Device):
     description = "stepped by hand"
     speed = Speed(1e-4, 1e-5, 1e9, 1e9, 1e9)
-    pieces_in_flight = 2
+    chunks_in_flight = 2
 
     def __init__(self, name, system, queue, separate):
         self.name = self.hardware = name
+        self.host = system.host
         self.space = _Space(self) if separate else system.host
         self._queue, self._separate = queue, separate
         system.device_spaces += [self.space] * separate
@@ -117,10 +110,10 @@ class SteppedDevice(Device):
         return None
 
     def compile(self, workload):
-        return _Executable(workload, prepare(workload, 1))
+        return _Executable(workload)
 
-    def launch(self, script, slots, job_context, help=None):
-        return Task(self._queue, script, slots, job_context).completion
+    def launch(self, task, slots, job_context, is_short=False):
+        return Task(self._queue, task, slots, job_context).completion
 
     def close(self):
         pass

@@ -2,7 +2,7 @@
 
 import abc
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, ClassVar, TypeAlias
 
 import attrs
@@ -11,6 +11,7 @@ import numpy as np
 from ...errors import ValidationError
 from ...memory.info import Array, TensorInfo
 from ...runtime.cache import Cache
+from ...runtime.metrics import now
 from ...runtime.pytree import Leaf
 from ..reference.numpy_costs import BYTE_COST, CALL_COST
 
@@ -18,6 +19,7 @@ from ..reference.numpy_costs import BYTE_COST, CALL_COST
 ARRAYS, SCALARS = 0, 1
 #: The most axes that NumPy broadcasts.
 MAX_RANK = 32
+_STEP_SECONDS = 0.001
 
 
 class Workload(abc.ABC):
@@ -162,16 +164,24 @@ class Dataflow:
 
     def evaluate(self, arrays: Sequence[Array], scalars: Sequence[Any]) -> list[Array]:
         """A fresh, dense, native array for each root, computed with plain NumPy."""
+        results: list[Array] = []
+        for _ in self.evaluate_in_steps(arrays, scalars, results):
+            pass
+        return results
+
+    def evaluate_in_steps(
+        self, arrays: Sequence[Array], scalars: Sequence[Any], results: list[Array]
+    ) -> Iterator[None]:
+        """As `evaluate`, which fills `results` at the end. It pauses between long operations."""
         instructions, blank, deliveries = self._prepared
         held: list[Any] = [arrays, scalars, *blank]
+        pause_at = now() + _STEP_SECONDS
         for function, sources, target in instructions:
-            if len(sources) == 2:
-                held[target] = function(held[sources[0]], held[sources[1]])
-            elif len(sources) == 1:
-                held[target] = function(held[sources[0]])
-            else:
-                held[target] = function(*[held[source] for source in sources])
-        return [deliver(held[register], order="C") for deliver, register in deliveries]
+            held[target] = function(*[held[source] for source in sources])
+            if now() > pause_at:
+                yield
+                pause_at = now() + _STEP_SECONDS
+        results += [deliver(held[register], order="C") for deliver, register in deliveries]
 
     def raise_failed_check(self, results: Sequence[Array]) -> None:
         """Given the value of each root, raises the error of the first check that failed."""

@@ -240,9 +240,12 @@ class Function:
         choice.attribute.append(block)
 
     def break_if(self, condition: Value) -> None:
-        """Leaves the innermost loop."""
         with self.when(condition):
-            self.emit("break", VOID, ())
+            self.break_()
+
+    def break_(self) -> None:
+        """Leaves the innermost loop."""
+        self.emit("break", VOID, ())
 
     def return_(self) -> None:
         self.emit("return", VOID, ())

@@ -7,7 +7,8 @@ from collections.abc import Iterator
 
 from .. import ir
 from ..ir import Type, Value
-from .llvm_values import ValuePrinter, literal, name, spell, suffix, typed
+from .llvm_threads import ThreadsPrinter
+from .llvm_values import literal, name, spell, suffix, typed
 
 ENTRY = "work"
 #: Without masks, part of a longer vector is copied through memory, not moved lane by lane.
@@ -18,7 +19,7 @@ def print_llvm(function: ir.Function) -> str:
     return _Printer(function).module()
 
 
-class _Printer(ValuePrinter):
+class _Printer(ThreadsPrinter):
     def __init__(self, function: ir.Function) -> None:
         super().__init__()
         self._function = function

@@ -1,0 +1,107 @@
+"""What a device is asked to do: operations over numbered slots, and the memory in those slots."""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+from ..memory.allocation.memory_space import MemorySpace, View
+from ..memory.info import Array, Strides, TensorInfo
+
+
+class Place(NamedTuple):
+    """A tensor in a slot."""
+
+    slot: int
+    space: MemorySpace
+    #: In bytes from the slot's first element, as are the strides.
+    offset: int
+    info: TensorInfo
+    strides: Strides
+
+
+class Launch(NamedTuple):
+    #: What the device's `compile` made.
+    executable: Any
+    inputs: tuple[Place, ...]
+    outputs: tuple[Place, ...]
+    scratch: Place | None
+
+    @property
+    def places(self) -> Sequence[Place]:
+        return (*self.inputs, *self.outputs, *([self.scratch] if self.scratch else []))
+
+    def moved(self, move: Callable[[Place], Place]) -> "Launch":
+        inputs, outputs = tuple(map(move, self.inputs)), tuple(map(move, self.outputs))
+        return Launch(self.executable, inputs, outputs, self.scratch and move(self.scratch))
+
+    def describe(self) -> dict[str, str]:
+        """Its parameters, for profiles."""
+        return {
+            "inputs": ", ".join(str(place.info) for place in self.inputs),
+            "outputs": ", ".join(str(place.info) for place in self.outputs),
+        }
+
+
+class Transfer(NamedTuple):
+    source: Place
+    target: Place
+    reason: str
+    #: Whether it is part of a stream, which has been cut to size already.
+    is_chunk: bool = False
+    #: Whether it is a piece whose place on the host should need no staging.
+    is_pinned: bool = False
+
+    @property
+    def places(self) -> Sequence[Place]:
+        return self.source, self.target
+
+    def moved(self, move: Callable[[Place], Place]) -> "Transfer":
+        return self._replace(source=move(self.source), target=move(self.target))
+
+
+Command: TypeAlias = Launch | Transfer
+
+
+class Copy(NamedTuple):
+    """A transfer, on the memory of one run."""
+
+    source: View
+    target: View
+    reason: str
+
+
+class Slots:
+    """The memory of one run. Ask for a slot only to use it, as a job's is allocated then."""
+
+    __slots__ = ("host", "memory", "scalars")
+
+    def __init__(self, host: MemorySpace, scalars: Sequence[Any] = ()) -> None:
+        self.host = host
+        #: For each slot, what starts at its first element: an array on the host, else a `View`.
+        self.memory: list[Any] = []
+        self.scalars = scalars
+
+    def require(self, slots: Iterable[int]) -> None:
+        """A device calls this as it starts work on these slots, before it reads `memory`."""
+
+    def hold(self, view: View) -> Place:
+        """Puts a view in the next slot."""
+        self.memory.append(view.array() if view.block.space is self.host else view)
+        return Place(len(self.memory) - 1, view.block.space, 0, view.info, view.strides)
+
+    def origin(self, slot: int) -> View:
+        self.require((slot,))
+        memory = self.memory[slot]
+        return memory if type(memory) is View else View.of(memory, self.host)
+
+    def view(self, place: Place) -> View:
+        slot, _, offset, info, strides = place
+        origin = self.origin(slot)
+        if not origin.info.dtype.isnative:
+            info = TensorInfo(info.shape, origin.info.dtype)
+        return View(origin.block, origin.offset + offset, info, strides)
+
+    def array(self, place: Place, writable: bool) -> Array:
+        return self.view(place).array(writable)
+
+    def copy_for(self, transfer: Transfer) -> Copy:
+        return Copy(self.view(transfer.source), self.view(transfer.target), transfer.reason)

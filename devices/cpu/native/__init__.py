@@ -1,0 +1,1 @@
+"""Runs compiled kernels on the cores without the GIL: one thread leads, and idle cores help."""

@@ -1,0 +1,90 @@
+"""Compiled launches with their arguments, flattened into the words that a leader walks."""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from ....errors import UnsupportedError
+from ...codegen import recipe
+from ...commands import Launch, Place
+from ..compiler import MachineCode
+from .layout import BoardWord, CommandWord
+
+#: A thread repays joining in with so many seconds of work if it is polling, and if it is asleep.
+_POLLING_SHARE, _SLEEPING_SHARE = 2.5e-6, 25e-6
+#: The work in one claim. Priorities and cancellation act between claims.
+_LEAST_CLAIM, _MOST_CLAIM = 2e-6, 100e-6
+
+
+class PrintedLaunch(NamedTuple):
+    """A recipe's launch, with text in the place of its kernel, which takes far more memory."""
+
+    source: str
+    arguments: Sequence[recipe.Argument]
+    tiles: int
+    seconds: float
+
+
+class CompiledLaunch(NamedTuple):
+    """One of the launches of a step's recipe."""
+
+    step: Launch
+    launch: PrintedLaunch
+    code: MachineCode
+
+
+class CommandList:
+    """Immutable, so any number of jobs may run it at once."""
+
+    #: The position of the first command.
+    FIRST = 1
+
+    def __init__(self, launches: Sequence[CompiledLaunch], threads: int) -> None:
+        self.step_count = len({id(each.step) for each in launches})
+        self.slots = tuple({place.slot: None for each in launches for place in each.step.places})
+        #: By the position of its command. This keeps the code loaded, too.
+        self.launches: dict[int, CompiledLaunch] = {}
+        seconds = sum(each.launch.seconds for each in launches)
+        words = [0]
+        #: The most threads that any launch can use, and about how long they take for them all.
+        self.threads, self.seconds = 1, 0.0
+        for each in launches:
+            header = _header(each, threads, seconds)
+            self.launches[len(words)] = each
+            self.threads = max(self.threads, header[CommandWord.THREADS])
+            self.seconds += each.launch.seconds / header[CommandWord.THREADS]
+            words += header
+            for argument in each.launch.arguments:
+                words += _binding(argument, each.step.places)
+            seconds -= each.launch.seconds
+        self.words = np.array([len(words), *words[1:]], np.int64)
+
+
+def _header(compiled: CompiledLaunch, threads: int, seconds_left: float) -> list[int]:
+    launch = compiled.launch
+    if len(launch.arguments) > BoardWord.MAX_ARGUMENTS or launch.tiles >= 1 << 31:
+        raise UnsupportedError(f"{compiled.step.executable.workload.name} is too large a kernel")
+    tile = max(launch.seconds, 1e-9) / launch.tiles
+    threads = max(1, min(threads, launch.tiles, int(launch.seconds / _POLLING_SHARE)))
+    most = min(math.ceil(_MOST_CLAIM / tile), launch.tiles)
+    header = [0] * CommandWord.HEADER
+    header[CommandWord.FUNCTION] = compiled.code.address
+    header[CommandWord.TILES] = launch.tiles
+    header[CommandWord.THREADS] = threads
+    header[CommandWord.FEWEST] = min(math.ceil(_LEAST_CLAIM / tile), most) if threads > 1 else most
+    header[CommandWord.MOST] = most
+    header[CommandWord.WORTH_WAKING] = max(0, min(threads, int(seconds_left / _SLEEPING_SHARE)) - 1)
+    header[CommandWord.ARGUMENT_COUNT] = len(launch.arguments)
+    return header
+
+
+def _binding(argument: recipe.Argument, places: Sequence[Place]) -> Iterator[int]:
+    if isinstance(argument, recipe.Pointer):
+        yield from (places[argument.operand].slot, places[argument.operand].offset)
+    elif isinstance(argument, recipe.CallScalar):
+        yield from (CommandWord.CONSTANT - 1 - argument.index, 0)
+    else:
+        yield CommandWord.CONSTANT
+        yield int(np.frombuffer(argument.tobytes().ljust(8, b"\0"), np.int64)[0])

@@ -1,0 +1,59 @@
+"""A whole dataflow computed with plain NumPy, which serves its jobs while their kernels build."""
+
+from collections.abc import Hashable, Iterator, Sequence
+from typing import Any
+
+import attrs
+import numpy as np
+
+from ...memory.info import Array, Strides
+from ...workloads.ir.dataflow import Dataflow
+from ...workloads.ir.program import Buffer, Program, Step
+from ..phase import Phase
+
+
+@attrs.frozen
+class Reference:
+    """A step whose inputs are the dataflow's, and whose outputs are its roots."""
+
+    dataflow: Dataflow
+
+    name = "NumPy"
+    built_in = True
+    arithmetic = 0
+
+    @property
+    def structure(self) -> Hashable:
+        return Reference, id(self.dataflow)
+
+    @property
+    def traffic(self) -> int:
+        return sum(info.nbytes for info in self.dataflow.inputs)
+
+    def may_share(self, input: int, output: int) -> bool:
+        return False
+
+    def phases(
+        self, inputs: Sequence[Array], outputs: Sequence[Array], scalars: Sequence[Any]
+    ) -> Iterator[Phase]:
+        """Priorities and cancellation act between long operations."""
+        results: list[Array] = []
+        operations = self.dataflow.evaluate_in_steps(inputs, scalars, results)
+
+        def advance(tile: int) -> None:
+            next(operations, None)
+
+        def deliver(number: int) -> None:
+            np.copyto(outputs[number], results[number])
+
+        while not results:
+            yield Phase(1, advance)
+        yield Phase(len(outputs), deliver)
+
+
+def as_reference(dataflow: Dataflow, layouts: Sequence[Strides | None]) -> Program:
+    """A program of that one step. `layouts` has the element strides of each input and root."""
+    inputs, roots = len(dataflow.inputs), len(dataflow.roots)
+    infos = (*dataflow.inputs, *(root.info for root in dataflow.roots))
+    step = Step(Reference(dataflow), tuple(range(inputs)), tuple(range(inputs, inputs + roots)))
+    return Program(tuple(map(Buffer, infos, layouts)), inputs, roots, (step,))

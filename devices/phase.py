@@ -1,0 +1,14 @@
+"""The unit in which every device's threads take work."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+
+class Phase(NamedTuple):
+    """Windows that may run in any order, on any threads. The next stage waits for them all."""
+
+    tiles: int
+    run: Callable[[int], object]
+
+
+NO_PHASE = Phase(0, id)

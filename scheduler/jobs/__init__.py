@@ -1,0 +1,1 @@
+"""Jobs: their arguments, their states, and the running of functions and plans."""

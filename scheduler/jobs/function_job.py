@@ -1,0 +1,80 @@
+"""The job of a plain function: one call on the CPU pool."""
+
+from typing import Any
+
+from ...runtime.completion import drive
+from ...runtime.priority import Priority
+from ..leaves import ATOMS
+from ..services import Services
+from .calling import (
+    FunctionCall,
+    call_plainly,
+    call_with_arrays,
+    call_with_handles,
+    held_by,
+    resolve_arguments,
+)
+from .state import JobState
+
+
+class FunctionJob(JobState):
+    """It is claimed only when a worker takes it, so it can be cancelled or promoted until then."""
+
+    __slots__ = ("_call", "_is_queued")
+
+    def __init__(self, core: Services, name: str, priority: Priority, call: FunctionCall) -> None:
+        JobState.__init__(self, core, name, priority)
+        self._call: FunctionCall | None = call
+        self._is_queued = False
+
+    def begin(self) -> None:
+        if (call := self._call) is None:
+            return
+        if (self.needs or self.poisoned) and self.obstacle():
+            self.start()
+        else:
+            self._is_queued = True
+            call.pool.workers.push(self.start, self.priority)
+
+    def locate(self) -> None:
+        if (call := self._call) is not None and call.arguments is not None:
+            self.reads, self.writes = call.arguments.regions()
+
+    def promoted(self) -> None:
+        if self._is_queued:
+            self.begin()
+        super().promoted()
+
+    def let_go(self) -> None:
+        if self._is_queued and self._call is not None:
+            self._call.pool.workers.withdraw(self.start, self.priority)
+        self._call = None
+
+    def run(self) -> None:
+        self._is_queued = False
+        value = error = None
+        try:
+            value = self._invoke()
+        except BaseException as raised:
+            error = raised
+        if value is not _LATER:
+            self.conclude(value, error)
+        del error  # its traceback holds this frame
+
+    def _invoke(self) -> Any:
+        """A frame of its own, so that the arguments have been let go when the job settles."""
+        call = self._call
+        assert call is not None
+        args, kwargs = (
+            resolve_arguments(call.args, call.kwargs) if self.needs else (call.args, call.kwargs)
+        )
+        if not (kwargs or self.out is not None) and ATOMS.issuperset(map(type, args)):
+            return call_plainly(self, call, args, kwargs)
+        if held_by(call):
+            self.keeps_locals = False  # the owner of imported memory may want to close it at once
+            drive(call_with_handles(self, call), self.conclude)
+            return _LATER
+        return call_with_arrays(self, call, {})
+
+
+_LATER = object()

@@ -1,0 +1,71 @@
+"""The plans for one signature: at first NumPy's, and then those that were compiled."""
+
+import logging
+from collections.abc import Callable, Sequence
+
+from ...errors import ClosedError
+from ...runtime.completion import Completion
+from ...runtime.workers import Workers
+from ..placement import Candidate, Candidates, Placement
+from .plan import Plan
+
+logger = logging.getLogger("treadle")
+
+#: Planning and building are worth it once NumPy has spent so many seconds on a signature,
+_SECONDS_BEFORE_PLANNING = 100e-6
+#: where each job counts this much besides.
+_JOB_SECONDS = 25e-6
+
+
+class PlanSet:
+    """Any thread may call. A race plans twice at worst."""
+
+    __slots__ = ("_background", "_make", "_placement", "_planning", "_spent", "compiled", "interim")
+
+    def __init__(
+        self,
+        make: Callable[[], Sequence[Plan]],
+        interim: Plan | None,
+        placement: Placement,
+        background: Workers,
+    ) -> None:
+        """`make` takes as long as the graph is large, so it is called in the `background`."""
+        self.compiled: Candidates[Plan] | None = None
+        #: Serves the jobs that come before any compiled plan is built.
+        self.interim = interim and placement.enter([interim]).all[0]
+        self._make, self._placement, self._background = make, placement, background
+        self._planning: Completion[None] | None = None
+        self._spent = 0.0
+
+    def choose(self) -> Candidate[Plan] | None:
+        """How the next job should run. With `None`, it must wait for `plan`."""
+        if (compiled := self.compiled) is not None:
+            candidate = self._placement.choose(compiled)
+            if candidate.plan.prepared or self.interim is None or not candidate.plan.tasks:
+                return candidate
+            if candidate.plan.build_error is None:
+                candidate.plan.build()
+        elif self.interim is not None and self._planning is None:
+            self._spent += self.interim.plan.estimate + _JOB_SECONDS
+            if self._spent >= _SECONDS_BEFORE_PLANNING:
+                self.plan().on_done(self._build)
+        return self.interim
+
+    def plan(self) -> Completion[None]:
+        """Done once there are `compiled` plans, which may be unbuilt. A failure is tried again."""
+        if self._planning is None or self._planning.error is not None:
+            self._planning = self._background.call(self._plan)
+        return self._planning
+
+    def _plan(self) -> None:
+        self.compiled = self._placement.enter(self._make())
+
+    def _build(self) -> None:
+        if self.compiled is not None:
+            self._placement.choose(self.compiled).plan.build().on_done(self._report)
+
+    def _report(self) -> None:
+        assert self.compiled is not None
+        for error in {each.plan.build_error for each in self.compiled.all}:
+            if error is not None and not isinstance(error, ClosedError):
+                logger.warning("running elsewhere, as %s", error)

@@ -1,0 +1,105 @@
+"""Plans for a dataflow whose intermediates don't fit in memory, however each step is cut.
+
+One window goes through all the steps, then the next. A fold along the windows' axis stands in the
+way of that, so it gets a pass of its own first, which leaves a partial result for each window.
+"""
+
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+
+import attrs
+
+from ....memory.allocation.liveness import Allocation
+from ....memory.allocation.memory_space import MemorySpace
+from ....memory.info import TensorInfo
+from ....workloads.ir.dataflow import Dataflow, Node, apply, in_order
+from ....workloads.ir.primitives import Input, Reduce, Reshape
+from ..plan import Plan, Port
+from .assembly import Part, in_turn, keeps_tiles_apart, tile_parts
+from .axes import Tiling, reduction_tilings, tilings
+
+# Each pass computes again all that its fold needs, so many would be slower than refusing.
+_MOST_PASSES = 8
+
+
+@attrs.frozen
+class Oversized:
+    host: MemorySpace
+    #: The working memory that one window should take.
+    tile_bytes: int
+    #: Plans each step by itself, as small as it must and can.
+    plan_steps: Callable[[Dataflow, Sequence[Port]], Plan]
+    fits: Callable[[Plan], bool]
+
+    def plans(
+        self, dataflow: Dataflow, ports: Sequence[Port], joins: frozenset[Node] = frozenset()
+    ) -> Iterator[Plan]:
+        """The quickest first. `joins` are the folds that finish the passes so far."""
+        yield (whole := self.plan_steps(dataflow, ports))
+        input_count, fixed = len(dataflow.inputs), [self._fix(port) for port in ports]
+        for tiling in tilings(dataflow):
+            if keeps_tiles_apart(tiling, ports):
+                for parts in self._tiles(tiling, fixed, whole):
+                    yield in_turn(parts, dataflow, ports)
+        found = len(joins) < _MOST_PASSES and self._first_pass(dataflow, fixed, joins)
+        if not found:
+            return
+        reduction, tiles = found
+        rest, join = _after_pass(dataflow, reduction, len(tiles))
+        link, slot = Allocation(self.host, rest.inputs[-1].nbytes), len(ports)
+        parts = [Part(plan, [*places[:-1], (slot, places[-1][1])]) for plan, places in tiles]
+        slots = [*range(input_count), slot, *range(input_count, len(ports))]
+        rest_ports = [*fixed[:input_count], self._on_host, *fixed[input_count:]]
+        for plan in self.plans(rest, rest_ports, joins | {join}):
+            last = Part(plan, [(each, 0) for each in slots])
+            yield in_turn([*parts, last], dataflow, ports, link)
+
+    @property
+    def _on_host(self) -> Port:
+        return Port(frozenset([self.host]))
+
+    def _fix(self, port: Port) -> Port:
+        """All the parts must find a port in the same space."""
+        spaces = self._on_host.spaces if port.is_movable else port.spaces
+        return port._replace(spaces=spaces, is_movable=False, is_keepable=False)
+
+    def _tiles(self, tiling: Tiling, ports: Sequence[Port], whole: Plan) -> Iterator[list[Part]]:
+        most, count = tiling.units // tiling.least, whole.total_bytes // self.tile_bytes + 1
+        for each in sorted({min(count * factor, most) for factor in (1, 4, 16)}):
+            yield tile_parts(tiling, ports, each, self.plan_steps)
+
+    def _first_pass(
+        self, dataflow: Dataflow, ports: Sequence[Port], joins: frozenset[Node]
+    ) -> tuple[Node, list[Part]] | None:
+        """The first fold whose windows fit and whose partial results are small."""
+        ports = [*ports[: len(dataflow.inputs)], self._on_host]
+        reductions = (
+            node
+            for node in in_order(dataflow.roots)
+            if isinstance(node.workload, Reduce)
+            and node not in joins
+            and 0 < node.info.nbytes <= self.tile_bytes // 2
+        )
+        for reduction in itertools.islice(reductions, _MOST_PASSES):
+            head = Dataflow(dataflow.inputs, (reduction,))
+            for tiling in reduction_tilings(head):
+                for parts in self._tiles(tiling, ports, self.plan_steps(head, ports)):
+                    if len(parts) * reduction.info.nbytes > self.tile_bytes:
+                        break
+                    if all(self.fits(plan) for plan, _ in parts):
+                        return reduction, parts
+        return None
+
+
+def _after_pass(dataflow: Dataflow, reduction: Node, count: int) -> tuple[Dataflow, Node]:
+    """What is left, given the fold's partial results as a last input; and their join in it."""
+    assert isinstance(reduction.workload, Reduce)
+    partials = TensorInfo((count, reduction.info.size), reduction.info.dtype)
+    given = apply(Input(len(dataflow.inputs), partials))
+    join = apply(Reduce(reduction.workload.command, (0,)), given)
+    made = {reduction: apply(Reshape(reduction.info.shape), join)}
+    for node in in_order(dataflow.roots):
+        if node is not reduction:
+            made[node] = apply(node.workload, *(made[operand] for operand in node.operands))
+    roots = tuple(made[root] for root in dataflow.roots)
+    return Dataflow((*dataflow.inputs, partials), roots), join

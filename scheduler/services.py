@@ -1,0 +1,61 @@
+"""The parts of a scheduler that its jobs use."""
+
+import threading
+import warnings
+from collections.abc import Sequence
+
+from ..devices.device import DeviceEntry
+from ..devices.roster import Roster
+from ..errors import ValidationError
+from ..memory.system import MemorySystem
+from .admission import Admission
+from .failures import Failures
+from .frontends.frontend import Frontend
+from .placement import Placement
+from .planning.binding import Binder
+from .planning.planner import Planner
+
+
+class Services:
+    """Each part guards itself. A race over `_warned` costs a second warning."""
+
+    def __init__(
+        self,
+        frontend: Frontend,
+        entries: Sequence[DeviceEntry] | None,
+        memory_limit: int | None,
+        max_jobs: int,
+    ) -> None:
+        """Blocks, while drivers load."""
+        self.frontend = frontend
+        self.system = MemorySystem(frontend, memory_limit)
+        try:
+            self.roster = Roster(entries, self.system)
+        except BaseException:
+            self.system.close()
+            raise
+        self.devices, self.pool = self.roster.devices, self.roster.pool
+        self.admission = Admission(self.system, max_jobs, "max_jobs")
+        self.failures = Failures()
+        self.placement = Placement()
+        self.planner = Planner(self.system, self.roster, self.placement)
+        self.binder = Binder(self.system)
+        self._warned: set[tuple[str, int]] = set()
+
+    def check_caller(self) -> None:
+        if self.frontend.thread not in (None, threading.get_ident()):
+            self.system.check_open()
+            raise ValidationError(
+                "this scheduler belongs to the event loop that opened it;"
+                " td.BlockingScheduler can be used from any thread"
+            )
+        if self.pool is not None and self.pool.workers.includes_caller():
+            raise ValidationError(
+                "a job can't call its own scheduler, as all the workers might end up waiting for"
+                " each other: pass one job to the next as an argument instead"
+            )
+
+    def warn_once(self, message: str, filename: str, line: int) -> None:
+        if (filename, line) not in self._warned:
+            warnings.warn_explicit(message, RuntimeWarning, filename, line)
+            self._warned.add((filename, line))

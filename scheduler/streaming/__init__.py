@@ -1,0 +1,1 @@
+"""Many calls as one stream or batch."""
