@@ -96,7 +96,7 @@ def _after_pass(dataflow: Dataflow, reduction: Node, count: int) -> tuple[Datafl
     assert isinstance(reduction.workload, Reduce)
     partials = TensorInfo((count, reduction.info.size), reduction.info.dtype)
     given = apply(Input(len(dataflow.inputs), partials))
-    join = apply(Reduce(reduction.workload.command, (0,)), given)
+    join = apply(Reduce(reduction.workload.operation, (0,)), given)
     made = {reduction: apply(Reshape(reduction.info.shape), join)}
     for node in in_order(dataflow.roots):
         if node is not reduction:
