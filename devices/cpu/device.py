@@ -9,6 +9,7 @@ from collections.abc import Callable, Generator, Sequence
 from concurrent.futures import Executor
 from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 
+from ...errors import ClosedError
 from ...memory.allocation.memory_space import JobContext
 from ...memory.kinds import HOST_SOURCES
 from ...memory.system import MemorySystem
@@ -71,6 +72,7 @@ class CpuPool(Device):
         self._parts = PoolParts(name, self.workers, options.executor, self.execute, system.metrics)
         self._lock = threading.Lock()
         self._backend: NativeBackend | None = None
+        self._is_stopped = False
         self._compile = functools.lru_cache(1024)(self._compile_anew)
 
     def refusal(self, workload: Launchable) -> str | None:
@@ -142,11 +144,14 @@ class CpuPool(Device):
 
     def stop_at_exit(self) -> None:
         """Users' functions aren't waited for, as they may never end."""
+        with self._lock:  # planning may still be under way, and must start no threads from now on
+            self._is_stopped = True
         if self._backend is not None:
             self._backend.stop_building()
 
     def close(self) -> None:
         self.workers.close()
+        self.stop_at_exit()
         self._compile.cache_clear()
         if self._backend is not None:
             self._backend.close()
@@ -164,6 +169,8 @@ class CpuPool(Device):
         from .native.backend import NativeBackend
 
         with self._lock:
+            if self._is_stopped:
+                raise ClosedError(f"{self.name} is closed")
             if self._backend is None:
                 self._backend = NativeBackend(self._parts, self._threads, self._bind_to_cores)
             return self._backend

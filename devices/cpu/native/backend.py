@@ -84,7 +84,7 @@ class NativeBackend:
         self._builder.close()
 
     def close(self) -> None:
-        self.stop_building()
+        """Building has been stopped."""
         self._builds.clear()
         if hasattr(self, "team"):
             self.team.close()

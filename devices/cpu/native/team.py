@@ -93,6 +93,8 @@ class Team:
     def prepare_helpers(self, count: int) -> None:
         """Blocks, while their loop is built and until there are so many of our own."""
         with self._lock:
+            if self._words[TeamWord.IS_CLOSED]:
+                return
             if self._help is None:
                 self._code.append(code := load_code(print_llvm(helper_loop(self._target))))
                 self._help = ctypes.CFUNCTYPE(None, _POINTER, _WORD, _WORD)(code.address)
@@ -110,7 +112,8 @@ class Team:
 
     def close(self) -> None:
         """Blocks. No list may be under way."""
-        self._words[TeamWord.IS_CLOSED] = 1
+        with self._lock:
+            self._words[TeamWord.IS_CLOSED] = 1
         if self._helpers:
             self._visit(0)
         for helper in self._helpers:
