@@ -34,6 +34,9 @@ class Tile(NamedTuple):
     rate: float
     #: A slice of so many work-items square covers it. A group's slices share the inner axis.
     side: int = 16
+    #: Whether the next slab's loads precede the barrier, so that a compiler can't put them off.
+    #: That costs a tile which has a compute unit to itself more than it saves.
+    fetches_early: bool = True
 
     @property
     def height(self) -> int:
@@ -50,7 +53,7 @@ class Tile(NamedTuple):
 
 
 TILES = (
-    Tile(16, 8, 8, 1.2),
+    Tile(16, 8, 8, 1.2, fetches_early=False),
     Tile(8, 8, 8, 1),
     Tile(4, 4, 16, 0.76),
     Tile(4, 2, 64, 0.5, side=8),
@@ -185,9 +188,11 @@ class _Writer:
         last = depth - 1 & -self.depth
         share(kernel.as_index(0), [factor.fetch(last, depth) for factor in factors])
         with kernel.loop(0, last, self.depth) as base:
+            if not self.tile.fetches_early:
+                kernel.barrier()
             fetched = [factor.fetch(base, None) for factor in factors]
-            # Here, it also keeps a compiler from putting off those loads until they are needed.
-            kernel.barrier()
+            if self.tile.fetches_early:
+                kernel.barrier()
             self._multiply(current := slab.get())
             slab.set(current ^ 1)
             share(current ^ 1, fetched)
