@@ -268,7 +268,8 @@ def _over_tiles(
         f"static __attribute__((noinline)) void work({inner}) {{",
         *body,
         "}",
-        f"kernel void {ENTRY}({outer}) {{",
+        # The hint keeps Intel's compiler from vectorising it again, across work-items.
+        f"kernel __attribute__((vec_type_hint(float16))) void {ENTRY}({outer}) {{",
         "  long item = get_global_id(0), items = get_global_size(0);",
         "  long first = start + count * item / items, last = start + count * (item + 1) / items;",
         f"  if (first < last) work({', '.join([*names, 'first', 'last'])});",
