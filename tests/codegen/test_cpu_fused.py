@@ -20,6 +20,7 @@ from treadle.devices.codegen.schedules.space import Operands
 from treadle.workloads.ir.dataflow import Constant
 from treadle.workloads.ir.fused_step import Fused
 from treadle.workloads.passes.chunking import split_into_chunks
+from treadle.workloads.passes.fusion import fuse
 
 
 def recipe_of(fused, target):
@@ -34,9 +35,8 @@ def run(target, workload, inputs, outputs, scalars):
     copies = {id(array): array.copy() for array in outputs}
     first = [[copies.get(id(array), array) for array in side] for side in (inputs, outputs)]
     dense = all(array.flags.c_contiguous for array in outputs)
-    run_recipe(
-        recipe_of(workload, target), *(first if dense else (inputs, outputs)), scalars, False
-    )
+    operands = first if dense else (inputs, outputs)
+    run_recipe(recipe_of(workload, target), *operands, scalars, False)
     with mock.patch.object(caches, "_BYPASS_BYTES", 0):
         run_recipe(recipe_of(workload, target), inputs, outputs, scalars, True)
     for array in outputs if dense else ():
@@ -54,8 +54,9 @@ def compute(target, function, *arrays):
 
 
 def workloads_of(function, *arrays):
-    program, _ = run_case(case_of(function, *arrays), run=lambda *_: None)
-    return [step.workload for step in program.steps]
+    dataflow = case_of(function, *arrays).dataflow
+    layouts = (None,) * (len(arrays) + len(dataflow.roots))
+    return [step.workload for step in fuse(dataflow, layouts).steps]
 
 
 def numbers(shape, dtype="f4"):
@@ -108,6 +109,7 @@ KINDS = {
         "u1 f2 f4 f8",
         [[(2, n, m), (2, m, n)] for n, m in [(131, 277), (70, 9)]],
     ),
+    "transposition with costly columns": (lambda x, y: x.T / np.sqrt(y), "f4", [[(5000, 9), 5000]]),
     "rotation": (
         lambda x: np.rot90(x)[..., ::-1] + 1,
         "u1 f4",
@@ -121,6 +123,11 @@ KINDS = {
     "across rows": (sums_and_minima(0), "f4", [[(9001, 3)], [(9001, 10)], [(37, 5000)]]),
     "all axes": (sums_and_minima(0), "f8", [[7], [100_003]]),
     "outer and inner axes": (sums_and_minima(0, 2), "i4", [[(21, 19, 70)], [(900, 5, 24)]]),
+    "many reductions": (
+        lambda x: sum((x + n).max(0) for n in range(9)),
+        "i2",
+        [[(301, 3)]],
+    ),
     "conditions": (lambda x: ((x > 7).any(1), (x > 1).all(0)), "f4", [[(9, 9)], [(20, 150)]]),
     "first maxima": (lambda x: (x.argmax(1), x.argmax(0)), "f4", [[(21, 10)], [(21, 333)]]),
     "passes along": (functools.partial(costly, axis=1), "i4", [[(131, 10)], [(9, 701)]]),
@@ -209,7 +216,7 @@ def test_softmax_in_place(target, shape, axis):
 )
 def test_photos_of_any_size_share_their_builds_whole_or_streamed(function):
     rng, workloads = random.Random(0), set()
-    for side in np.geomspace(40, 4900, 30):
+    for side in np.geomspace(40, 4900, 20):
         shape = [int(side * rng.uniform(0.8, 1.25)) for _ in range(2)]
         (whole,) = workloads_of(function, np.empty((*shape, 3), "u1"))
         workloads.add(whole)

@@ -86,8 +86,6 @@ class Space:
     ) -> None:
         """If `along` is given, no axis is unrolled."""
         self.fused, self.operands, self.cut = fused, operands, cut
-        #: Whether vectors run over neighbouring rows although each row is a run in memory.
-        self.is_turned = along is not None and fused.reduced > 0
         self.shape, self.values = fused.shape, fused.values
         #: The lengths that decide a source's form.
         self.nominal = (*self.shape[:-1], _USUAL_PARTS) if fused.joins_parts else self.shape

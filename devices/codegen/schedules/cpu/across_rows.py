@@ -24,7 +24,9 @@ _CACHED_BYTES = 128 << 10
 def most_rows(space: Space) -> int:
     """How many neighbouring rows a block can have."""
     size = sum(max(4, each.dtype.itemsize) for each in space.reductions.values())
-    return max(1, _TOTALS_BYTES // (size * space.size(space.unrolled) * LINE_BYTES)) * LINE_BYTES
+    # Each pass hands on further values of the rows.
+    size = max(4, size) * space.size(space.unrolled) * len(space.passes)
+    return max(1, _TOTALS_BYTES // (size * LINE_BYTES)) * LINE_BYTES
 
 
 def schedule_across_rows(layouts: Layouts) -> Launch:
@@ -34,9 +36,8 @@ def schedule_across_rows(layouts: Layouts) -> Launch:
     # The parts of split rows are tiles enough, and memory is quickest in long runs.
     width = most_rows(space) if space.cut else min(most_rows(space), points)
     if len(space.passes) > 1:
-        width = min(
-            width, _CACHED_BYTES * space.size(space.leading) * length // space.fused.traffic
-        )
+        rows = space.size(space.leading) * length
+        width = min(width, _CACHED_BYTES * rows // space.fused.traffic)
     if passes.costly:
         width = min(width, passes.room // space.fused.row_length)
     width = even_step(length, width, LINE_BYTES)

@@ -30,7 +30,7 @@ def exceeds_caches(space: Space) -> bool:
 
 
 class Caches:
-    """Its choices are arguments, so that all sizes share a build."""
+    """Fetches and stores for one kernel. Its choices are arguments, so all sizes share a build."""
 
     def __init__(
         self, layouts: Layouts, length: int, band: int = 1, lines: int = 1, is_late: bool = False
@@ -54,9 +54,7 @@ class Caches:
             runs = band if is_late or axis in space.reduced else 1
             is_long = run * runs > (_LONGEST_BAND_BYTES if runs > 1 else _LONGEST_RUN_BYTES)
             if axis is None or (is_long and not (is_late and is_load)):
-                distance = (
-                    max(_AHEAD_BYTES // runs, _NEAREST_BYTES) // size * (1 if step > 0 else -1)
-                )
+                distance = max(_AHEAD_BYTES // runs, _NEAREST_BYTES) // size * (step // abs(step))
             else:
                 distance = ceil_divide(_AHEAD_BYTES, run * runs) * runs * strides[axis]
             self._distances[target] = self._kernel.size(distance)
@@ -68,12 +66,11 @@ class Caches:
             if isinstance(load, Load):
                 apart = {point.address(load).variable.number: point for point in reversed(points)}
                 for point in apart.values():
-                    prefetch(
-                        point.pointer(load) + distance,
-                        point.lanes * load.access.strides[point.axis],
-                    )
+                    length = point.lanes * load.access.strides[point.axis]
+                    prefetch(point.pointer(load) + distance, length)
 
     def write(self, writes: Sequence[tuple[VectorPoint, Store]]) -> None:
+        """Does the stores at the unrolled points of one step."""
         stores = [each for each in self._distances if isinstance(each, Store)]
         write(writes, {store: Route(self._bypasses, self._distances[store]) for store in stores})
 

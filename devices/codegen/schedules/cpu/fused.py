@@ -17,6 +17,7 @@ from .tiles import tiles_wanted
 
 #: Rows are split if they would give this many times fewer tiles than are wanted.
 _TOO_FEW = 3
+_SHORTEST_PART = 32
 #: Each takes registers and stack, so no axis is unrolled that would make more.
 _MOST_TOTALS = 24
 
@@ -31,9 +32,8 @@ def schedule(fused: Fused, operands: Operands, target: Target) -> Recipe:
         tiles = space.size(space.leading)
         if not space.along_row:
             tiles *= ceil_divide(space.shape[space.along], most_rows(space))
-        parts = min(
-            tiles_wanted(seconds_of(space, target), target) // tiles, fused.row_length // 32
-        )
+        wanted = tiles_wanted(seconds_of(space, target), target)
+        parts = min(wanted // tiles, fused.row_length // _SHORTEST_PART)
         if parts >= _TOO_FEW:
             return in_two_stages(space, parts, functools.partial(_launch, target=target))
     return Recipe((_launch(space, target),))

@@ -70,7 +70,7 @@ def _column_values(space: Space) -> tuple[list[int], bool]:
 
     Short lines that lie end to end are one long run, but for what only varies along them.
     """
-    if space.fused.reduced or not space.leading:
+    if space.fused.reduced or not space.leading or space.across is not None:
         return [], False
     down, varying = space.leading[-1], space.fused.varying
     roots = [store.value for store in space.fused.stores]
@@ -82,9 +82,8 @@ def _column_values(space: Space) -> tuple[list[int], bool]:
         return strides[down] == strides[space.along] * space.shape[space.along]
 
     def cost(index: int) -> int:
-        return cost_of(
-            space, [i for i in needed(space.values, [index]) if space.along in varying[i]]
-        )
+        steps = needed(space.values, [index])
+        return cost_of(space, [step for step in steps if space.along in varying[step]])
 
     rest = [space.values[index] for index in needed(space.values, roots, columns)]
     maps = [value.access if isinstance(value, Load) else value for value in rest]
@@ -93,7 +92,6 @@ def _column_values(space: Space) -> tuple[list[int], bool]:
     if (
         space.shape[space.along] <= _LONGEST_JOINED
         and space.shape[down] >= _FEWEST_JOINED
-        and space.across is None
         and all(is_seamless(each.strides) for each in maps)
     ):
         return columns, True

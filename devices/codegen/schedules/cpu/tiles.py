@@ -16,7 +16,7 @@ from .vectors import VectorPoint
 
 #: Tiles for each core, so that the cores finish together.
 _TILES_EACH = 4
-_SHORTEST_TILE_SECONDS, _LONGEST_TILE_SECONDS = 1.5e-6, 50e-6
+_SHORTEST_TILE_SECONDS, _LONGEST_TILE_SECONDS = 1e-6, 50e-6
 
 
 def tiles_wanted(seconds: float, target: Target) -> int:

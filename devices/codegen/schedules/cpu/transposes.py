@@ -21,7 +21,7 @@ _SIDE = 16
 
 
 class Transposer:
-    """Does nothing if the space has no such load.
+    """Stages a block's transposed loads, if it has any.
 
     An array has a row for each element of the run, so a line of pixels has one for each channel.
     """
