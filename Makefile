@@ -50,8 +50,9 @@ levels: .venv/.has-test
 			$(BIN)/pytest -q $(POOL_TESTS) -k '$(OWN_TARGET)' || exit; \
 	done
 
-# aarch64, under QEMU. It needs Debian, and root to install QEMU.
+# aarch64, under QEMU, where building is slow. It needs Debian, and root to install QEMU.
+MANY_BUILDS := random or any_shape or promotion or sums_widen or test_layouts or test_casts
 arm: .venv/.has-test
 	tests/arm/run.sh $(POOL_TESTS) tests/devices/test_maths.py::test_every_cast \
 		tests/devices/test_maths.py::test_every_row_of_the_table \
-		-k '$(OWN_TARGET) and not (x86-64 or random or any_shape or promotion or float16 and table)'
+		-k '$(OWN_TARGET) and not ($(MANY_BUILDS) or x86-64 or float16 and table)'
