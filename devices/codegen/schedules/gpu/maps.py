@@ -1,7 +1,6 @@
 """A GPU kernel without sweeps: each work-item computes one chunk."""
 
 import functools
-import operator
 
 from .....workloads.ir.fused_step import Store
 from .....workloads.ir.geometry import ceil_divide
@@ -43,7 +42,7 @@ def launch(space: Space, target: Target) -> Launch:
         with kernel.when(chunks.has_form(chunk, form)):
             assumptions = [kernel.constant(True, ir.Type(ir.BOOL))]
             writes = _compute(chunks, point, chunk, form, assumptions)
-            with kernel.when(functools.reduce(operator.and_, assumptions)):
+            with kernel.when(functools.reduce(Value.__and__, assumptions)):
                 chunks.write(writes, form)
                 kernel.return_()
     chunks.write(_compute(chunks, point, chunk, Form.ANY, None), Form.ANY)

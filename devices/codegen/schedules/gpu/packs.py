@@ -2,7 +2,6 @@
 
 import functools
 import itertools
-import operator
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import TypeAlias
 
@@ -128,5 +127,5 @@ def _store(pointer: Value, elements: list[Value]) -> None:
         bits = [element.convert(np.dtype(f"u{size}")).convert(word) for element in elements]
         shifted = [element << 8 * size * (i % each) for i, element in enumerate(bits)]
         groups = [shifted[i : i + each] for i in range(0, len(shifted), each)]
-        elements = [functools.reduce(operator.or_, group) for group in groups]
+        elements = [functools.reduce(Value.__or__, group) for group in groups]
     pointer.function.store(pointer.bitcast(word), ir.vector(elements), is_aligned=True)

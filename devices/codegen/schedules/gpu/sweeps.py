@@ -62,7 +62,7 @@ class _Team:
             self.member, mine = item >> slot_bits, item & self._gap - 1
         wanted, slots = (kernel.group_id() << slot_bits) + mine, kernel.size(teams.slots)
         #: False beyond the last slot. Such work-items sweep nothing, but must reach the barriers.
-        self.is_active = wanted < slots
+        self.is_active: Value = wanted < slots
         self.slot = ir.lesser(wanted, slots - 1)
 
     def reduce_chunk(self, index: int, points: Sequence[ItemPoint]) -> Value:
@@ -81,7 +81,7 @@ class _Team:
         if not totals:
             return
         variables = {key: kernel.variable(total) for key, total in totals.items()}
-        with kernel.loop(0, self._rounds) as round_:
+        with kernel.loop(0, self._rounds, unroll=self._rounds.known or 1) as round_:
             for (_, index), variable in variables.items():
                 other = kernel.exchange(own := variable.get(), self._gap << round_, self._mailboxes)
                 variable.set(self.reducers[index].combine(own, other))
@@ -151,7 +151,7 @@ class _SweptRows(_Team):
                 point.assumptions = None if form is Form.ANY else assumptions
                 point.value(root)
             if assumptions:  # The last loop takes no shortcuts, and goes on from this step.
-                self.kernel.break_if(~functools.reduce(operator.and_, assumptions))
+                self.kernel.break_if(~functools.reduce(Value.__and__, assumptions))
             for (row, index), accumulator in accumulators.items():
                 accumulator.add(self.reduce_chunk(index, elements[row]))
             self._chunks.write([(p, store) for p in points for store in pass_.stores], form)
