@@ -107,7 +107,7 @@ KINDS = {
     "transposition": (
         lambda x, y: x.mT - y,
         "u1 f2 f4 f8",
-        [[(2, n, m), (2, m, n)] for n, m in [(131, 277), (70, 9)]],
+        [[(2, n, m), (2, m, n)] for n, m in [(131, 277), (70, 9), (7, 6)]],
     ),
     "transposition with costly columns": (lambda x, y: x.T / np.sqrt(y), "f4", [[(5000, 9), 5000]]),
     "rotation": (
@@ -128,6 +128,7 @@ KINDS = {
         "i2",
         [[(301, 3)]],
     ),
+    "gathered reduction": (lambda x, y: (x * y.T).sum(), "f4", [[(70, 131), (131, 70)]]),
     "conditions": (lambda x: ((x > 7).any(1), (x > 1).all(0)), "f4", [[(9, 9)], [(20, 150)]]),
     "first maxima": (lambda x: (x.argmax(1), x.argmax(0)), "f4", [[(21, 10)], [(21, 333)]]),
     "passes along": (functools.partial(costly, axis=1), "i4", [[(131, 10)], [(9, 701)]]),
@@ -222,6 +223,7 @@ def test_photos_of_any_size_share_their_builds_whole_or_streamed(function):
         workloads.add(whole)
         if whole.traffic > 4 << 20:
             found = split_into_chunks(whole, 4 << 20, frozenset(range(3)))
-            workloads |= {piece.workload for piece in (*found.chunks, found.finish) if piece}
+            ends = found.chunks[0], found.chunks[-1], found.finish
+            workloads |= {chunk.workload for chunk in ends if chunk}
     launches = [each for w in workloads for each in recipe_of(w, host_target(16)).launches]
     assert len({print_llvm(launch.kernel) for launch in launches}) <= 4

@@ -85,10 +85,12 @@ def _reduce_row(sweep: Sweep, rows: list[VectorPoint], kept_at: Value) -> list[V
     """For each reduction, a vector whose lanes together are the row's."""
     kernel, space, run, layouts = sweep.kernel, sweep.space, sweep.run, rows[0].layouts
     length, zero = layouts.length(space.along, rows[0]), kernel.as_index(0)
-    most = RUN_LENGTH * run.wide
+    # A gather's lines of the cache serve again in the next runs, if only a step is done in each.
+    is_squared = bool(space.reduced) and run.gathers > 0
+    most = run.wide * (1 if is_squared else RUN_LENGTH)
     is_short = space.shape[space.along] < min(most, _LONG_ROW)
     is_short &= not space.cut and not space.fused.joins_parts
-    is_short |= not any(each.reducer.is_float_sum for each in sweep.reductions)
+    is_short |= not is_squared and not any(each.reducer.is_float_sum for each in sweep.reductions)
     if is_short and not space.reduced:
         return _reduce_stretch(sweep, rows, kept_at, zero, length)
     totals = [Accumulator(each.reducer, run.narrow) for each in sweep.reductions]
@@ -96,9 +98,8 @@ def _reduce_row(sweep: Sweep, rows: list[VectorPoint], kept_at: Value) -> list[V
         outer = loops.enter_context(looping(rows[0], space.reduced[:-1]))
         rows, start, band = [row.at(outer) for row in rows], zero, None
         if space.reduced:  # Several short runs are added before compensating.
-            height = kernel.size(
-                max(1, RUN_LENGTH // ceil_divide(space.shape[space.along], run.narrow))
-            )
+            steps = 1 if is_squared else ceil_divide(space.shape[space.along], run.narrow)
+            height = kernel.size(max(1, RUN_LENGTH // steps))
             end = layouts.length(space.reduced[-1], rows[0])
             first = loops.enter_context(kernel.loop(0, end, height))
             band = first, ir.lesser(first + height, end)

@@ -47,7 +47,7 @@ class Run:
         vectors = [i for i in self.values if space.along in space.fused.varying[i]]
         dtypes = [widened(space.values[index].dtype) for index in (*vectors, *roots)]
         stores = [store for store in space.fused.stores if store.value in roots]
-        gathers = gathers_of(space, target, vectors, stores)
+        self.gathers = gathers = gathers_of(space, target, vectors, stores)
         dtypes += [ir.I32] * gathers
         cost = (1 + cost_of(space, vectors) + _GATHER_COST * gathers) * space.size(space.unrolled)
         is_join = space.fused.joins_parts  # It has little to do, so less code is better.

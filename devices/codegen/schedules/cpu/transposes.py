@@ -60,7 +60,7 @@ class Transposer:
         layouts, kernel, along = self._layouts, self._layouts.kernel, self._layouts.space.along
         for index, load in self.loads.items():
             pitch, (first, length) = layouts.size("pitch", self._pitch), self._run(load, block)
-            side = min(_SIDE, lanes := register_lanes(kernel.target, load.dtype))
+            lanes, side = self._square(load)
             corner = block.line(0).at({along: block.left}).rows()[0].pointer(load) + first
             stride = layouts.stride(layouts.pointer(load), load.access.strides, along)
             with kernel.loop(0, block.width, side) as left, kernel.loop(0, length, lanes) as top:
@@ -86,6 +86,14 @@ class Transposer:
             shift = sum(strides[axis] * point.coordinates[axis].shift for axis in space.unrolled)
             row = down * strides[space.leading[-1]] + shift - self._run(load, block)[0]
             point.take(index, kernel.load(self._arrays[index] + row * pitch + offset, point.lanes))
+
+    def _square(self, load: Load) -> tuple[int, int]:
+        """The lanes of a column, and the columns, that are transposed at once."""
+        space, target = self._layouts.space, self._layouts.kernel.target
+        lanes, half = register_lanes(target, load.dtype), _SIDE // 2
+        if space.shape[space.leading[-1]] * abs(load.access.strides[space.leading[-1]]) <= half:
+            lanes = min(lanes, half)
+        return lanes, min(lanes, half if space.shape[space.along] <= half else _SIDE)
 
     def _run(self, load: Load, block: Block) -> tuple[Value, Value]:
         """Where the elements of a block's column start, from its first point's, and how many."""
