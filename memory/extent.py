@@ -40,6 +40,11 @@ class Extent(NamedTuple):
     def view(self, block: Block) -> View:
         return View(block, self.offset, self.info, self.strides)
 
+    def array(self, block: Block) -> Array:
+        """The tensor in a block on the host. It has elements."""
+        _, offset, info, strides = self
+        return np.ndarray(info.shape, info.dtype, block.memory, offset, strides)
+
     def regions(self) -> list[Region]:
         shape, itemsize = self.info.shape, self.info.dtype.itemsize
         if 0 in shape:

@@ -11,8 +11,9 @@ from ..runtime.metrics import Metrics
 from ..runtime.workers import Workers
 from .allocation.budget import Budget
 from .allocation.host_space import HostSpace
-from .allocation.memory_space import Block, DeviceSpace
+from .allocation.memory_space import Block, DeviceSpace, View
 from .allocation.pool import Reaper
+from .info import Array, TensorInfo
 from .ordering.access_log import Access, AccessLog
 
 # Smaller transfers are bound by latency, which pinning doesn't help.
@@ -91,6 +92,9 @@ class MemorySystem:
                 if (pinned := space.allocate_pinned(nbytes)) is not None:
                     return Block(self.host, pinned)
         return self.host.allocate(nbytes)
+
+    def array_for_transfers(self, info: TensorInfo) -> Array:
+        return View.dense(self.allocate_for_transfers(info.nbytes), info).array()
 
     def would_pin(self, nbytes: int) -> bool:
         """Whether `allocate_for_transfers` might be slow just now."""

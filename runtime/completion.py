@@ -125,7 +125,8 @@ class Bell:
         return self._next
 
     def ring(self) -> None:
-        self._next.finish()
+        if not self._next.done:
+            self._next.finish()
 
 
 class Waiter(Protocol):

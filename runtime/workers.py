@@ -3,6 +3,7 @@
 import functools
 import logging
 import threading
+import weakref
 from collections.abc import Callable
 from queue import Empty, SimpleQueue
 from typing import Any, TypeVar
@@ -19,6 +20,16 @@ logger = logging.getLogger("treadle")
 _INTERLEAVED = 3
 #: How far `withdraw` searches. Timeouts hit the oldest calls, and a full search would be quadratic.
 _SEARCHED = 1024
+
+
+# Those that have started a thread. It changes by atomic calls.
+_running: set[weakref.ref["Workers"]] = set()
+
+
+def any_worker_is_active() -> bool:
+    """Whether any worker in the process has a call to make, and so may be waiting for the GIL."""
+    running = (reference() for reference in _running.copy())
+    return any(each.has_backlog or each.activity.find(1, 1) > 0 for each in running if each)
 
 
 class Workers:
@@ -100,6 +111,7 @@ class Workers:
         with self._start_lock:
             if not self._unstarted:
                 return
+            _running.add(weakref.ref(self, _running.discard))
             self._started.append(thread := self._unstarted.pop())
             try:
                 thread.start()

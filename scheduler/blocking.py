@@ -22,9 +22,10 @@ from .api import DEFAULT_MAX_JOBS, Scheduler, SchedulerBase, open_core
 from .core import Core
 from .frontends.on_threads import ThreadFrontend, complete, interruptible
 from .jobs.job import BaseJob, state_of
-from .options import JobOptions
+from .options import JobOptions, parse_options
 from .planning.explanation import Explanation
 from .streaming.mapping import Outcome, Stream
+from .submission import run
 
 T = TypeVar("T")
 T_co = TypeVar("T_co", covariant=True)
@@ -91,7 +92,9 @@ class BlockingScheduler(SchedulerBase):
         weakref.finalize(self, _close_dropped, core).atexit = False
 
     def run(self, work: Callable[..., T], /, *args: Any, **options: Unpack[JobOptions]) -> T:
-        return complete(self._scheduler.run(work, *args, **options))
+        core = self._core
+        parsed = parse_options(options, core.planner) if options else core.default_options
+        return complete(run(core, work, args, parsed))
 
     def submit(
         self, work: Callable[..., T], /, *args: Any, **options: Unpack[JobOptions]

@@ -56,44 +56,31 @@ class Core(Services):
         `waits` says that the caller has nothing else to do, so it may poll for a short job.
         """
         try:
-            self.system.check_open()
-            job_state, arguments = self.prepare(work, args, options, keeps)
+            if self.system.closed_because is not None:
+                self.system.check_open()
+            job_state = self.prepare(work, args, options, keeps)
         except BaseException:
             self.admission.leave()
             raise
         self.admission.pending.add(job_state)
-        if arguments is None:
-            job_state.is_in_log = keeps
+        if not job_state.is_in_log:
             job_state.begin()
             return job_state
-        job_state.exports, job_state.is_writer = (
-            arguments.exports,
-            bool(arguments.written or arguments.outs),
-        )
-        job_state.needs = arguments.needs
-        for need in arguments.needs:
+        for need in job_state.needs:
             need.add_dependent(job_state)
-        if self.system.log.enter(job_state, arguments.needs):
+        if self.system.log.enter(job_state, job_state.needs):
             job_state.begin_with_caller(waits)
         return job_state
 
-    def prepare(
-        self, work: Any, args: tuple[Any, ...], options: Options, keeps: bool
-    ) -> tuple[JobState, Arguments | None]:
-        """A job that has no place yet, and what it depends on, if anything."""
+    def prepare(self, work: Any, args: tuple[Any, ...], options: Options, keeps: bool) -> JobState:
+        """A job that has no place in the order yet."""
         kwargs = _NO_KEYWORDS
         if type(work) is functools.partial:  # its arrays are arguments like any others
             work, args, kwargs = unwrap_partial(work, args)
-        records = isinstance(work, Recordable)
-        arguments = None
-        is_bare = not (records or kwargs or options.names_others)
-        if not is_bare or (args and not ATOMS.issuperset(map(type, args))):
-            arguments = Arguments(self.system, options)
-            args = arguments.take_all(args)
-            kwargs = kwargs and {name: arguments.take(each) for name, each in kwargs.items()}
-            arguments.check_writes()
-            if records:
-                return PipelineJob(self, work, args, kwargs, arguments, options, keeps), arguments
+        if isinstance(work, Recordable):
+            return PipelineJob(
+                self, work, Arguments(self.system, args, kwargs, options), options, keeps
+            )
         name = check_function(work)
         if (pool := options.choice.pool) is None:
             allowed = ", ".join(device.name for device in options.choice.devices)
@@ -101,13 +88,12 @@ class Core(Services):
                 f"{name} is a plain function, which only the CPU pool (td.Cpu) runs, and this job"
                 f" may only use {allowed}. If it is made of NumPy calls, mark it @td.pipeline"
             )
-        function: Any = work
-        call = FunctionCall(pool, function, args, kwargs, contextvars.copy_context(), arguments)
-        job_state = FunctionJob(self, name, options.priority, call)
-        job_state.keeps_locals = not keeps  # a `Job` would be in a cycle with them
-        if arguments is not None:
-            job_state.out, job_state.out_at_submit = options.out, arguments.out
-        return job_state, arguments
+        arguments = None
+        if kwargs or options.names_others or (args and not ATOMS.issuperset(map(type, args))):
+            arguments = Arguments(self.system, args, kwargs, options)
+            args, kwargs = arguments.args, arguments.kwargs
+        call = FunctionCall(pool, work, args, kwargs, contextvars.copy_context(), arguments)
+        return FunctionJob(self, name, options, call, keeps)
 
     def cancel_all(self) -> None:
         cancel_together(list(self.admission.pending))

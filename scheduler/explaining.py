@@ -23,12 +23,12 @@ async def explain(core: Core, work: Any, args: tuple[Any, ...], options: Options
     if type(work) is functools.partial:
         function, args, keywords = unwrap_partial(work, args)
         work = functools.partial[Any](function, **map_leaves(keywords, _known))
-    job, arguments = core.prepare(work, map_leaves(args, _known), options, keeps=False)
+    job = core.prepare(work, map_leaves(args, _known), options, keeps=False)
     pool = options.choice.pool
     if not isinstance(job, PipelineJob):
         assert pool is not None
         return explain_call(job.name, pool, "a plain function")
-    if job.recording is None and job.fallback is None and arguments and not arguments.needs:
+    if job.recording is None and job.fallback is None and not job.needs:
         job.record_late()  # work that reads its arguments' values has put it off
     if job.fallback is not None:
         plain, why = job.fallback

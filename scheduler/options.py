@@ -48,19 +48,23 @@ class Options:
             )
 
 
+_NAMES, _MEDIUM = JobOptions.__optional_keys__, Priority.MEDIUM
+
+
 def parse_options(given: Mapping[str, Any], planner: Planner) -> Options:
     for name in given:
-        if name not in JobOptions.__optional_keys__:
+        if name not in _NAMES:
             raise ValidationError(
                 f"{name!r} is not an option; they are {', '.join(JobOptions.__annotations__)}."
                 f" To pass a keyword to the work, use functools.partial(work, {name}=...)"
             )
-    priority, wait = given.get("priority", Priority.MEDIUM), given.get("wait", True)
+    priority, wait = given.get("priority", _MEDIUM), given.get("wait", True)
     if not isinstance(priority, Priority):
         raise ValidationError(f"priority must be td.Priority.HIGH, MEDIUM or LOW, not {priority!r}")
     if not isinstance(wait, bool):
         raise ValidationError(f"wait must be True or False, not {wait!r}")
-    after, writes = _several(given.get("after")), _several(given.get("writes"))
+    after = _several(given["after"]) if "after" in given else ()
+    writes = _several(given["writes"]) if "writes" in given else ()
     out = given.get("out")
     names_others = bool(after or writes or out is not None)
     choice = planner.choice(given.get("device"))

@@ -1,6 +1,5 @@
 """Submitting and running, in the caller's task."""
 
-import time
 from threading import get_ident
 from typing import Any
 
@@ -13,10 +12,11 @@ from .options import Options
 async def admit(
     core: Core, work: Any, args: tuple[Any, ...], options: Options, keeps: bool, waits: bool = False
 ) -> JobState:
-    if core.frontend.thread != get_ident():
+    frontend = core.frontend
+    if frontend.thread != get_ident():
         core.check_caller()
-    if core.frontend.defers_cancellation:
-        await core.frontend.raise_if_cancelled()
+    if frontend.defers_cancellation:
+        await frontend.raise_if_cancelled()
     if not core.admission.try_take():
         await core.admission.take(options.priority, options.wait)
     return core.submit(work, args, options, keeps, waits)
@@ -26,10 +26,6 @@ async def submit(core: Core, work: Any, args: tuple[Any, ...], options: Options)
     job_state = await admit(core, work, args, options, True)
     if core.frontend.is_pause_due():
         try:
-            if core.pool is not None and core.pool.workers.has_backlog:
-                # The loop's own pause lets go of the GIL too briefly for a worker to wake and take
-                # it, so a burst of jobs would pile up, and the garbage collector would crawl them.
-                time.sleep(1e-5)
             await core.frontend.pause()
         except BaseException:  # the caller will never see this job
             await abandon(core, [job_state])
@@ -38,19 +34,20 @@ async def submit(core: Core, work: Any, args: tuple[Any, ...], options: Options)
 
 
 async def run(core: Core, work: Any, args: tuple[Any, ...], options: Options) -> Any:
+    frontend, pausing = core.frontend, core.pausing
     # Where callers take turns, each one's Python had better overlap another's kernels.
-    job_state = await admit(core, work, args, options, False, not core.pausing)
+    job_state = await admit(core, work, args, options, False, not pausing)
     try:
-        if job_state.is_done:
-            core.pausing.append(None)
-            try:
-                await core.frontend.pause()
-            finally:
-                core.pausing.pop()
-        else:
+        if not job_state.is_done:
             if core.system.open_maps:
                 core.system.check_can_wait_for(job_state)
-            await core.frontend.wait(job_state.completion, job_state.cancel)
+            await frontend.wait(job_state.completion, job_state.cancel)
+        elif frontend.is_pause_due() or pausing or frontend.always_pauses:
+            pausing.append(None)
+            try:
+                await frontend.pause()
+            finally:
+                pausing.pop()
     except BaseException:
         await abandon(core, [job_state])
         raise

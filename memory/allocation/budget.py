@@ -75,7 +75,7 @@ class Budget:
         self._used = defaultdict[MemorySpace, int](int)
         self._waiting = ShareQueue[Reservation]()
         self._next: Reservation | None = None
-        self._is_spilling = False
+        self._has_waiters = self._is_spilling = False
         # Copies on devices by their charge's key, the least recently used first.
         self._copies = OrderedDict[object, tuple[weakref.ref[Spillable], MemorySpace, int]]()
 
@@ -93,7 +93,7 @@ class Budget:
     def reserve(self, needs: Needs, job_context: JobContext) -> Reservation:
         reservation = Reservation(self, needs, job_context)
         with self._lock:
-            if self._next is None and not self._waiting and self._take(reservation):
+            if not self._has_waiters and self._take(reservation):
                 return reservation
         reservation.completion = Completion[None]()
         self.enqueue(reservation)
@@ -105,12 +105,12 @@ class Budget:
 
         Call it even for a job that reserved nothing, as it may have kept a copy from being spilled.
         """
-        with self._lock:
-            for space, nbytes in reservation.needs.items() if reservation else ():
-                self._used[space] -= nbytes
-            if self._next is None and not self._waiting:
-                return
-        self.grant()
+        if reservation is not None:
+            with self._lock:
+                for space, nbytes in reservation.needs.items():
+                    self._used[space] -= nbytes
+        if self._has_waiters:
+            self.grant()
 
     def charge(
         self, owner: Spillable, space: MemorySpace, nbytes: int, reservation: Reservation
@@ -127,7 +127,9 @@ class Budget:
             self._copies.move_to_end(charge.key)
 
     def enqueue(self, reservation: Reservation) -> None:
-        self._waiting.push(reservation, reservation.job_context.priority)
+        with self._lock:
+            self._waiting.push(reservation, reservation.job_context.priority)
+            self._has_waiters = True
         self.grant()
 
     def refuse(self, reservation: Reservation, error: BaseException) -> None:
@@ -181,6 +183,7 @@ class Budget:
         while self._next is None or not self._next.is_waiting:
             self._next = self._waiting.pop()
             if self._next is None:
+                self._has_waiters = False
                 break
         return self._next
 

@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import functools
 import mmap
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -35,14 +36,18 @@ class HostSpace(MemorySpace):
         self.check_fits(nbytes)
         return Block(self, leased_bytes(self._pool.lease(nbytes), nbytes))
 
-    def new_array(self, info: TensorInfo, is_aligned: bool = False) -> Array:
-        """Uninitialised. Unless `is_aligned`, a small one is aligned only as NumPy's are."""
-        nbytes = info.nbytes
+    def array_maker(self, info: TensorInfo, is_aligned: bool = False) -> Callable[[], Array]:
+        """What allocates such arrays. Small ones are NumPy's own, unless `is_aligned`."""
+        shape, dtype, nbytes, lease = info.shape, info.dtype, info.nbytes, self._pool.lease
         if nbytes < _SMALLEST_POOLED and not is_aligned:
-            return np.empty(info.shape, info.dtype)
-        if nbytes > self.largest_block:
-            self.check_fits(nbytes)
-        return np.ndarray(info.shape, info.dtype, _buffer(self._pool.lease(nbytes), nbytes))
+            return functools.partial(np.empty, shape, dtype)
+
+        def allocate() -> Array:
+            if nbytes > self.largest_block:
+                self.check_fits(nbytes)
+            return np.ndarray(shape, dtype, _buffer(lease(nbytes), nbytes))
+
+        return allocate
 
     def check_fits(self, nbytes: int) -> None:
         if nbytes > self.largest_block:

@@ -107,10 +107,16 @@ def any_overlap(these: list[Region], those: list[Region]) -> bool:
 
 def owner_of(array: Array) -> object:
     """The object at the end of an array's chain of bases, or the first span with an origin."""
-    owner: object = array
-    while (below := _base_of(owner)) is not None:
+    owner: Any = array
+    while True:
+        kind = owner.__class__
+        if kind is Span:
+            below = None if owner.origin else owner.owner
+        else:
+            below = owner.obj if kind is memoryview else getattr(owner, "base", None)
+        if below is None:
+            return owner
         owner = below
-    return owner
 
 
 def export_behind(array: Array) -> memoryview | None:
@@ -124,12 +130,6 @@ def export_behind(array: Array) -> memoryview | None:
         return None
     except ValueError as error:
         raise ValidationError(f"the memory under an array is gone: {error}") from None
-
-
-def _base_of(owner: object) -> object:
-    if isinstance(owner, Span):
-        return None if owner.origin else owner.owner
-    return owner.obj if isinstance(owner, memoryview) else getattr(owner, "base", None)
 
 
 def origin_of(array: Array) -> Origin | None:

@@ -2,6 +2,7 @@
 
 import abc
 import threading
+import time
 from collections import deque
 from collections.abc import Awaitable, Callable, Hashable
 from contextlib import AbstractAsyncContextManager
@@ -9,10 +10,11 @@ from typing import Any
 
 from ...runtime.completion import Completion
 from ...runtime.metrics import now
+from ...runtime.workers import any_worker_is_active
 
 # A task that submits without pause lets the others run this often. Doing so every time would cost
 # more than the submission, as each pass through the loop also hands the GIL to a worker.
-_BURST_SECONDS = 0.001
+_BURST_SECONDS = 0.0005
 
 
 class Frontend(abc.ABC):
@@ -22,6 +24,8 @@ class Frontend(abc.ABC):
     thread: int | None = None
     #: Whether a task that is running can have a cancellation pending.
     defers_cancellation = False
+    #: Whether its users count on every `run` letting other tasks run.
+    always_pauses = False
 
     @abc.abstractmethod
     async def wait(
@@ -70,6 +74,10 @@ class LoopFrontend(Frontend):
     def is_pause_due(self) -> bool:
         if (moment := now()) - self._paused_at < _BURST_SECONDS:
             return False
+        if any_worker_is_active():
+            # The loop's own pause lets go of the GIL too briefly for a worker to wake and take it.
+            time.sleep(1e-5)
+            moment = now()
         self._paused_at = moment
         return True
 

@@ -96,7 +96,7 @@ def _block(completion: Completion[Any], seconds: float | None) -> None:
 
 
 def complete(coroutine: Coroutine[Any, Any, T]) -> T:
-    is_main = threading.current_thread() is threading.main_thread()
+    is_main = threading.get_ident() == threading.main_thread().ident
     if not (is_main and callable(handler := _signal.getsignal(signal.SIGINT))):
         return _run(coroutine)
     if _ctrl_c.handler is not None:  # a call from within the items of a `map`

@@ -13,7 +13,7 @@ from .frontend import LoopFrontend
 
 
 class TrioFrontend(LoopFrontend):
-    defers_cancellation = True
+    defers_cancellation = always_pauses = True
 
     def __init__(self) -> None:
         super().__init__(trio.lowlevel.current_trio_token().run_sync_soon)

@@ -24,6 +24,8 @@ from .job import BaseJob, follow, state_of
 from .snapshot import Snapshot
 from .state import JobState
 
+_ARRAY: Any = np.ndarray
+
 
 class Arguments:
     """After `take`, handles are `Held`, and a job is its result or `Pending` outputs, if known."""
@@ -33,8 +35,10 @@ class Arguments:
         "_system",
         "_unmatched",
         "_written",
+        "args",
         "exports",
         "is_known",
+        "kwargs",
         "needs",
         "out",
         "outs",
@@ -43,7 +47,9 @@ class Arguments:
         "written",
     )
 
-    def __init__(self, system: MemorySystem, options: Options) -> None:
+    def __init__(
+        self, system: MemorySystem, args: tuple[Any, ...], kwargs: dict[str, Any], options: Options
+    ) -> None:
         self._system = system
         #: Arrays, `Held` tensors, buffers and DLPack producers.
         self.read: list[Any] = []
@@ -60,15 +66,23 @@ class Arguments:
         #: Whether the types of all the arguments are known yet.
         self.is_known = True
         self._written: set[Hashable] | None = None
-        for job in options.after:
-            if not isinstance(job, BaseJob):
-                raise ValidationError(f"after must list jobs from submit, not {job!r}")
-            self._depend_on(job)
-        if options.writes:
-            self._take_writes(options.writes)
-        if options.out is not None:
-            self.out = pytree.copy_tree(options.out)
-            self.outs = self._check_outs(self.out)
+        if options.names_others:
+            self._take_options(options)
+        self.args, self.kwargs = args, kwargs
+        for value in args:
+            if type(value) is np.ndarray and value.base is None and not self._written:
+                self.read.append(value)
+            elif type(value) not in ATOMS:
+                self.read.clear()
+                self.args = tuple(map(self.take, args))
+                break
+        if kwargs:
+            self.kwargs = {name: self.take(each) for name, each in kwargs.items()}
+        if self._written and self._unmatched:
+            raise ValidationError(
+                "writes names an array or handle that is not among the arguments."
+                " Closures are not tracked, so pass it as an argument"
+            )
 
     def take(self, value: Any) -> Any:
         kind = pytree.kind_of(value)
@@ -80,26 +94,32 @@ class Arguments:
             self.snapshot = Snapshot(self._live)
         return self.snapshot.take(value, self._take_leaf)
 
-    def take_all(self, args: tuple[Any, ...]) -> tuple[Any, ...]:
-        return tuple(map(self.take, args))
-
     def add_read(self, tensor: Any) -> None:
         """Orders the job by a tensor that isn't among its arguments."""
         self.read.append(tensor)
         if is_array(tensor):
             self._hold_export(tensor)
 
-    def check_writes(self) -> None:
-        if self._written and self._unmatched:
-            raise ValidationError(
-                "writes names an array or handle that is not among the arguments."
-                " Closures are not tracked, so pass it as an argument"
-            )
-
     def regions(self) -> tuple[list[Region], list[Region]]:
         reads = [region for tensor in self.read for region in regions(tensor)]
         writes = [region for tensor in (*self.written, *self.outs) for region in regions(tensor)]
         return reads, writes
+
+    def _take_options(self, options: Options) -> None:
+        for job in options.after:
+            if not isinstance(job, BaseJob):
+                raise ValidationError(f"after must list jobs from submit, not {job!r}")
+            self._depend_on(job)
+        if options.writes:
+            self._take_writes(options.writes)
+        if (out := options.out) is None:
+            return
+        if pytree.node_for(pytree.kind_of(out)) is None:
+            self.out, self.outs = out, [self._take_out(out)]
+        else:
+            self.out = pytree.copy_tree(out)
+            self.outs = list(map(self._take_out, pytree.leaves_of(self.out) or [out]))
+            _check_apart(self.outs)
 
     def _take_writes(self, writes: Sequence[Any]) -> None:
         """A container stands for all that it holds, and is passed itself."""
@@ -115,7 +135,7 @@ class Arguments:
         self._unmatched = set(self._written)
 
     def _take_leaf(self, leaf: Any) -> Any:
-        if is_array(leaf):
+        if isinstance(leaf, _ARRAY):
             if leaf.base is not None:
                 self._hold_export(leaf)
         elif isinstance(leaf, BaseHandle):
@@ -164,7 +184,8 @@ class Arguments:
             tensor = self._hold(target, is_written=True)
             writable = tensor.extent.storage.writable
         elif is_array(target):
-            self._hold_export(target)
+            if target.base is not None:
+                self._hold_export(target)
             tensor, writable = target, target.flags.writeable
         elif is_producer(target) and option == "writes":
             memory = memory_of(target)
@@ -177,21 +198,26 @@ class Arguments:
             raise ValidationError(f"{option} names memory that is read-only")
         return tensor
 
-    def _check_outs(self, out: Any) -> list[Any]:
-        outs = [self._target("out", each) for each in _outs_in(out)]
-        taken: list[Region] = []
-        for each in outs:
-            if hasattr(each, "mask"):
-                raise ValidationError("out can't be a masked array, whose mask would go stale")
-            strides = each.extent.strides if isinstance(each, Held) else each.strides
-            if overlaps_itself(info_of(each), strides):
-                raise ValidationError("out has elements that share memory, as a broadcast's do")
-            if len(outs) > 1:
-                own = [region for region in regions(each) if region.identity is not SOME_FILE]
-                if any_overlap(own, taken):
-                    raise ValidationError("the arrays in out overlap each other")
-                taken += own
-        return outs
+    def _take_out(self, out: Any) -> Any:
+        tensor = self._target("out", out)
+        if type(tensor) is Held:
+            is_shared = overlaps_itself(tensor.info, tensor.extent.strides)
+        elif hasattr(tensor, "mask"):
+            raise ValidationError("out can't be a masked array, whose mask would go stale")
+        else:
+            is_shared = not tensor.flags.forc and overlaps_itself(info_of(tensor), tensor.strides)
+        if is_shared:
+            raise ValidationError("out has elements that share memory, as a broadcast's do")
+        return tensor
+
+
+def _check_apart(outs: Sequence[Any]) -> None:
+    taken: list[Region] = []
+    for each in outs if len(outs) > 1 else ():
+        own = [region for region in regions(each) if region.identity is not SOME_FILE]
+        if any_overlap(own, taken):
+            raise ValidationError("the arrays in out overlap each other")
+        taken += own
 
 
 def info_of(tensor: Any) -> TensorInfo:
@@ -223,8 +249,10 @@ def match_outs(out: Any, outs: Sequence[Any], results: Any) -> list[Any]:
     if pytree.node_for(pytree.kind_of(out)) is not None:
         places = dict(_pair(_numbered(results, LEAVES), _numbered(out, object)))
         outs = [outs[places.get(index, index)] for index in range(len(outs))]
-    for target, result in zip(map(info_of, outs), map(info_of, leaves), strict=True):
-        if target.shape != result.shape or not np.can_cast(result.dtype, target.dtype, "equiv"):
+    for each, leaf in zip(outs, leaves, strict=True):
+        target, result = info_of(each), info_of(leaf)
+        is_alike = target.dtype == result.dtype or np.can_cast(result.dtype, target.dtype, "equiv")
+        if target.shape != result.shape or not is_alike:
             raise ValidationError(f"out is {target}, but the result's shape and dtype are {result}")
     return list(outs)
 
@@ -262,10 +290,6 @@ def _parts(tree: Any) -> pytree.Contents | None:
     if isinstance(parts, dict):
         return {key: part for key, part in parts.items() if pytree.leaves_of(part)}
     return parts and [part for part in parts if pytree.leaves_of(part)]
-
-
-def _outs_in(out: Any) -> list[Any]:
-    return pytree.leaves_of(out) or [out]
 
 
 def _is_tensor(leaf: Any) -> bool:

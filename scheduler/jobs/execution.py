@@ -46,11 +46,9 @@ async def execute(
             workspace.claim(operands)
         if workspace.fenced:
             await _run_fenced(job, plan, workspace)
-        elif not (ended := _launch(job, plan, workspace, is_short)).done:
+        elif (ended := _launch(job, plan, workspace, is_short)) is not DONE:
             assignment = assignment or placement.assign(candidate)
             await ended
-        elif ended.error is not None:
-            raise ended.error
         job.culprit = None
         results = workspace.results(operands, reservation)
         return results
@@ -59,8 +57,8 @@ async def execute(
             placement.complete(assignment, workspace.started_at, now(), results is not None)
         elif results is not None and workspace.started_at is not None:
             placement.observe(candidate, now() - workspace.started_at)
-        workspace.release()
-        if plan.needs_claims or reservation:
+        had_claims = workspace.release()
+        if reservation is not None or had_claims:
             budget.release(reservation)
 
 

@@ -3,8 +3,8 @@
 from typing import Any
 
 from ...runtime.completion import drive
-from ...runtime.priority import Priority
 from ..leaves import ATOMS
+from ..options import Options
 from ..services import Services
 from .calling import (
     FunctionCall,
@@ -22,10 +22,20 @@ class FunctionJob(JobState):
 
     __slots__ = ("_call", "_is_queued")
 
-    def __init__(self, core: Services, name: str, priority: Priority, call: FunctionCall) -> None:
-        JobState.__init__(self, core, name, priority)
+    def __init__(
+        self, core: Services, name: str, options: Options, call: FunctionCall, is_named: bool
+    ) -> None:
+        """`is_named` says that the caller gets a `Job`, which later jobs may depend on."""
+        JobState.__init__(self, core, name, options.priority)
         self._call: FunctionCall | None = call
         self._is_queued = False
+        self.keeps_locals = not is_named  # a `Job` would be in a cycle with them
+        if (arguments := call.arguments) is None:
+            self.is_in_log = is_named
+        else:
+            self.needs, self.exports = arguments.needs, arguments.exports
+            self.out, self.out_at_submit = options.out, arguments.out
+            self.is_writer = bool(arguments.written or arguments.outs)
 
     def begin(self) -> None:
         if (call := self._call) is None:

@@ -4,6 +4,7 @@ import contextvars
 import functools
 import itertools
 import logging
+from collections.abc import Sequence
 from typing import Any
 
 from ...devices.device import Device
@@ -13,7 +14,7 @@ from ...memory.info import Array
 from ...memory.ordering.region import Region, any_overlap, regions_of
 from ...runtime import pytree
 from ...runtime.completion import drive
-from ...workloads.ir.dataflow import Call, in_order
+from ...workloads.ir.dataflow import Call, Dataflow, in_order
 from ...workloads.ir.extern import Custom
 from ...workloads.pipeline import NotRecordable, Recordable
 from ...workloads.tracing.captures import Captures
@@ -50,15 +51,17 @@ class PipelineJob(JobState):
         self,
         core: Services,
         work: Recordable,
-        args: tuple[Any, ...],
-        kwargs: dict[str, Any],
         arguments: Arguments,
         options: Options,
         keeps_results: bool,
     ) -> None:
         """With `keeps_results`, they stay on their device until someone asks for them."""
         JobState.__init__(self, core, work.name, options.priority)
-        self.out, self.out_at_submit = options.out, arguments.out
+        self.needs, self.exports = arguments.needs, arguments.exports
+        if options.names_others:
+            self.out, self.out_at_submit = options.out, arguments.out
+            self.is_writer = bool(arguments.written or arguments.outs)
+        args, kwargs = arguments.args, arguments.kwargs
         self._options: Any = options
         self._keeps_results = keeps_results
         self._outs = arguments.outs
@@ -130,7 +133,8 @@ class PipelineJob(JobState):
                 " followed: pass the array as an argument, or wait for that job first"
             )
 
-    def _run_body(self, args: tuple[Any, ...], kwargs: dict[str, Any], is_late: bool) -> Call:
+    def _run_guarded(self, args: tuple[Any, ...], kwargs: dict[str, Any], is_late: bool) -> Call:
+        """Runs a body that could capture what a job is writing, or change its containers."""
         work, _, _, _, arguments = self._source
         token = None
         if self.core.system.log.has_writers:
@@ -150,7 +154,10 @@ class PipelineJob(JobState):
     def _record(self, args: tuple[Any, ...], kwargs: dict[str, Any], is_late: bool) -> None:
         work, _, _, context, arguments = self._source
         try:
-            self._call = call = self._run_body(args, kwargs, is_late)
+            if self.core.system.log.has_writers or arguments.snapshot:
+                self._call = call = self._run_guarded(args, kwargs, is_late)
+            else:
+                self._call = call = work.record(args, kwargs)
         except NotRecordable as refusal:
             why = f"{refusal.filename}:{refusal.lineno}: {refusal.reason}"
             refusal.__traceback__ = refusal.__context__ = None  # their frames hold the arguments
@@ -167,13 +174,12 @@ class PipelineJob(JobState):
             plain = FunctionCall(pool, work.function, args, kwargs, context, arguments, True)
             self._fallback = plain, why
             return
-        outputs = call.dataflow.outputs
         if arguments.written and any(
-            isinstance(node.workload, Custom) for node in in_order(outputs)
+            isinstance(node.workload, Custom) for node in in_order(call.dataflow.outputs)
         ):
             raise ValidationError("a td.workload can't change its arguments: use out=, not writes=")
         if self._keeps_results or self._outs:
-            preview = call.assemble([Pending(node.info, i) for i, node in enumerate(outputs)])
+            preview = call.assemble(_pending_outputs(call.dataflow))
             if self._outs:
                 self._outs = match_outs(arguments.out, self._outs, preview)
             else:
@@ -212,7 +218,9 @@ class PipelineJob(JobState):
                 failed |= {self._blame(error, plans, choice)}
         if call.dataflow.checks:
             await _fetch_flags(results, len(call.dataflow.outputs))
-        value = call.deliver(results)
+            value = call.deliver(results)
+        else:
+            value = call.assemble(results)
         return self.out if self._outs else value
 
     def _blame(self, error: Exception, plans: PlanSet, choice: Choice) -> Device:
@@ -237,6 +245,11 @@ class PipelineJob(JobState):
         if arguments.snapshot:
             arguments.snapshot.catch_up()
         context.run(self._record, *resolve_arguments(args, kwargs), is_late=True)
+
+
+@functools.lru_cache(1024)
+def _pending_outputs(dataflow: Dataflow) -> Sequence[Pending]:
+    return [Pending(node.info, index) for index, node in enumerate(dataflow.outputs)]
 
 
 async def _fetch_flags(results: list[Any], first: int) -> None:

@@ -130,7 +130,7 @@ class JobState(Access):
             self.dependents.add(dependent)
 
     def obstacle(self) -> Failure | None:
-        """The failure of a job that it depends on, or that spoiled what it reads."""
+        """The failure of a job that it depends on, or that poisoned what it reads."""
         if self.is_cancelled:
             return self._cancellation()
         for need in self.needs:
@@ -198,7 +198,7 @@ class JobState(Access):
         if error is None or (self.is_cancelled and isinstance(error, JobCancelled)):
             self.settle(self._cancellation())
         else:
-            # Frames and tickets form cycles, which would keep the arguments until a collection.
+            # Frames and jobs form cycles, which would keep the arguments until a collection.
             clear_locals(error, self.keeps_locals)
             self.settle(self.core.failures.add(self.name, error))
 
@@ -211,8 +211,9 @@ class JobState(Access):
     def settle(self, failure: Failure | None) -> None:
         self.failure = failure
         self.let_go()
-        for export in self.exports:
-            export.release()
+        if self.exports:
+            for export in self.exports:
+                export.release()
         if self.needs:
             self._leave_needs()
         core = self.core
@@ -242,9 +243,9 @@ class JobState(Access):
         self.needs = ()
 
     def _leave_after(self, failure: Failure) -> list[Callable[[], object]]:
-        # An error spoils what the job should have written; a cancellation, only what it began on.
-        spoils = self.has_written or type(failure.error) is not JobCancelled
-        ready = self.core.system.log.leave(self, wrote=False, failure=failure if spoils else None)
+        # An error poisons what the job should have written; a cancellation, only what it began on.
+        poisons = self.has_written or type(failure.error) is not JobCancelled
+        ready = self.core.system.log.leave(self, wrote=False, failure=failure if poisons else None)
         aborts = [functools.partial(each.abort, failure) for each in list(self.dependents or ())]
         return [*aborts, *ready]
 

@@ -6,9 +6,8 @@ from typing import Any
 
 from ...devices.commands import Slots
 from ...memory.allocation.budget import Reservation
-from ...memory.allocation.memory_space import MemorySpace, View
+from ...memory.allocation.memory_space import MemorySpace
 from ...memory.extent import Extent
-from ...memory.info import TensorInfo
 from ...memory.storage import Storage
 from ...runtime.metrics import now
 from ..planning.plan import Plan
@@ -31,7 +30,7 @@ class Workspace(Slots):
     def __init__(
         self, job: JobState, plan: Plan, operands: list[Any], scalars: Sequence[Any]
     ) -> None:
-        self.host = job.core.system.host
+        self.host = plan.system.host
         self.memory = [*operands, *plan.empty_slots]
         self.scalars = scalars
         #: When a device first worked on it.
@@ -48,7 +47,8 @@ class Workspace(Slots):
     def claim(self, operands: list[Any]) -> None:
         """Keeps each tensor of a storage where the plan expects it, until `release`."""
         plan, memory = self._plan, self.memory
-        self._claims = claims = list[tuple[Storage, MemorySpace, bool]]()
+        claims: list[tuple[Storage, MemorySpace, bool]] = []
+        self._claims = claims
         for port, location in plan.given_ports:
             operand, write = operands[port], port >= plan.input_count
             if type(operand) is Extent:
@@ -58,8 +58,9 @@ class Workspace(Slots):
                 claims.append((storage, location, write))
                 if storage.borrowed is not None and storage.borrowed.fence is not None:
                     self.fenced = [*self.fenced, (storage, write)]
-                view = operand.view(block)
-                memory[port] = view.array() if location is self.host else view
+                memory[port] = (
+                    operand.array(block) if location is self.host else operand.view(block)
+                )
             if write:
                 self._outs[port], memory[port] = memory[port], None
 
@@ -67,10 +68,10 @@ class Workspace(Slots):
         """Allocates all that the plan needs, before any other thread can, unless that is slow."""
         plan, memory = self._plan, self.memory
         for port in plan.downloads:
-            if port in plan.fresh and self._job.core.system.would_pin(plan.fresh[port][1].nbytes):
+            if port in plan.allocators and plan.system.would_pin(plan.infos[port].nbytes):
                 return False
-        for slot, (space, info) in plan.fresh.items():
-            memory[slot] = self._allocate(slot, space, info)
+        for slot, allocate in plan.allocators.items():
+            memory[slot] = allocate()
         return True
 
     def require(self, slots: Iterable[int]) -> None:
@@ -84,13 +85,14 @@ class Workspace(Slots):
     def results(self, operands: list[Any], reservation: Reservation | None) -> list[Any]:
         """For each output that was to be allocated, an array or a `Held` tensor."""
         plan = self._plan
-        self.require(plan.empty_results)
+        if plan.empty_results:
+            self.require(plan.empty_results)
         results = self.memory[plan.input_count : len(plan.locations)]
-        for port, slot in plan.kept.items():
+        for port, slot in plan.kept.items() if plan.kept else ():
             if port < len(operands):
                 extent = operands[port]
             else:
-                extent = Extent.zeros(self._job.core.system, plan.infos[port])
+                extent = Extent.zeros(plan.system, plan.infos[port])
                 extent.storage.is_result = self._job.has_held = True
                 results[port - plan.input_count] = Held(extent)
             assert reservation is not None
@@ -98,13 +100,15 @@ class Workspace(Slots):
             extent.storage.install(block, reservation, port >= plan.input_count)
         return results
 
-    def release(self) -> None:
-        claims, self._claims = self._claims, ()
+    def release(self) -> bool:
+        """Returns whether it had claims, which may have kept a copy from being spilled."""
         self.memory.clear()
         self._outs.clear()
-        self.fenced = ()
-        for storage, location, write in claims:
-            storage.unclaim(location, write)
+        if claims := self._claims:
+            self._claims = self.fenced = ()
+            for storage, location, write in claims:
+                storage.unclaim(location, write)
+        return bool(claims)
 
     def _fill(self, slot: int) -> None:
         if slot in self._outs:
@@ -113,12 +117,4 @@ class Workspace(Slots):
             return
         with self._locks.setdefault(slot, threading.Lock()):
             if self.memory[slot] is None:
-                self.memory[slot] = self._allocate(slot, *self._plan.fresh[slot])
-
-    def _allocate(self, slot: int, space: MemorySpace, info: TensorInfo) -> Any:
-        system = self._job.core.system
-        if space is not system.host:
-            return View.dense(space.allocate(info.nbytes), info)
-        if slot in self._plan.downloads:
-            return View.dense(system.allocate_for_transfers(info.nbytes), info).array()
-        return system.host.new_array(info, is_aligned=slot >= len(self._plan.locations))
+                self.memory[slot] = self._plan.allocators[slot]()

@@ -16,7 +16,7 @@ from ...devices.device import HOST_CORES, Device
 from ...errors import ClosedError
 from ...runtime.cache import Cache
 from .backlog import Backlog
-from .candidate import Candidate, P, Placeable
+from .candidate import SHORT_SECONDS, Candidate, P, Placeable
 from .timing import Timing
 
 logger = logging.getLogger("treadle")
@@ -31,6 +31,8 @@ _PROMISING = 3.0
 _SECONDS_BEFORE_BUILD = 1.0
 #: A trial is taken to lose at least this share of a run, as changing device cools the caches.
 _LEAST_LOSS = 0.5
+#: A plan without rivals that is this quick needs no further timing after so many runs.
+_FAR_FROM_LONG, _ENOUGH_RUNS = SHORT_SECONDS / 5, 16
 
 
 class Candidates(Generic[P]):
@@ -119,7 +121,8 @@ class Placement:
         """Records a job that succeeded without having been assigned."""
         if candidate.rivals:
             candidate.note_use(seconds)
-        candidate.note_time(seconds)
+        if candidate.rivals or seconds > _FAR_FROM_LONG or candidate.timing.runs < _ENOUGH_RUNS:
+            candidate.note_time(seconds)
         if self._failures:
             self._forgive(candidate.plan)
 

@@ -12,7 +12,6 @@ from ...memory.allocation.memory_space import MemorySpace, View, is_dense
 from ...memory.extent import Extent
 from ...memory.foreign import address_of
 from ...memory.info import Array, DType, Shape, Strides, is_array
-from ...memory.kinds import MemorySource
 from ...memory.layout import misfit
 from ...memory.ordering.region import Region, any_overlap, origin_of, owner_of, regions_of
 from ...memory.system import MemorySystem
@@ -60,7 +59,7 @@ class Binder:
             operand: Any = tensor if type(tensor) is np.ndarray else self._operand(tensor)
             if type(operand) is Extent:
                 port = self._port_of_extent(operand)
-                is_resident = is_resident and _is_resident(operand)
+                is_resident = is_resident and operand.storage.borrowed is None
             else:
                 flags = operand.flags
                 if flags.c_contiguous and flags.aligned and operand.dtype.isnative:
@@ -81,8 +80,13 @@ class Binder:
 
     def _operand(self, tensor: Any) -> Any:
         if type(tensor) is Held:  # an empty one's storage may have closed
-            info = tensor.info
-            return tensor.extent if info.size else np.empty(info.shape, info.dtype)
+            info, extent = tensor.info, tensor.extent
+            if not info.size:
+                return np.empty(info.shape, info.dtype)
+            storage, host = extent.storage, self._system.host
+            if storage.location is host and not (storage.borrowed and storage.borrowed.fence):
+                return extent.array(storage.block_in(host))  # it has no other copy, and can't move
+            return extent
         if type(tensor) is not Constant:
             return np.asarray(tensor)
         if tensor.lasting and self._device_spaces:
@@ -112,7 +116,7 @@ class Binder:
         if (location := storage.location) is None:
             if info.dtype.isnative and extent.is_whole:
                 return self._whole(storage.spaces)
-            swapped = None if info.dtype.isnative else "its bytes are in the other order"
+            swapped = None if info.dtype.isnative else "its byte order isn't native"
             return Port(
                 storage.spaces,
                 None if is_dense(info, strides) else strides,
@@ -123,7 +127,7 @@ class Binder:
         view = extent.view(storage.block_in(location))
         if location is not self._system.host:
             return _stored(_port_of_view(view))
-        port = _stored(self._port_of_layout(array := view.array()))
+        port = _stored(self._port_of_layout(array := extent.array(view.block)))
         return self._with_staging(port, array) if info.nbytes > _LARGE_BYTES else port
 
 
@@ -141,13 +145,6 @@ def _port_of_whole(spaces: frozenset[MemorySpace]) -> Port:
     return Port(spaces, is_movable=True, is_keepable=True, is_stored=True)
 
 
-def _is_resident(extent: Extent) -> bool:
-    storage = extent.storage
-    if (borrowed := storage.borrowed) is None:
-        return True
-    return storage.source is MemorySource.MALLOC and not _is_mapped(borrowed.block.memory)
-
-
 def is_resident_array(value: Any) -> bool:
     """Whether it is an array that can be touched without waiting for a disk."""
     return is_array(value) and not _is_mapped(value)
@@ -160,11 +157,10 @@ def _is_mapped(array: Array) -> bool:
 def _note_overlaps(operands: list[Operand], ports: list[Port], inputs: Sequence[Any]) -> None:
     for port in range(len(inputs), len(operands)):
         output = operands[port]
-        shared = [
-            index
-            for index, given in enumerate(inputs)
-            if type(given) is not Constant and _overlap(output, operands[index])
-        ]
+        shared: list[int] = []
+        for index, given in enumerate(inputs):
+            if type(given) is not Constant and _overlap(output, operands[index]):
+                shared.append(index)
         if shared:
             overlaps = tuple((index, _is_same_view(output, operands[index])) for index in shared)
             ports[port] = ports[port]._replace(overlaps=overlaps)
@@ -187,10 +183,10 @@ def _overlap(one: Operand, other: Operand) -> bool:
 
 
 def _may_overlap(one: Array, other: Array) -> bool:
-    if np.may_share_memory(one, other):
-        return True
+    if one.base is None and other.base is None:  # each owns its memory
+        return False
     # Apart in the address space, they can still be two mappings of one file.
-    return one.base is not None and bool(origin_of(one) and origin_of(other))
+    return np.may_share_memory(one, other) or bool(origin_of(one) and origin_of(other))
 
 
 def _regions(operand: Operand) -> list[Region]:
@@ -206,5 +202,5 @@ def _layout(operand: Operand) -> tuple[object, ...]:
         storage, host = operand.storage, operand.storage.system.host
         if storage.location is not host:
             return operand
-        operand = operand.view(storage.block_in(host)).array()
+        operand = operand.array(storage.block_in(host))
     return address_of(operand), operand.shape, operand.strides, operand.dtype

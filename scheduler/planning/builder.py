@@ -7,7 +7,7 @@ from ...devices.commands import Launch, Place, Transfer
 from ...devices.device import Device
 from ...memory.allocation.memory_space import MemorySpace
 from ...memory.info import Strides, TensorInfo, dense_strides
-from ...runtime.workers import Workers
+from ...memory.system import MemorySystem
 from ...workloads.ir.program import Launchable, Program, Step
 from .plan import Plan, Port
 from .sequence import Sequencer
@@ -18,7 +18,7 @@ class Site(NamedTuple):
 
     host: MemorySpace
     devices: Sequence[Device]
-    background: Workers
+    system: MemorySystem
 
 
 class Located(NamedTuple):
@@ -189,8 +189,7 @@ class Builder:
             input_count=self.program.input_count,
             infos=tuple(buffer.info for buffer in self.program.buffers[: len(self.ports)]),
             ports=self.ports,
-            host=self.site.host,
-            background=self.site.background,
+            system=self.site.system,
             locations=locations,
             fetches=fetches,
             kept=self.kept,

@@ -3,8 +3,9 @@
 The first slots are the ports; the rest are working memory.
 """
 
+import functools
 from collections import Counter
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import attrs
@@ -12,10 +13,10 @@ import attrs
 from ...devices.commands import Command, Launch, Place
 from ...devices.device import Device, Executable
 from ...memory.allocation.liveness import Allocation
-from ...memory.allocation.memory_space import MemorySpace
+from ...memory.allocation.memory_space import MemorySpace, View
 from ...memory.info import Strides, TensorInfo
+from ...memory.system import MemorySystem
 from ...runtime.completion import DONE, Completion, spawn
-from ...runtime.workers import Workers
 from ...workloads.ir.program import cached
 
 
@@ -62,9 +63,7 @@ class Plan:
     #: The type of each port.
     infos: tuple[TensorInfo, ...]
     ports: Sequence[Port]
-    host: MemorySpace
-    #: Where its tasks are prepared.
-    background: Workers
+    system: MemorySystem
     #: For each port, the space in which the plan uses it, if it does.
     locations: tuple[MemorySpace | None, ...]
     #: The ports that must be brought to the host first.
@@ -120,17 +119,23 @@ class Plan:
         return any(n >= self.input_count or self.ports[n].is_stored for n, _ in self.given_ports)
 
     @cached
-    def fresh(self) -> Mapping[int, tuple[MemorySpace, TensorInfo]]:
-        """By slot, what a job allocates: its results on the host, and its working memory."""
-        results = {
-            number: (self.host, self.infos[number])
-            for number, port in enumerate(self.ports)
-            if port.is_fresh and number not in self.kept
-        }
-        allocations = enumerate(self.allocations, len(self.locations))
-        return results | {
-            slot: (space, TensorInfo(nbytes, "u1")) for slot, (space, nbytes) in allocations
-        }
+    def allocators(self) -> Mapping[int, Callable[[], Any]]:
+        """By slot, what allocates a job's results on the host, and its working memory."""
+        system, allocators = self.system, dict[int, Callable[[], Any]]()
+        for number, (port, info) in enumerate(zip(self.ports, self.infos, strict=True)):
+            if not port.is_fresh or number in self.kept:
+                continue
+            if number in self.downloads:
+                allocators[number] = functools.partial(system.array_for_transfers, info)
+            else:
+                allocators[number] = system.host.array_maker(info)
+        for slot, (space, nbytes) in enumerate(self.allocations, len(self.locations)):
+            info = TensorInfo(nbytes, "u1")
+            if space is system.host:
+                allocators[slot] = system.host.array_maker(info, is_aligned=True)
+            else:
+                allocators[slot] = functools.partial(_new_view, space, info)
+        return allocators
 
     @cached
     def empty_slots(self) -> tuple[None, ...]:
@@ -140,7 +145,9 @@ class Plan:
     @cached
     def empty_results(self) -> tuple[int, ...]:
         """The fresh results that have no elements, so that no task asks for them."""
-        return tuple(slot for slot, (_, info) in self.fresh.items() if not info.size)
+        return tuple(
+            n for n, info in enumerate(self.infos) if n in self.allocators and not info.size
+        )
 
     @cached
     def may_run_inline(self) -> bool:
@@ -187,12 +194,12 @@ class Plan:
     async def _build(self) -> None:
         for build in [executable.build() for executable in self.executables]:
             await build
-        await self.background.call(self.prepare)
+        await self.system.background.call(self.prepare)
 
     def prepare(self) -> None:
-        """Its executables are built. It takes as long as it has operations.
+        """Its executables are built. It takes as long as it has commands.
 
-        The slots of working memory become the bins, so that a job has few to fill.
+        The slots of working memory become the allocations, so that a job has few to fill.
         """
 
         def move(place: Place) -> Place:
@@ -203,3 +210,7 @@ class Plan:
             for task in self.tasks
         )
         self._building = self._building or DONE
+
+
+def _new_view(space: MemorySpace, info: TensorInfo) -> View:
+    return View.dense(space.allocate(info.nbytes), info)

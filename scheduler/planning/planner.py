@@ -48,7 +48,7 @@ class Planner:
         self._roster = roster
         self._system = system
         self._placement = placement
-        self._site = Site(system.host, roster.devices, system.background)
+        self._site = Site(system.host, roster.devices, system)
         self._names = {"cpu", "opencl", *(each.name for each in self._expected())}
         self._choose = functools.lru_cache(64)(self._choose_anew)
         self.free_choice = functools.lru_cache(16)(self._free_choice)
@@ -77,7 +77,7 @@ class Planner:
             interim = plan_reference(site, budget, dataflow, ports, choice.pool)
             interim = interim if budget.could_hold(interim.needs) else None
         make = functools.partial(self._candidates, dataflow, ports, choice)
-        return PlanSet(make, interim, self._placement, site.background)
+        return PlanSet(make, interim, self._placement, self._system.background)
 
     def _candidates(self, dataflow: Dataflow, ports: Sequence[Port], choice: Choice) -> list[Plan]:
         """Opens the devices that wait for demand if the job names one, or can't do without."""

@@ -85,10 +85,12 @@ class Stream(Generic[T]):
         if frontend.is_pause_due():
             await frontend.pause()
         while True:
-            news = self._news.next()
             await self._take_items()
             if self._landed and _has_ended(self._landed[0]):
                 return self._give(self._landed[0])
+            news = self._news.next()
+            if self._landed and _has_ended(self._landed[0]):  # it ended before `news` was taken
+                continue
             if self._is_exhausted and not self._flights:
                 error, self._source_error = self._source_error, None
                 raise error or StopAsyncIteration
@@ -166,7 +168,7 @@ class Stream(Generic[T]):
         except Exception as error:
             flight.error = error
         flight.is_launched, self._launching = True, None
-        if job_states:
+        if job_states and not job_states[-1].is_done:
             job_states[-1].completion.on_done(lambda: self._land(flight))
         else:
             self._land(flight)
