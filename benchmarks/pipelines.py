@@ -6,9 +6,10 @@ Every result is checked, and the cases that we lose stay in the table.
 import argparse
 import contextlib
 import functools
-import statistics
+import subprocess
+import sys
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Generator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -20,8 +21,9 @@ from timing import describe_machine, geometric_mean, median_seconds, print_heade
 import treadle as td
 from treadle.runtime.limits import usable_cores
 
-SIZES = {"64K": 64 << 10, "4M": 4 << 20, "256M": 256 << 20}
+SIZES = {"64K": 64 << 10, "512K": 512 << 10, "4M": 4 << 20, "256M": 256 << 20}
 _CACHED_BYTES = 16 << 20
+_IDLE_SECONDS = 0.002
 #: Where there is a GPU, it is listed first.
 GPU = "opencl:0"
 
@@ -33,12 +35,13 @@ def awaitable(call: Callable[[], Any]) -> Callable[[], Awaitable[Any]]:
     return wrapper
 
 
-async def warm_up(s: td.Scheduler, work: Any, arrays: tuple[Any, ...]) -> None:
+async def warm_up(call: Callable[..., Awaitable[Any]], devices: Sequence[str]) -> None:
     """Waits for the builds, as the peers' compilation is waited for, and lets placement measure."""
-    for device in s.devices:
-        await s.run(work, *arrays, device=device.name)
+    for device in devices:
+        await call(device=device)
     for _ in range(8):
-        await s.run(work, *arrays)
+        await call()
+        await trio.sleep(0.004)
 
 
 async def mapped(s: td.Scheduler, work: Any, items: list[tuple[Any, ...]]) -> Any:
@@ -63,25 +66,13 @@ def copy_bandwidth() -> float:
     return 2 * source.nbytes / min(times)
 
 
-async def bare_launch() -> float:
-    """Seconds for an empty kernel in plain pyopencl, on the best device, and a turn of trio."""
-    from treadle.devices.opencl.discovery import choose
-    from treadle.devices.opencl.driver import cl
-    from treadle.devices.opencl.quirks.waiting import spin_until
-
-    context = cl.Context([choose(None)[0].device])
-    queue = cl.CommandQueue(context)
-    kernel = cl.Kernel(cl.Program(context, "kernel void empty() {}").build(), "empty")
-    times: list[float] = []
-    for _ in range(500):
-        sum(range(5000))  # a caller's own Python, during which the driver's threads fall asleep
-        start = time.perf_counter()
-        event = cl.enqueue_nd_range_kernel(queue, kernel, (64,), (1,))
-        queue.flush()
-        spin_until(event, 10)
-        await trio.lowlevel.checkpoint()
-        times.append(time.perf_counter() - start)
-    return statistics.median(times)
+@contextlib.contextmanager
+def one_busy_core() -> Generator[None]:
+    with subprocess.Popen([sys.executable, "-c", "while True: pass"]) as process:
+        try:
+            yield
+        finally:
+            process.kill()
 
 
 async def against_numpy(
@@ -92,7 +83,7 @@ async def against_numpy(
     for case, nbytes in sizes:
         work, arrays = pipeline_of(case), case.arguments(nbytes)
         ours = functools.partial(s.run, work, *arrays, device=device)
-        await warm_up(s, work, arrays)
+        await warm_up(ours, [device or "cpu"])
         check(case.name, await ours(), np.asarray(work(*arrays)))
         times = await median_seconds({"ours": ours, "numpy": _numpy(work, arrays)}, rounds=1)
         ratios.append(times["numpy"] / times["ours"])
@@ -102,58 +93,69 @@ async def against_numpy(
 
 
 async def against_peers(s: td.Scheduler, cases: list[Case], sizes: list[str], gpu: bool) -> None:
+    print(f"Copying on every core moves {copy_bandwidth() / 1e9:.0f} GB/s, read and written.")
+    for size in sizes:
+        others = ["held to the GPU"] if gpu else ["after 2 ms idle", "beside a busy core", "floor"]
+        columns = "Treadle, µs", "computing", "on", "fastest peer", "µs", "`run`", "`map`"
+        print_header(f"{size}iB", *columns, *others, "over NumPy")
+        ratios = [await _one_case(s, case, SIZES[size], gpu) for case in cases]
+        for name, summary in ("geometric mean", geometric_mean), ("worst", min):
+            cells = (f"{summary(column):.2f}x" for column in zip(*ratios, strict=True))
+            print_row(name, *[""] * 5, *cells)
+
+
+async def _one_case(s: td.Scheduler, case: Case, nbytes: int, gpu: bool) -> list[float]:
+    """Prints its row, and returns the ratios in it: each is our speed over the fastest peer's."""
     import peers
 
-    bandwidth = copy_bandwidth()
-    print(f"Copying on every core moves {bandwidth / 1e9:.0f} GB/s, read and written.")
-    launch = await bare_launch()
-    print(f"A bare launch and a turn of the loop take {launch * 1e6:.0f} µs.")
-    for size in sizes:
-        columns = "Treadle, ms", "computing", "on", "of copy speed", "fastest peer", "ms", "over it"
-        others = ["`map`, over it", "over NumPy", *["held to the GPU, over it"] * gpu]
-        print_header(f"{size}iB", *columns, *others)
-        ratios: list[list[float]] = []
-        bounds: list[tuple[float, ...]] = []
-        for case in cases:
-            work, arrays = pipeline_of(case), case.arguments(SIZES[size])
-            await warm_up(s, work, arrays)
-            calls = (peers.on_gpu if gpu else peers.on_cpu)(case, arrays)
-            rivals = {name: awaitable(call) for name, call in calls.items()}
-            rivals["ours"] = functools.partial(s.run, work, *arrays)
-            if gpu:
-                rivals["held"] = functools.partial(s.run, work, *arrays, device=GPU)
-            expected = np.asarray(work(*arrays))
-            for name, call in rivals.items():
-                check(f"{case.name} in {name}", await call(), expected)
-            # Large items must differ, or jobs would share the cache, which the peers' calls can't.
-            if SIZES[size] > _CACHED_BYTES:
-                items = [*(case.arguments(SIZES[size]) for _ in range(3)), arrays]
-            else:
-                items = [arrays] * 32
-            rivals["map"] = functools.partial(mapped, s, work, items)
-            check(f"{case.name} in a stream", await rivals["map"](), expected)
-            times = await median_seconds(rivals, seconds=0.16, rounds=1 if gpu else 2)
-            times |= await median_seconds(
-                {"numpy": _numpy(work, arrays)}, 0.05, rounds=1 if gpu else 3
-            )
-            ours, best = times["ours"], min(calls, key=times.__getitem__)
-            ratios.append(
-                [times[best] / ours, times[best] * len(items) / times["map"], times["numpy"] / ours]
-            )
-            if gpu:
-                ratios[-1].append(times[best] / times["held"])
-            share = sum(each.nbytes for each in (*arrays, expected)) / ours / bandwidth
-            where, computing = await _computing(s, rivals["ours"])
-            bounds.append(tuple(times[each] / (computing + launch) for each in (best, "numpy")))
-            cells = ours * 1e3, computing * 1e3, where, f"{share:.0%}", best
-            print_row(case.name, *cells, times[best] * 1e3, *(f"{x:.2f}x" for x in ratios[-1]))
-        means = (f"{geometric_mean(column):.2f}x" for column in zip(*ratios, strict=True))
-        print_row("geometric mean", *[""] * 6, *means)
-        over_peer, over_numpy = map(geometric_mean, zip(*bounds, strict=True))
-        print(
-            f"\nOur kernels and a bare launch would be {over_peer:.2f}x the fastest peer"
-            f" (at worst {min(bounds)[0]:.2f}x), and {over_numpy:.1f}x NumPy."
-        )
+    work, arrays = pipeline_of(case), case.arguments(nbytes)
+    ours = functools.partial(s.run, work, *arrays)
+    await warm_up(ours, ["cpu", *[GPU] * gpu])
+    calls = (peers.on_gpu if gpu else peers.on_cpu)(case, arrays)
+    rivals = {name: awaitable(call) for name, call in calls.items()} | {"ours": ours}
+    expected = np.asarray(work(*arrays))
+    for name, call in rivals.items():
+        check(f"{case.name} in {name}", await call(), expected)
+    # Large items must differ, or jobs would share the cache, which the peers' calls can't.
+    is_large = nbytes > _CACHED_BYTES
+    items = [case.arguments(nbytes), arrays] * 2 if is_large else [arrays] * 32
+    ways = {"map": functools.partial(mapped, s, work, items)}
+    if gpu:
+        ways["held"] = functools.partial(ours, device=GPU)
+    for name, call in ways.items():
+        check(f"{case.name}, {name}", await call(), expected)
+    times = await median_seconds(rivals | ways, seconds=0.06, rounds=1 if is_large else 3)
+    times |= await median_seconds({"numpy": _numpy(work, arrays)}, 0.01, rounds=1)
+    best = min(calls, key=times.__getitem__)
+    where, computing = await _computing(s, ours)
+    ratios = [times[best] / times["ours"], times[best] * len(items) / times["map"]]
+    if gpu:
+        ratios.append(times[best] / times["held"])
+    else:
+        close = {name: call for name, call in rivals.items() if times[name] <= 3 * times[best]}
+        close["ours"] = ours
+        idle = await median_seconds(close, seconds=0.05, rounds=1, pause=_IDLE_SECONDS)
+        with one_busy_core():
+            await trio.sleep(0.02)
+            crowded = await median_seconds(close, seconds=0.06, rounds=1 if is_large else 2)
+        for each in idle, crowded:
+            ours_seconds = each.pop("ours")
+            ratios.append(min(each.values()) / ours_seconds)
+        ratios.append(times[best] / (computing + await _unavoidable(work, arrays)))
+    ratios.append(times["numpy"] / times["ours"])
+    cells = times["ours"] * 1e6, computing * 1e6, where, best, times[best] * 1e6
+    print_row(case.name, *cells, *(f"{ratio:.2f}x" for ratio in ratios))
+    return ratios
+
+
+async def _unavoidable(work: Any, arrays: tuple[np.ndarray, ...]) -> float:
+    """What a call takes with no scheduler and no kernel: its body, and one turn of the loop."""
+
+    async def call() -> None:
+        work.record(arrays, {})
+        await trio.lowlevel.checkpoint()
+
+    return (await median_seconds({"": call}, seconds=0.01, rounds=1))[""]
 
 
 def _numpy(work: Any, arrays: tuple[np.ndarray, ...]) -> Callable[[], Awaitable[Any]]:
@@ -174,23 +176,15 @@ async def _computing(s: td.Scheduler, call: Callable[[], Awaitable[Any]]) -> tup
 
 
 async def main(options: argparse.Namespace) -> None:
-    cases = [CASES[name] for name in options.cases]
-    async with contextlib.AsyncExitStack() as stack:
-        devices = [td.Cpu()] if options.part == "pool" else None
-        s = await stack.enter_async_context(td.open_scheduler(devices))
-        print(describe_machine(), *s.devices, sep="\n")
+    async with td.open_scheduler() as s:
+        print(describe_machine(), s, sep="\n")
         if options.part == "classics":
-            await against_numpy(
-                s,
-                [(CASES[name], n) for name, n in CLASSICS.items()],
-                "pipeline",
-                GPU if options.gpu else None,
-            )
-        elif options.part == "pool":
-            for size in options.sizes:
-                await against_numpy(s, [(case, SIZES[size]) for case in cases], f"{size}iB")
+            sizes = [(CASES[name], n) for name, n in CLASSICS.items()]
+            await against_numpy(s, sizes, "pipeline", options.device)
         else:
-            await against_peers(s, cases, options.sizes, options.gpu)
+            await against_peers(
+                s, [CASES[name] for name in options.cases], options.sizes, options.gpu
+            )
 
 
 if __name__ == "__main__":
@@ -199,10 +193,11 @@ if __name__ == "__main__":
         "part",
         nargs="?",
         default="peers",
-        choices=["peers", "classics", "pool"],
-        help="all cases against the peers; five against NumPy; or all on the pool alone",
+        choices=["peers", "classics"],
+        help="all cases against the peers, or five against NumPy",
     )
     parser.add_argument("--sizes", nargs="+", default=list(SIZES), choices=SIZES)
     parser.add_argument("--cases", nargs="+", default=list(CASES), choices=CASES)
-    parser.add_argument("--gpu", action="store_true", help="run the peers, or the five, on the GPU")
+    parser.add_argument("--gpu", action="store_true", help="run the peers on the GPU")
+    parser.add_argument("--device", help="where the five run")
     trio.run(main, parser.parse_args())

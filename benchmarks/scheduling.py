@@ -93,6 +93,49 @@ def _graph(shape: str, size: int) -> list[tuple[Any, ...]]:
     return [*[(int,)] * leaves, *((operator.add, 2 * i, 2 * i + 1) for i in range(leaves - 1))]
 
 
+async def interfaces() -> None:
+    """`x * 2 + 1` on 16 KiB."""
+    work, x = td.pipeline(lambda x: x * 2 + 1), np.ones(4096, np.float32)
+
+    async def submitted() -> None:
+        await (await s.submit(work, x)).result()
+
+    async def mapped() -> None:
+        async with s.map(work, [x] * 100) as results:
+            async for _ in results:
+                pass
+
+    async def blocking() -> None:
+        other.run(work, x)
+
+    async def unavoidable() -> None:
+        work.record((x,), {})
+        await (asyncio.sleep(0) if loop == "asyncio" else trio.lowlevel.checkpoint())
+
+    loop, _ = _to_thread()
+    async with td.open_scheduler() as s:
+        with td.BlockingScheduler() as other:
+            rivals = {
+                "`run`": functools.partial(s.run, work, x),
+                "a graph": functools.partial(s.run, td.trace(work, x), x),
+                "`submit` and `result`": submitted,
+                "`out=`": functools.partial(s.run, work, x, out=x.copy()),
+                "an allocated handle": functools.partial(
+                    s.run, work, s.memory.allocate(4096, "f4")
+                ),
+                "an imported handle": functools.partial(s.run, work, s.memory.import_(x)),
+                "`map`, an item": mapped,
+                "`BlockingScheduler`": blocking,
+                "the body and a turn of the loop, alone": unavoidable,
+            }
+            await median_seconds(rivals, seconds=0.1)  # meanwhile, the kernels are built
+            times = await median_seconds(rivals, seconds=0.25, rounds=5)
+    times["`map`, an item"] /= 100
+    print_header(f"a small pipeline, {loop}", "µs", "over `run`")
+    for name, seconds in times.items():
+        print_row(name, seconds * 1e6, f"{seconds / times['`run`']:.2f}x")
+
+
 async def graphs() -> None:
     import dask.threaded
 
@@ -228,7 +271,10 @@ async def latency() -> None:
     print_row("loop lag", *np.percentile(lags, [50, 99]) * 1e3)
 
 
-PARTS = {part.__name__: part for part in (calls, graphs, overlap, placement, first_call, latency)}
+PARTS = {
+    part.__name__: part
+    for part in (calls, interfaces, graphs, overlap, placement, first_call, latency)
+}
 
 
 def main(names: list[str]) -> None:
@@ -240,8 +286,8 @@ def main(names: list[str]) -> None:
         if name in ("calls", "graphs"):
             print_header("µs a job", "Treadle", "peer", "speed-up")
         trio.run(PARTS[name])
-        if name == "calls":
-            asyncio.run(calls())
+        if name in ("calls", "interfaces"):
+            asyncio.run(PARTS[name]())
 
 
 if __name__ == "__main__":

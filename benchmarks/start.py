@@ -15,11 +15,16 @@ import treadle as td
 
 _CACHES = "XDG_CACHE_HOME", "CUDA_CACHE_PATH", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR"
 _DATA = "import numpy as np; a = np.ones(1 << 20, np.float32)\n"
+_OURS = (
+    _DATA
+    + """import treadle as td
+with td.BlockingScheduler() as s:
+    s.run(td.pipeline(lambda x: td.silu(x * x + 0.5).astype(np.float16)), a, device={!r})
+    print(flush=True)"""
+)
 _FIRST_RESULTS = {
-    "Treadle": _DATA + "import treadle as td\n"
-    "with td.BlockingScheduler() as s:\n"
-    "    s.run(td.pipeline(lambda x: td.silu(x * x + 0.5).astype(np.float16)), a)\n"
-    "    print(flush=True)",
+    "Treadle": _OURS.format(None),
+    "Treadle, from a native kernel": _OURS.format("cpu"),
     "torch.compile": _DATA + "import torch\n"
     "work = torch.compile(lambda x: torch.nn.functional.silu(x * x + 0.5).half())\n"
     "work(torch.from_numpy(a)).numpy()\n"
@@ -44,6 +49,17 @@ def first_results() -> None:
             print_row(
                 name, seconds_until_output(script, cache), seconds_until_output(script, cache)
             )
+
+
+def idle() -> None:
+    with td.BlockingScheduler() as s:
+        s.run(td.pipeline(np.sqrt), np.ones(1 << 20), device="cpu")
+        time.sleep(0.1)
+        start = time.process_time()
+        time.sleep(2)
+        print(
+            f"\nAn idle scheduler takes {(time.process_time() - start) * 500:.2f} ms of CPU a second."
+        )
 
 
 def imports() -> None:
@@ -77,5 +93,6 @@ def large_graphs() -> None:
 if __name__ == "__main__":
     print(describe_machine())
     imports()
+    idle()
     first_results()
     large_graphs()

@@ -12,16 +12,25 @@ from treadle.runtime.limits import usable_cores
 
 
 async def median_seconds(
-    rivals: Mapping[str, Callable[[], Awaitable[object]]], seconds: float = 0.3, rounds: int = 3
+    rivals: Mapping[str, Callable[[], Awaitable[object]]],
+    seconds: float = 0.3,
+    rounds: int = 3,
+    pause: float = 0.0,
 ) -> dict[str, float]:
-    """Each rival's median time. They take turns, so that the machine's noise falls on all alike."""
+    """Each rival's median time. They take turns, so that the machine's noise falls on all alike.
+
+    The process sleeps for `pause` seconds before each call.
+    """
     times: dict[str, list[float]] = {name: [] for name in rivals}
-    gc.collect()
+    gc.collect(1)
     for _ in range(rounds):
         for name, call in rivals.items():
+            time.sleep(0.01)  # the last rival's threads may still be polling
             await call()
             deadline = time.perf_counter() + seconds / rounds
             while True:
+                if pause:
+                    time.sleep(pause)
                 start = time.perf_counter()
                 await call()
                 times[name].append((end := time.perf_counter()) - start)
