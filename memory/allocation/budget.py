@@ -136,6 +136,7 @@ class Budget:
         with self._lock:
             was_waiting, reservation.is_waiting = reservation.is_waiting, False
         if was_waiting:
+            reservation.needs = {}  # it took nothing, so `release` has nothing to return
             reservation.completion.finish(error=error)
             self.grant()
 

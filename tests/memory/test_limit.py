@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import treadle as td
-from support.memory import N, add, double, ramp, read
+from support.memory import Gate, N, add, double, ramp, read
 
 MIB = 1 << 20
 SEPARATE = [td.Cpu(), td.OpenCL(unified=False)]
@@ -190,3 +190,18 @@ async def test_delivered_results_dont_count(configuration, device):
 async def test_a_tensor_beyond_the_machine_is_refused(s):
     with pytest.raises(td.OutOfMemoryError):
         s.memory.allocate(1 << 50, "u1")
+
+
+async def test_a_job_cancelled_while_it_waits_for_memory_returns_none():
+    with Gate() as gate:
+        held = td.workload(infer=lambda x: x, cpu=lambda x, out, wait=gate: wait())
+        work, x = td.pipeline(lambda x: held(held(x))), ramp(256)
+        async with td.open_scheduler([td.Cpu()], memory_limit=x.nbytes) as s:
+            (await s.explain(work, x)).plan.build().block()
+            first, second = [await s.submit(work, x) for _ in range(2)]
+            second.cancel()
+            await second.wait()
+            in_use = s.stats().bytes_in_use
+            gate.set()
+            await first.result()
+    assert (in_use, s.stats().bytes_in_use) == (x.nbytes, 0)
