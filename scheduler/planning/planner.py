@@ -10,7 +10,7 @@ from ...devices.roster import Roster
 from ...errors import UnsupportedError, ValidationError
 from ...memory.system import MemorySystem
 from ...runtime.cache import Cache
-from ...workloads.ir.dataflow import Dataflow
+from ...workloads.ir.dataflow import Dataflow, in_order
 from ..placement import Placement
 from .builder import Site
 from .drafting import Preference, plan_candidates, plan_reference
@@ -20,7 +20,7 @@ from .plan_set import PlanSet
 _KEPT_PLANS = 1024
 #: NumPy serves a job while its kernels build if that takes less time than a build, in seconds.
 _LONGEST_INTERIM = 0.05
-#: The same under a memory limit, which NumPy's temporaries aren't counted against.
+#: The same under a memory limit or on a small host, as NumPy's temporaries aren't counted.
 _LONGEST_UNCOUNTED = 250e-6
 
 
@@ -71,7 +71,8 @@ class Planner:
 
     def _plan_set(self, dataflow: Dataflow, ports: Sequence[Port], choice: Choice) -> PlanSet:
         site, budget, interim = self._site, self._system.budget, None
-        longest = _LONGEST_INTERIM if budget.limit is None else _LONGEST_UNCOUNTED
+        has_room = budget.limit is None and _numpy_bytes(dataflow, choice) < site.host.capacity
+        longest = _LONGEST_INTERIM if has_room else _LONGEST_UNCOUNTED
         is_on_host = all(site.host in port.spaces or not port.spaces for port in ports)
         if choice.is_free and choice.pool and is_on_host and dataflow.cost * 1e-9 < longest:
             interim = plan_reference(site, budget, dataflow, ports, choice.pool)
@@ -141,6 +142,12 @@ class Planner:
 
     def _listing(self) -> str:
         return "it has " + ", ".join(repr(device.name) for device in self._expected())
+
+
+def _numpy_bytes(dataflow: Dataflow, choice: Choice) -> int:
+    """A bound on what NumPy allocates, with a job of this dataflow on every worker."""
+    nodes = [node for node in in_order(dataflow.roots) if node.workload.allocates]
+    return sum(node.info.nbytes for node in nodes) * choice.pool.workers.count if choice.pool else 0
 
 
 def _named(names: str | tuple[str, ...], devices: Sequence[Device]) -> tuple[Device, ...]:
