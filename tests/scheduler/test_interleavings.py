@@ -2,34 +2,55 @@
 
 The model replays the calls one at a time, in the order in which they took their places. NaN stands
 for bytes that a failed job may have left in any state. `TREADLE_PROGRAMS` sets how many to try.
+
+Most programs run with no threads: the pool's workers, its builder and three other devices are
+stepped by hand. The rest run under trio, on the pool's own threads.
 """
 
+import functools
 import os
+import random
+from collections import Counter
 
 import attrs
 import numpy as np
-from hypothesis import HealthCheck, settings
-from hypothesis import strategies as st
-from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
+import pytest
+import trio
+import trio.testing
 
 import treadle as td
 from support.stepped import close_stepped, open_stepped
+from treadle.devices.cpu.native import backend, team
+from treadle.devices.cpu.native.native_step import NativeStep
+from treadle.devices.cpu.reference import Reference
 from treadle.runtime.completion import Completion, spawn
+from treadle.scheduler.core import Core
+from treadle.scheduler.frontends.on_trio import TrioFrontend
+from treadle.scheduler.jobs.pipeline_job import PipelineJob
 
+PROGRAMS = int(os.environ.get("TREADLE_PROGRAMS", "600"))
+#: A scheduler's first programs meet NumPy's plans and builds, and its later ones short kernels.
+PROGRAMS_A_SCHEDULER = 50
+ACTIONS = 40
 LENGTH = 8
 NBYTES = LENGTH * 8
 WHOLE = slice(None)
-#: Pairs of parts of one length.
+#: Parts of one length.
 PARTS = [
     [WHOLE, WHOLE, slice(None, None, -1)],
     [slice(4), slice(4, 8), slice(2, 6), slice(1, 8, 2)],
 ]
-numbers = st.integers(0, 1000)
 
 
-@td.pipeline
 def blend(a, b, offset):
     return (a + 3 * b + offset) % 1009
+
+
+def fail(a, b, offset):
+    raise td.DeviceError("injected")
+
+
+blend_pipeline = td.pipeline(blend)
 
 
 @attrs.define(eq=False)
@@ -38,190 +59,281 @@ class Call:
     inputs: list
     out: tuple | None
     offset: int
+    #: The task of a `run` or a map; or a job, and at the end the task that asks for its result.
+    outcome: Completion | None = None
     job: td.Job | None = None
-    #: For a map: what it saw, what ends it, and its task.
+    #: For a map: what it saw, and what ends it.
     seen: np.ndarray | None = None
     release: Completion | None = None
-    task: Completion | None = None
 
 
-class Interleavings(RuleBasedStateMachine):
-    @initialize(max_jobs=st.sampled_from([1, 3, 100]), tensors=st.sampled_from([3, 4, 100]))
-    def open(self, max_jobs, tensors):
-        self.queue, self.calls, self.tasks, self.closed = [], [], [], {}
-        self.max_jobs, self.limit = max_jobs, tensors * NBYTES
-        self.core, self.s = open_stepped(self.queue, self.limit, max_jobs)
+class Program:
+    """`start` makes a task of a coroutine, and `queue` has what can be stepped."""
+
+    def __init__(self, core, rng, start, queue):
+        self.core, self.s, self.rng, self.start = core, td.Scheduler(core), rng, start
+        self.queue, self.calls, self.tasks, self.closing = queue, [], [], []
         self.array = np.zeros(LENGTH)
         self.tensors = [self.s.memory.allocate(LENGTH, "f8") for _ in range(3)]
         self.tensors += [self.s.memory.import_(self.array), self.array]
         self.has_trouble = False
+        self._weights = {self.submit: 6, self.step: 6, self.map: 2, self.unmap: 2, self.close: 0.2}
+        if rng.random() < 0.6:
+            self._weights |= {self.fail: 0.7, self.cancel: 0.7}
+        #: The calls that wait for admission, by their offsets.
+        self._unplaced = {}
+        core.submit = self._take_place
 
-    def place(self, number, group):
-        return number % 5, PARTS[group][number // 5 % len(PARTS[group])]
+    def __str__(self):
+        def describe(call):
+            inputs = [each.offset if isinstance(each, Call) else each for each in call.inputs]
+            kind = "map" if call.release else "job"
+            return f"{call.offset}: {kind} of {inputs} into {call.out}, {call.outcome.error!r}"
 
-    @rule(
-        picks=st.tuples(*[numbers] * 6),
-        group=st.integers(0, 1),
-        priority=st.sampled_from(td.Priority),
-    )
-    def submit(self, picks, group, priority):
-        a, b, out, device, chained, offset = picks
-        call = Call([self.place(a, group), self.place(b, group)], None, offset)
-        call.out = self.place(out, group) if out % 4 else None
-        earlier = [
-            each
-            for each in self.calls
-            if each.job and not each.out and each.inputs[1][1] in PARTS[group]
-        ]
-        if earlier and chained % 2:
-            call.inputs[0] = earlier[chained // 2 % len(earlier)]
-        options = {"device": [None, *self.s.devices][device % 4], "priority": priority}
+        return "\n".join(map(describe, self.calls))
+
+    def act(self):
+        self.rng.choices(list(self._weights), self._weights.values())[0]()
+
+    def _take_place(self, work, args, *rest, **keywords):
+        self.calls.append(call := self._unplaced.pop(args[2]))
+        try:
+            return Core.submit(self.core, work, args, *rest, **keywords)
+        except td.ClosedError:
+            self.calls.remove(call)
+            raise
+
+    def _part(self, group):
+        return self.rng.randrange(5), self.rng.choice(PARTS[group])
+
+    def _argument(self, source):
+        if isinstance(source, Call):
+            return source.job
+        return source and self.tensors[source[0]][source[1]]
+
+    def _some(self, items):
+        return [self.rng.choice(items)] if items else []
+
+    def submit(self, work=None):
+        rng, group = self.rng, self.rng.randrange(2)
+        out = self._part(group) if rng.random() < 0.6 else None
+        call = Call([self._part(group), self._part(group)], out, len(self.tasks))
+        earlier = [c for c in self.calls if c.job and not c.out and c.inputs[1][1] in PARTS[group]]
+        if earlier and rng.random() < 0.5:
+            call.inputs[0] = rng.choice(earlier)
+        work = work or (blend_pipeline if rng.random() < 0.85 else blend)
+        devices = [None, None, *self.s.devices] if work is blend_pipeline else [None]
+        options = {"device": rng.choice(devices), "priority": rng.choice(list(td.Priority))}
+        method = self.s.run if rng.random() < 0.3 else self.s.submit
 
         async def submit():
-            try:
-                first, second, target = map(self.argument, (*call.inputs, call.out))
-                call.job = await self.s.submit(blend, first, second, offset, out=target, **options)
-            except td.ClosedError:
-                assert self.closed
-            else:
-                self.calls.append(call)
+            first, second, target = map(self._argument, (*call.inputs, call.out))
+            result = await method(work, first, second, call.offset, out=target, **options)
+            call.job = result if isinstance(result, td.Job) else None
+            return result
 
-        self.tasks.append(spawn(submit()))
+        self._unplaced[call.offset] = call
+        call.outcome = self.start(submit())
+        self.tasks.append(call.outcome)
 
-    def argument(self, source):
-        return (
-            source.job
-            if isinstance(source, Call)
-            else source and self.tensors[source[0]][source[1]]
-        )
-
-    @precondition(lambda self: self.tasks)
-    @rule(which=numbers, steps=st.integers(1, 6))
-    def step(self, which, steps):
-        for task in one_of(self.queue, which) * steps:
+    def step(self):
+        for task in self._some(self.queue) * self.rng.randint(1, 6):
             if task in self.queue:
                 task.step()
 
-    @precondition(lambda self: self.tasks)
-    @rule(which=numbers)
-    def fail(self, which):
+    def fail(self):
         self.has_trouble = True
-        for task in one_of(self.queue, which):
+        for task in self._some(self.queue):
             task.end(td.DeviceError("injected"))
+        if self.rng.random() < 0.5:
+            self.submit(fail)
 
-    @precondition(lambda self: self.tasks)
-    @rule(which=numbers)
-    def cancel(self, which):
+    def cancel(self):
         self.has_trouble = True
-        for job in one_of([call.job for call in self.calls if call.job], which):
+        for job in self._some([call.job for call in self.calls if call.job and not call.job.done]):
             job.cancel()
 
-    @rule(which=numbers, group=st.integers(0, 1), write=st.booleans())
-    def map(self, which, group, write):
-        number, part = self.place(which, group)
-        if number == 4 or number in self.closed:
+    def map(self, place=None):
+        write = place is None and self.rng.random() < 0.5
+        number, part = place = place or self._part(self.rng.randrange(2))
+        if number == 4 or number in self.closing:
             return
-        call = Call([(number, part)], (number, part) if write else None, which)
+        call = Call([place], place if write else None, len(self.tasks), release=Completion())
 
         async def visit():
+            self.calls.append(call)
             async with self.tensors[number][part].map("rw" if write else "r") as array:
                 call.seen = array.copy()
-                await call.release
+                await self.core.frontend.wait(call.release)
                 assert np.array_equal(array, call.seen), "a job wrote into an open map"
                 if write:
-                    array[:] = which
+                    array[:] = call.offset
 
-        call.release = Completion()
-        self.calls.append(call)
-        call.task = spawn(visit())
+        call.outcome = self.start(visit())
+        self.tasks.append(call.outcome)
 
-    @precondition(lambda self: self.open_maps())
-    @rule(which=numbers)
-    def unmap(self, which):
-        self.open_maps()[which % len(self.open_maps())].release.finish()
-
-    def open_maps(self):
+    def _open_maps(self):
         return [call for call in self.calls if call.release and not call.release.done]
 
-    @precondition(lambda self: len(self.tasks) > 3 and not self.closed)
-    @rule(number=st.integers(2, 3))
-    def close(self, number):
-        self.closed.setdefault(number, spawn(self.tensors[number].aclose()))
+    def unmap(self):
+        for call in self._some(self._open_maps()):
+            call.release.finish()
 
-    @invariant()
-    def stays_within_its_limits(self):
-        stats = self.s.stats()
-        assert stats.peak_bytes <= self.limit and stats.jobs_pending <= self.max_jobs
+    def close(self):
+        if not self.closing:
+            self.closing.append(number := self.rng.randint(2, 3))
+            self.tasks.append(self.start(self.tensors[number].aclose()))
 
-    def teardown(self):
-        if not hasattr(self, "core"):
-            return
-        try:
-            self.finish_and_compare()
-        finally:
-            self.core.cancel_all()
-            self.run_dry()
-            close_stepped(self.core)
+    def endings(self):
+        """Each yield is for all the tasks to end."""
+        for number in range(4):
+            self.map((number, WHOLE))
+        yield
+        for call in self.calls:
+            if call.job:
+                call.outcome = self.start(call.job.result())
+                self.tasks.append(call.outcome)
+        yield
+        self.tasks += [self.start(handle.aclose()) for handle in self.tensors[:4]]
+        yield
+        self._compare()
 
     def run_dry(self):
-        for call in self.open_maps():
+        for call in self._open_maps():
             call.release.finish()
         while self.queue:
             self.queue[0].step()
 
-    def finish_and_compare(self):
-        for number in range(4):
-            self.map(number, 0, write=False)
-        self.run_dry()
-        results = {call: spawn(call.job.result()) for call in self.calls if call.job}
-        self.run_dry()
-        for task in (*self.tasks, *self.closed.values()):
+    def _compare(self):
+        allowed = (td.DeviceError, td.JobCancelled) * self.has_trouble
+        allowed += (td.ClosedError,) * len(self.closing)
+        placed = {call.outcome for call in self.calls}
+        for task in self.tasks:
             assert task.done, "a call never ended"
-            task.unwrap()
+            if task.error is not None and (
+                not isinstance(task.error, allowed)
+                or (isinstance(task.error, td.ClosedError) and task in placed)
+            ):
+                raise task.error
         model = [np.zeros(LENGTH) for _ in range(4)]
         model.append(model[3])
         values = {}
         for call in self.calls:
-            outcome = results.get(call, call.task)
-            assert outcome.done, "a job or a map never ended"
-            if outcome.error is not None:
-                if not (
-                    self.has_trouble and isinstance(outcome.error, td.DeviceError | td.JobCancelled)
-                ):
-                    raise outcome.error
-                if call.out and call.job:
+            if call.outcome.error is not None:
+                if call.out and not call.release:
                     model[call.out[0]][call.out[1]] = np.nan
                 continue
             inputs = [values[x] if isinstance(x, Call) else model[x[0]][x[1]] for x in call.inputs]
-            if call.task:
+            if call.release:
                 assert_agrees(call.seen, inputs[0])
-            values[call] = call.offset if call.task else blend(*inputs, call.offset)
+            values[call] = call.offset if call.release else blend(*inputs, call.offset)
             if call.out:
                 model[call.out[0]][call.out[1]] = values[call]
-            elif call.job:
-                assert_agrees(outcome.value, values[call])
+            elif not call.release:
+                assert_agrees(call.outcome.value, values[call])
         assert_agrees(self.array, model[3])
-        for handle in self.tensors[:3]:
-            spawn(handle.aclose()).unwrap()
         assert (self.s.stats().bytes_in_use, self.s.stats().jobs_pending) == (0, 0)
 
 
-def one_of(items, which):
-    """Preconditions can't ask what there is: placement measures time, so that varies."""
-    return [items[which % len(items)]] if items else []
-
-
 def assert_agrees(actual, expected):
-    known = ~np.isnan(expected)
-    assert np.array_equal(actual[known], expected[known]), f"{actual}, not {expected}"
+    assert ((actual == expected) | np.isnan(expected)).all(), f"{actual}, not {expected}"
 
 
-TestInterleavings = Interleavings.TestCase
-TestInterleavings.settings = settings(
-    max_examples=int(os.environ.get("TREADLE_PROGRAMS", "300")),
-    stateful_step_count=40,
-    derandomize=True,
-    database=None,
-    deadline=None,
-    suppress_health_check=list(HealthCheck),
-)
+def schedulers(programs):
+    """For each: its memory limit, its `max_jobs`, and its programs' seeds."""
+    for first in range(0, programs, PROGRAMS_A_SCHEDULER):
+        number = first // PROGRAMS_A_SCHEDULER
+        limit = [None, 3 * NBYTES, 4 * NBYTES, 100 * NBYTES][number % 4]
+        yield limit, [100, 3, 1][number % 3], range(first, first + PROGRAMS_A_SCHEDULER)
+
+
+def assert_within(s, limit, max_jobs):
+    stats = s.stats()
+    assert stats.jobs_pending <= max_jobs and (limit is None or stats.peak_bytes <= limit)
+
+
+@pytest.fixture(autouse=True)
+def each_kernel_is_built_once(monkeypatch):
+    for name in "generate", "print_llvm", "load_code":
+        monkeypatch.setattr(backend, name, functools.lru_cache(4096)(getattr(backend, name)))
+    for name in "leader_loop", "print_llvm", "load_code":
+        monkeypatch.setattr(team, name, functools.cache(getattr(team, name)))
+
+
+@pytest.fixture
+def assert_all_paths_were_taken(monkeypatch):
+    counts = Counter()
+
+    def count(owner, name, label):
+        function = getattr(owner, name)
+        monkeypatch.setattr(owner, name, lambda *args: counts.update([label]) or function(*args))
+
+    count(NativeStep, "run", "short")
+    count(NativeStep, "phases", "on a worker")
+    count(Reference, "phases", "NumPy")
+    count(PipelineJob, "locate", "located")
+    count(PipelineJob, "let_go", "ended")
+
+    def check():
+        assert len(counts) == 5 and counts["located"] < counts["ended"], counts
+
+    return check
+
+
+@pytest.mark.timeout(300 + PROGRAMS // 10)
+def test_stepped_by_hand(monkeypatch, assert_all_paths_were_taken):
+    for limit, max_jobs, seeds in schedulers(PROGRAMS * 3 // 4):
+        core = open_stepped(queue := [], limit, max_jobs, monkeypatch)
+        try:
+            for seed in seeds:
+                program = Program(core, random.Random(seed), spawn, queue)
+                for _ in range(ACTIONS):
+                    program.act()
+                    assert_within(program.s, limit, max_jobs)
+                for _ in program.endings():
+                    program.run_dry()
+        except BaseException as error:
+            error.add_note(f"in the program with seed {seed}:\n{program}")
+            raise
+        finally:
+            core.cancel_all()
+            program.run_dry()
+            close_stepped(core)
+    assert_all_paths_were_taken()
+
+
+@pytest.mark.timeout(300 + PROGRAMS // 10)
+async def test_under_trio_on_the_pools_threads(nursery, assert_all_paths_were_taken):
+    def start(coroutine):
+        async def task():
+            try:
+                outcome.finish(await coroutine)
+            except Exception as error:
+                outcome.finish(error=error)
+
+        outcome = Completion()
+        nursery.start_soon(task)
+        return outcome
+
+    for limit, max_jobs, seeds in schedulers(PROGRAMS // 4):
+        core = Core(TrioFrontend(), [td.Cpu(threads=2)], limit, max_jobs)
+        try:
+            for seed in seeds:
+                program = Program(core, random.Random(seed), start, [])
+                for _ in range(ACTIONS):
+                    program.act()
+                    await trio.lowlevel.checkpoint()
+                    assert_within(program.s, limit, max_jobs)
+                for _ in program.endings():
+                    await trio.testing.wait_all_tasks_blocked()
+                    program.run_dry()
+                    with trio.fail_after(60):
+                        for task in program.tasks:
+                            await core.frontend.wait(task)
+        except BaseException as error:
+            error.add_note(f"in the program with seed {seed}:\n{program}")
+            raise
+        finally:
+            program.run_dry()
+            await core.close(after_error=True)
+    assert_all_paths_were_taken()

@@ -1,5 +1,7 @@
 """A scheduler with no threads at work: a device and a front end that a test steps by hand."""
 
+import functools
+
 import attrs
 import numpy as np
 
@@ -9,6 +11,7 @@ from treadle.devices.commands import Slots, Transfer
 from treadle.devices.device import Device, DeviceEntry, Speed, next_name
 from treadle.memory.allocation.memory_space import Block, DeviceSpace
 from treadle.runtime.completion import Completion, finished
+from treadle.runtime.workers import Workers
 from treadle.scheduler.core import Core
 from treadle.scheduler.frontends.on_threads import ThreadFrontend, complete
 
@@ -128,12 +131,36 @@ class Stepped(DeviceEntry):
         return SteppedDevice(next_name("stepped", earlier), system, self.queue, self.separate)
 
 
-def open_stepped(queue, memory_limit, max_jobs):
-    """One device on the host's memory and two on their own. Their tasks gather in `queue`."""
-    entries = [Stepped(queue, separate) for separate in (False, True, True)]
+class _Call:
+    def __init__(self, queue, function):
+        self._queue, self.function = queue, function
+
+    def step(self):
+        self._queue.remove(self)
+        self.function()
+
+    def end(self, error):
+        """Workers don't fail."""
+
+
+class SteppedWorkers(Workers):
+    def __init__(self, queue, *args):
+        super().__init__(*args)
+        self._queue = queue
+
+    def push(self, call, priority, resumed=False):
+        self._queue.append(_Call(self._queue, call))
+
+
+def open_stepped(queue, memory_limit, max_jobs, monkeypatch):
+    """The pool, a device on the host's memory and two on their own. Work gathers in `queue`."""
+    for module in "device", "native.backend":
+        workers = functools.partial(SteppedWorkers, queue)
+        monkeypatch.setattr(f"treadle.devices.cpu.{module}.Workers", workers)
+    entries = [td.Cpu(threads=2), *(Stepped(queue, separate) for separate in (False, True, True))]
     core = Core(SteppedFrontend(), entries, memory_limit, max_jobs)
-    core.system.background.close()  # so that chores are done on the spot
-    return core, td.Scheduler(core)
+    core.system.background.close()  # so that its work is done on the spot
+    return core
 
 
 def close_stepped(core):
