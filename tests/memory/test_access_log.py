@@ -32,10 +32,14 @@ def bytes_of(*arrays):
 class Step(Access):
     def __init__(self, reads=(), writes=(), priority=Priority.MEDIUM):
         super().__init__(priority)
-        self.reads = [region for view in reads for region in regions_of(view)]
-        self.writes = [region for view in writes for region in regions_of(view)]
+        self._views, self.is_writer = (reads, writes), bool(writes)
         self.read, self.written = bytes_of(*reads), bytes_of(*writes)
         self.has_begun = False
+
+    def locate(self):
+        self.reads, self.writes = (
+            [region for view in views for region in regions_of(view)] for views in self._views
+        )
 
     def begin(self):
         assert not self.has_begun

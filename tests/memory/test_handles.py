@@ -136,7 +136,7 @@ async def test_a_close_doesnt_hide_half_written_bytes_from_later_readers(s):
 
 
 async def test_a_job_may_name_one_that_was_over_at_once(s, device):
-    instant = await s.submit(double, ramp(4), device="cpu")
+    instant = await s.submit(double, ramp(4))
     assert instant.done
     assert np.array_equal(await s.run(double, instant, device=device), 4 * ramp(4))
 

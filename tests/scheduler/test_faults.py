@@ -15,9 +15,9 @@ import treadle as td
 from treadle.devices.opencl import chain, programs
 from treadle.devices.opencl.discovery import context_of, list_devices
 from treadle.devices.opencl.driver import cl
-from treadle.memory.allocation import host_space
+from treadle.memory.allocation.host_space import Pages
 
-#: This kind of pool runs nothing inline, so every job is placed.
+#: This kind of pool runs nothing on the calling thread.
 DEVICES = [td.Cpu(td.SchedulerType.SINGLE), td.OpenCL(unified=False)]
 X = np.arange(1 << 17, dtype=np.int32).reshape(256, -1)
 
@@ -41,7 +41,7 @@ def driver_error():
 
 CONTEXT = context_of(list_devices()[0].device, "opencl:0")
 SITES = {
-    "host allocation": (host_space.HostSpace, "allocate", lambda: td.OutOfMemoryError("injected")),
+    "host allocation": (Pages, "of", lambda: td.OutOfMemoryError("injected")),
     "device allocation": (cl, "Buffer", driver_error),
     "pinning": (cl, "enqueue_map_buffer", driver_error),
     "build": (programs, "build_program", driver_error),
@@ -107,7 +107,7 @@ def test_a_free_job_finishes_elsewhere(site):
     for nth in itertools.count():
         with td.BlockingScheduler(DEVICES) as s, pytest.MonkeyPatch.context() as patch:
             favour_opencl(s)
-            s.explain(two_steps, X, device="opencl").plan.build().block()
+            s.explain(two_steps, X).plan.build().block()
             struck = inject(patch, site, [nth])
             assert np.array_equal(s.run(two_steps, X), two_steps(X))
         if not struck:
@@ -119,7 +119,7 @@ def test_a_job_that_has_written_is_not_run_twice(monkeypatch):
     with td.BlockingScheduler(DEVICES) as s:
         favour_opencl(s)
         x = X.copy()
-        s.run(one_step, x, out=x, device="opencl")
+        s.explain(one_step, x, out=x).plan.build().block()
         inject(monkeypatch, "completion", [0])
         with pytest.raises(td.DeviceError):
             s.run(one_step, x, out=x)
@@ -128,7 +128,7 @@ def test_a_job_that_has_written_is_not_run_twice(monkeypatch):
 def test_a_device_that_keeps_failing_is_retired_with_one_line(monkeypatch, caplog):
     with td.BlockingScheduler(DEVICES) as s:
         favour_opencl(s)
-        s.run(one_step, X, device="opencl")
+        s.explain(one_step, X).plan.build().block()
         struck = inject(monkeypatch, "launch", range(1000))
         for _ in range(10):
             assert np.array_equal(s.run(one_step, X), one_step(X))

@@ -36,11 +36,12 @@ async def test_a_function_runs_on_the_pool_in_a_copy_of_the_context(open_schedul
     def look(suffix, *, prefix):
         seen = variable.get()
         variable.set("the job's")
-        return prefix + seen + suffix, threading.current_thread().name
+        return prefix + seen + suffix, threading.current_thread()
 
     async with open_scheduler(POOL) as s:
         seen, thread = await s.run(functools.partial(look, prefix="<"), ">")
-    assert seen == "<the caller's>" and thread.startswith("treadle cpu")
+    assert seen == "<the caller's>" and thread is not threading.current_thread()
+    assert not thread.is_alive()  # so it was the scheduler's own
     assert variable.get() == "the caller's"
 
 

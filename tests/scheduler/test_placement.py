@@ -6,10 +6,9 @@ import numpy as np
 import pytest
 
 import treadle as td
-from support.configurations import OPENCL
-from support.frontends import Gate, on_every_frontend
+from support.frontends import on_every_frontend
 from treadle.devices.opencl.programs import BuiltKernel
-from treadle.scheduler.planning import timing
+from treadle.scheduler.jobs import execution, workspace
 
 BOTH = [td.Cpu(threads=2), td.OpenCL()]
 X = np.linspace(0, 1, 1 << 21, dtype=np.float32)
@@ -60,7 +59,8 @@ async def test_a_device_that_was_slow_for_a_while_gets_its_work_back(monkeypatch
     def spend(device):
         clock[0] += seconds[device]
 
-    monkeypatch.setattr(timing, "now", lambda: clock[0])
+    for module in execution, workspace:
+        monkeypatch.setattr(module, "now", lambda: clock[0])
     monkeypatch.setattr(BuiltKernel, "enqueue", lambda *args: spend("opencl") or enqueue(*args))
     work = td.workload(infer=lambda x: x, cpu=lambda x, out: spend("cpu"), opencl=NEGATE)
     x = np.ones(1, np.float32)
@@ -75,29 +75,6 @@ async def test_a_device_that_was_slow_for_a_while_gets_its_work_back(monkeypatch
         for _ in range(100):
             await s.run(work, x)
         assert "  on opencl:0" in str(await s.explain(work, x))
-
-
-async def test_middling_work_runs_inline_unless_it_is_frequent_and_the_host_is_free():
-    async def is_inline(s, x):
-        return "inline" in str(await s.explain(double, x))
-
-    double = td.pipeline(lambda x: x * 2)
-    sizes = (np.ones(1 << bits, np.float32) for bits in range(10, 24))
-    x = next(each for each in sizes if double.record((each,), {}).dataflow.cost > 100_000)
-    for devices, has_kernels in (BOTH, OPENCL.shares_host), (BOTH[:1], False):
-        async with td.open_scheduler(devices) as s:
-            assert await is_inline(s, x)
-            for _ in range(10):
-                for each in x, x[:100]:
-                    assert np.array_equal(await s.run(double, each), each * 2)
-            assert await is_inline(s, x) != has_kernels and await is_inline(s, x[:100])
-            gate = Gate()
-            slow = td.workload(infer=lambda x: x, cpu=lambda x, out, wait=gate: wait())
-            await s.submit(slow, np.ones(1 << 25, np.float32))
-            await gate.entered()
-            stays_inline = await is_inline(s, x)
-            gate.open()
-            assert stays_inline
 
 
 async def test_concurrent_jobs_spread_over_equal_devices():
@@ -138,19 +115,3 @@ async def test_results_repeat_exactly_on_a_fixed_device(configuration):
     async with configuration.open() as s:
         jobs = [await s.submit(total, X, device=configuration.device) for _ in range(8)]
         assert len({b"".join(map(np.ndarray.tobytes, await job.result())) for job in jobs}) == 1
-
-
-def test_queued_jobs_on_one_device_do_not_flatter_a_job_on_another(monkeypatch):
-    moments, busy = iter([0, 0, 0, 0, 6, 6]), []
-    monkeypatch.setattr(timing, "now", lambda: next(moments))
-    pool, queue = timing.Clock(busy), timing.Clock(busy)
-    assert [clock.change(+1) for clock in (queue, queue, queue, pool)] == [0] * 4
-    assert (pool.change(-1), queue.change(-1)) == (3, 1)
-
-
-def test_one_slow_first_run_costs_a_plan_nothing():
-    first_guess, slowed = 1.0, timing.Timing()
-    slowed.add(30.0)
-    assert slowed.hoped_seconds(first_guess) < first_guess
-    slowed.add(1.5)
-    assert slowed.ratio == 1.5

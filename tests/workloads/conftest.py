@@ -10,24 +10,22 @@ from support.oracle import checker
 def check(configuration):
     """`check(function, *args, tolerance=None)` compares a pipeline's result with NumPy's.
 
-    On the pool it checks both ways in which work runs there: fused, and inline if it is tiny.
+    On the pool it checks both ways in which work runs there: with NumPy, as a free job does at
+    first, and compiled.
     """
-    fused_pool = [td.Cpu(td.SchedulerType.SINGLE)]
-    rosters = [configuration.devices, *([fused_pool] if configuration.device == "cpu" else [])]
 
-    def run_on(scheduler):
+    def run_on(device):
         def run(work, *args):
             with warnings.catch_warnings():
                 warnings.filterwarnings("error", ".*runs as a plain function")
-                return scheduler.run(work, *args, device=configuration.device)
+                return s.run(work, *args, device=device)
 
         return run
 
     def check(function, *args, tolerance=None):
-        results = [checker(run_on(s))(function, *args, tolerance=tolerance) for s in schedulers]
-        return results[0]
+        if configuration.device == "cpu":
+            checker(run_on(None))(function, *args, tolerance=tolerance)
+        return checker(run_on(configuration.device))(function, *args, tolerance=tolerance)
 
-    schedulers = [td.BlockingScheduler(devices) for devices in rosters]
-    yield check
-    for scheduler in schedulers:
-        scheduler.close()
+    with td.BlockingScheduler(configuration.devices) as s:
+        yield check
