@@ -69,10 +69,12 @@ class Caches:
                     length = point.lanes * load.access.strides[point.axis]
                     prefetch(point.pointer(load) + distance, length)
 
-    def write(self, writes: Sequence[tuple[VectorPoint, Store]]) -> None:
-        """Does the stores at the unrolled points of one step."""
+    def write(self, writes: Sequence[tuple[VectorPoint, Store]], has_wide_steps: bool) -> None:
+        """Does the stores of one step. Beside wide steps, the few narrow ones needn't bypass."""
+        is_edge = has_wide_steps and any(point.count is not None for point, _ in writes)
+        bypasses = None if is_edge else self._bypasses
         stores = [each for each in self._distances if isinstance(each, Store)]
-        write(writes, {store: Route(self._bypasses, self._distances[store]) for store in stores})
+        write(writes, {store: Route(bypasses, self._distances[store]) for store in stores})
 
     def distance_to_line(
         self, line: VectorPoint, start: Value, length: Value, store: Store

@@ -60,7 +60,8 @@ def schedule_map(layouts: Layouts) -> Launch:
                 for row, window in zip(rows, elements, strict=True):
                     reduce_unrolled(row, window)
                 pairs = zip(rows, elements, strict=True)
-                caches.write([each for pair in pairs for each in writes_of(*pair, stores)])
+                writes = [each for pair in pairs for each in writes_of(*pair, stores)]
+                caches.write(writes, run.has_wide_steps)
     caches.fence()
     return tiling.launch()
 

@@ -81,7 +81,8 @@ class Sweep:
             reducer.combine(*map(reducer.operand, elements[row]))
             for _, row, reducer in self.reductions
         ]
-        self.caches.write([(point, store) for point in points for store in self.stores])
+        writes = [(point, store) for point in points for store in self.stores]
+        self.caches.write(writes, self.run.has_wide_steps)
         return operands
 
     def finish(self, point: VectorPoint, offset: Value, totals: Sequence[Value]) -> None:

@@ -61,7 +61,7 @@ class Run:
         #: Whether one step does it all. A join's number of parts must not shape the text.
         self.is_single = length <= longest_single and not (is_join and space.along_row)
         #: Where a mask costs next to nothing, a long body isn't written twice.
-        self._has_wide_steps = registers > 1 or target.masked_bytes != 1
+        self.has_wide_steps = not self.is_single and (registers > 1 or target.masked_bytes != 1)
         if self.is_single:
             self.narrow = self.wide = min(self.wide, max(_FEWEST_LANES, power_of_two(length)))
 
@@ -73,7 +73,7 @@ class Run:
         zero = self.kernel.as_index(0)
         if self.is_single:
             yield Step(start, zero, self.narrow, length)
-        elif not self._has_wide_steps and head is None:
+        elif not self.has_wide_steps and head is None:
             yield from self._narrow_steps(start, zero, length)
         elif head is None:
             end = length & -self.wide
@@ -81,10 +81,10 @@ class Run:
             yield from self._narrow_steps(start, end, length)
         else:
             head = ir.lesser(head, length)
-            end = head + (length - head & -self.wide * self._has_wide_steps)
+            end = head + (length - head & -self.wide * self.has_wide_steps)
             # The head and the tail share their code.
             with self.kernel.loop(head == 0, 2) as is_tail:
-                if self._has_wide_steps:
+                if self.has_wide_steps:
                     yield from self._wide_steps(start, head, end * is_tail)
                 stop = ir.select(is_tail == 0, head, length)
                 yield from self._narrow_steps(start, end * is_tail, stop)

@@ -37,8 +37,8 @@ def prefetch(pointer: Value, length: int) -> None:
 class Route(NamedTuple):
     """How a store treats the caches."""
 
-    #: Whether whole, aligned vectors go past them.
-    bypasses: Value
+    #: Whether whole, aligned vectors go past them, if they ever do.
+    bypasses: Value | None
     #: How far ahead of any other vector memory is fetched.
     distance: Value
 
@@ -223,13 +223,14 @@ class VectorPoint(Point):
         length, alignment = lanes * len(parts), min(LINE_BYTES, lanes * size)
         placed = list(zip(range(0, length, lanes), parts, strict=True))
         is_streamable = alignment >= 16 and (count is None or length * size >= LINE_BYTES)
-        if route and is_streamable:
-            bypasses = route.bypasses if count is None else route.bypasses & (count == length)
+        bypasses = route.bypasses if route and is_streamable else None
+        if bypasses is not None:
+            bypasses = bypasses if count is None else bypasses & (count == length)
             misalignment = (kernel.address(pointer) | (~bypasses).convert(ir.U64)) & alignment - 1
             with kernel.when(misalignment == 0):
                 for at, part in placed:
                     kernel.store(pointer + at, part, is_streaming=True)
-        with kernel.otherwise() if route and is_streamable else contextlib.nullcontext():
+        with contextlib.nullcontext() if bypasses is None else kernel.otherwise():
             if route:
                 prefetch(pointer + route.distance, length)
             for at, part in placed:
