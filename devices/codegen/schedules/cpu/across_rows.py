@@ -19,6 +19,7 @@ from .vectors import LINE_BYTES, VectorPoint
 _TOTALS_BYTES = 16 << 10
 #: The rows of a block that has several passes stay in the second-level cache.
 _CACHED_BYTES = 128 << 10
+_LONG_RUN = 256
 
 
 def most_rows(space: Space) -> int:
@@ -42,15 +43,20 @@ def schedule_across_rows(layouts: Layouts) -> Launch:
         width = min(width, passes.room // space.fused.row_length)
     width = even_step(length, width, LINE_BYTES)
     height = even_step(tiling.lines, points // min(width, length))
-    caches = Caches(layouts, min(width, length), RUN_LENGTH)
+    # Long runs are read quickest a few at once, and short ones need more to pay for their totals.
+    is_long = min(width, length) >= _LONG_RUN and space.fused.row_length > 2 * RUN_LENGTH
+    band = RUN_LENGTH // 2 if is_long else RUN_LENGTH
+    caches = Caches(layouts, min(width, length), band)
+    pitch, depth = kernel.size(width), kernel.size(band)
     with tiling.blocks(height, width) as block, kernel.loop(0, block.height) as down:
         for sweep in passes.sweeps(caches):
-            _write_pass(sweep, block, block.line(down), layouts.size("pitch", width))
+            _write_pass(sweep, block, block.line(down), pitch, depth)
     caches.fence()
     return tiling.launch()
 
 
-def _write_pass(sweep: Sweep, block: Block, line: VectorPoint, pitch: Value) -> None:
+def _write_pass(sweep: Sweep, block: Block, line: VectorPoint, pitch: Value, depth: Value) -> None:
+    """Bands are `depth` elements of each row, and kept elements are `pitch` apart."""
     kernel, space, lanes = sweep.kernel, sweep.space, sweep.run.narrow
     totals = [_Totals(each.reducer, most_rows(space)) for each in sweep.reductions]
     with kernel.loop(0, block.width, lanes) as offset:
@@ -58,11 +64,11 @@ def _write_pass(sweep: Sweep, block: Block, line: VectorPoint, pitch: Value) -> 
             each.clear(offset, lanes)
     *others, axis = space.reduced
     length = line.layouts.length(axis, line)
-    with looping(line, others) as outer, kernel.loop(0, length, RUN_LENGTH) as first:
+    with looping(line, others) as outer, kernel.loop(0, length, depth) as first:
         for step in sweep.run.steps(block.left, block.width):
             rows = sweep.rows(step.of(line.at(outer)), step.offset)
             bands = [kernel.variable(each.reducer.identity(step.lanes)) for each in totals]
-            with kernel.loop(first, ir.lesser(first + RUN_LENGTH, length)) as at:
+            with kernel.loop(first, ir.lesser(first + depth, length)) as at:
                 points = [row.at({axis: at}) for row in rows]
                 operands = sweep.visit(points, at * pitch + step.offset)
                 for each, band, operand in zip(totals, bands, operands, strict=True):

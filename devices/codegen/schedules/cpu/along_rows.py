@@ -23,7 +23,7 @@ _MOST_ROWS = 64
 #: The lanes that a row is reduced to: many if it is short, or else few, for less code.
 _MANY_LANES, _FEW_LANES = 16, 4
 #: The rows of a block that has several passes stay in the first-level cache.
-_CACHED_BYTES = 32 << 10
+_CACHED_BYTES = 16 << 10
 #: A shorter row has a loop less.
 _LONG_ROW = 1024
 

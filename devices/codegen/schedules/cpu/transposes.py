@@ -69,8 +69,9 @@ class Transposer:
                     corner + ir.lesser(left + n, block.width - 1) * stride for n in range(side)
                 ]
                 columns = [kernel.load(start + top, lanes, length - top) for start in starts]
-                for start in starts:
-                    kernel.prefetch(start + side * stride + top)
+                with kernel.when(layouts.size("is large", exceeds_caches(layouts.space)) != 0):
+                    for start in starts:
+                        kernel.prefetch(start + side * stride + top)
                 place = self._arrays[index] + (top * pitch + left)
                 for down, squares in enumerate(transpose(columns)):
                     for number, row in enumerate(split(squares, side)):
