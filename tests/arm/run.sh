@@ -27,6 +27,8 @@ fetch_python() {
         dpkg-deb --extract "$package" "$scratch/root"
     done
     [[ -d $scratch/root/lib ]] || ln -s usr/lib "$scratch/root/lib"
+    # Where the two Pythons have one version, this saves doing it under emulation.
+    "$python" -m compileall -q "$scratch"/root/usr/lib/python3.*
     mkdir -p "$(dirname "$root")"
     mv "$scratch/root" "$root"
 }
