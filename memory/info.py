@@ -38,6 +38,8 @@ HALF_DTYPES = _WithBfloat16("f2")
 FLOAT_DTYPES = _WithBfloat16("f2 f4 f8")
 #: The dtypes that built-in workloads compute with.
 COMPUTE_DTYPES = _WithBfloat16("? i1 i2 i4 i8 u1 u2 u4 u8 f2 f4 f8")
+#: Recorded too, and computed as pairs of floats.
+COMPLEX_DTYPES: frozenset[DType] = frozenset(map(np.dtype, ["c8", "c16"]))
 
 
 def is_array(value: object) -> TypeGuard[Array]:

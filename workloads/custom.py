@@ -14,9 +14,8 @@ from .ir.hints import Hints
 from .pipeline import OWN_CALL, Pipeline
 from .reference.dtypes import native
 from .tracing import Tracer
-from .tracing.opaque import Opaque, held_node
-from .tracing.recording import OPAQUE_DTYPES, active
-from .tracing.tracer import fresh_array
+from .tracing.recording import active
+from .tracing.tracer import fresh_array, node_of
 
 
 class UserWorkload(Pipeline[..., Any]):
@@ -38,7 +37,7 @@ class UserWorkload(Pipeline[..., Any]):
         for value in args:
             if isinstance(value, Tracer | np.ndarray | Constant | Tensor):
                 arguments.append(TensorArgument(len(tensors)))
-                tensors.append(self._as_array(value) if recording is None else held_node(value))
+                tensors.append(self._as_array(value) if recording is None else node_of(value))
             else:
                 arguments.append(ScalarArgument(len(scalars)))
                 scalars.append(value if recording is None else copy_tree(value, self._check_leaf))
@@ -53,14 +52,9 @@ class UserWorkload(Pipeline[..., Any]):
             results = use.evaluate(scalars, *tensors)
         else:
             for info in outputs:
-                if info.dtype not in OPAQUE_DTYPES:
-                    recording.require_dtype(info.dtype)
+                recording.require_dtype(info.dtype)
             node = apply(use, *tensors)
-            picked = [apply(Result(*each), node) for each in enumerate(outputs)]
-            results = [
-                Opaque(recording, each) if each.info.dtype in OPAQUE_DTYPES else fresh_array(each)
-                for each in picked
-            ]
+            results = [fresh_array(apply(Result(*each), node)) for each in enumerate(outputs)]
         return results[0] if alone else tuple(results)
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -58,8 +58,6 @@ def refusal(workload: Fused | Product | Scan, target: Target) -> str | None:
                 return f"{name} has no kernel for {given}"
             if name in _DIVIDING and working == np.float32 and not target.rounds_correctly:
                 return f"its float32 {name} is not correctly rounded"
-    if np.dtype(np.complex128) in dtypes:
-        return "it can't rearrange complex128: pass the array in C order"
     if np.dtype(np.float64) in dtypes and not target.has_float64:
         return "it has no float64"
     if not target.has_subnormals and any(each == "f4" or is_bfloat16(each) for each in computed):

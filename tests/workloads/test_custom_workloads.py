@@ -6,6 +6,7 @@ import pickle
 import numpy as np
 import pytest
 
+import treadle as td
 from support.oracle import assert_same, evaluate, sample
 from treadle.errors import UnsupportedError, ValidationError
 from treadle.memory.info import TensorInfo
@@ -124,3 +125,10 @@ def test_complex_arrays_reach_a_workload(check):
     z = X + 1j * X[::-1]
     for layout in (z, z.T[::-1]):
         check(body, layout)
+
+
+def test_complex128_is_rearranged_for_a_workload():
+    double = workload(infer=lambda z: z, cpu=lambda z, out: np.multiply(z, 2, out=out))
+    z = (X + 1j * X[::-1]).astype("c16").T[::-1]
+    with td.BlockingScheduler([td.Cpu()]) as scheduler:
+        assert np.array_equal(scheduler.run(double, z, device="cpu"), 2 * z)

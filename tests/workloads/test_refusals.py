@@ -81,7 +81,7 @@ def raises_something_else(x):
         lambda x: x.tolist(),  # here
         lambda x: x[x > 0],  # here
         lambda x: x[: x.argmax()],  # here
-        lambda x: x * 1j,  # here
+        lambda x: np.tanh(x * 1j),  # here
         lambda x: x.astype(">f4"),  # here
         lambda x: x + np.ma.masked_array(X),  # here
         lambda x: (f"{x.mean():.1f}", x)[1],  # here
@@ -101,7 +101,7 @@ def test_a_refusal_names_the_users_line(body):
 
 
 @pytest.mark.parametrize(
-    "argument", [np.ma.masked_array(X), X.view(np.recarray), X.astype("c8"), np.array(["a"])]
+    "argument", [np.ma.masked_array(X), X.view(np.recarray), X.astype("O"), np.array(["a"])]
 )
 def test_arguments_with_rules_of_their_own_are_refused(argument):
     with pytest.raises(NotRecordable):

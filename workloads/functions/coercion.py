@@ -43,7 +43,8 @@ def _call_quietly(function: Callable[..., Any], args: Sequence[Any], kwargs: dic
 def as_array(value: Any) -> Any:
     """Converts an argument to a tracer, or else to an ordinary array in native byte order."""
     if isinstance(value, Tracer | Constant):
-        return lift(value)
+        computable((lifted := lift(value)).dtype)
+        return lifted
     if isinstance(value, Tensor):
         raise ValueError(f"a {type(value).__name__} must be an argument of a pipeline")
     array = np.asarray(value)

@@ -13,6 +13,7 @@ from ...errors import ValidationError
 from ...memory.info import FLOAT_DTYPES, Array, DType, Shape, TensorInfo
 from ..reference.axis_reduction import REDUCTIONS, reduce_axes
 from ..reference.clamping import BOUNDS, clips_quickly
+from ..reference.dtypes import part_of
 from ..reference.elementwise import CAST, UFUNCS, Operation
 from ..reference.numpy_costs import (
     BYTE_COST,
@@ -25,7 +26,9 @@ from ..reference.numpy_costs import (
 from .dataflow import ARRAYS, SCALARS, Workload
 
 #: The dtypes that `MatMul` computes in.
-PRODUCT_DTYPES: frozenset[DType] = frozenset(map(np.dtype, ["f4", "f8", "i4", "i8", "u4", "u8"]))
+PRODUCT_DTYPES: frozenset[DType] = frozenset(
+    map(np.dtype, ["f4", "f8", "c8", "c16", "i4", "i8", "u4", "u8"])
+)
 #: Below this many elements, the overhead of `clip` outweighs its faster loop.
 _LEAST_CLIPPED = 4096
 
@@ -208,7 +211,7 @@ class View(Workload):
         ]
         corner = array[(*(slice(start, None) for start in self.starts), ...)]
         # `as_strided` loses dtypes that NumPy doesn't define, so it is given plain bits.
-        bits = corner.view(f"u{array.itemsize}")
+        bits = corner.view(f"V{array.itemsize}")
         return as_strided(bits, self.shape, strides, writeable=False).view(array.dtype)
 
     def prepare(self, *operands: TensorInfo) -> Callable[..., Any]:
@@ -236,6 +239,32 @@ class View(Workload):
         is_contiguous = not inner or inner[-1][1:] == (operands[0].ndim - 1, 1)
         reading = ROW_COST * _rows(self.shape) + (0 if is_contiguous else SINGLY_COST * result.size)
         return CALL_COST * (8 if self.repeats else 1) + reading
+
+
+@attrs.frozen
+class Part(Workload):
+    """A view of a complex tensor's real parts, if `index` is 0, or else its imaginary ones."""
+
+    index: int
+
+    allocates = False
+
+    def infer(self, *operands: TensorInfo) -> TensorInfo:
+        return TensorInfo(operands[0].shape, part_of(operands[0].dtype))
+
+    def evaluate(self, *operands: Array) -> Array:
+        return np.imag(operands[0]) if self.index else np.real(operands[0])
+
+
+@attrs.frozen
+class Interleave(Workload):
+    """Stacks operands of one type along a new last axis, as memory holds a complex tensor."""
+
+    def infer(self, *operands: TensorInfo) -> TensorInfo:
+        return TensorInfo((*operands[0].shape, len(operands)), operands[0].dtype)
+
+    def evaluate(self, *operands: Array) -> Array:
+        return np.stack(operands, -1)
 
 
 @attrs.frozen
@@ -330,7 +359,7 @@ class Take(Workload):
 class MatMul(Workload):
     """`a @ b`, for operands of one dtype and one rank, at least 2, whose batch axes broadcast.
 
-    The dtype is float32, float64 or a 32- or 64-bit integer, and the inner length is not 0.
+    The dtype is one of `PRODUCT_DTYPES`, and the inner length is not 0.
     """
 
     def infer(self, *operands: TensorInfo) -> TensorInfo:
@@ -347,7 +376,7 @@ class MatMul(Workload):
 
     def cost(self, result: TensorInfo, *operands: TensorInfo) -> float:
         # BLAS has no integers.
-        each = 0.006 * result.dtype.itemsize if result.dtype.kind == "f" else 1.0
+        each = {"f": 0.006, "c": 0.012}.get(result.dtype.kind, 0) * result.dtype.itemsize or 1.0
         moved = sum(info.nbytes for info in (result, *operands))
         return 3 * CALL_COST + BYTE_COST * moved / 2 + each * result.size * operands[0].shape[-1]
 

@@ -18,6 +18,15 @@ def widened(dtype: DType) -> DType:
     return _FLOAT32 if dtype in HALF_DTYPES else dtype
 
 
+def part_of(dtype: DType) -> DType:
+    """The dtype of a complex number's parts. Any other dtype is its own."""
+    return np.dtype(f"f{dtype.itemsize // 2}") if dtype.kind == "c" else dtype
+
+
+def complex_of(dtype: DType) -> DType:
+    return np.dtype(f"c{dtype.itemsize * 2}")
+
+
 @functools.cache
 def extremes(dtype: DType) -> tuple[float, float]:
     """The lowest and the highest value of a dtype."""

@@ -41,7 +41,9 @@ def element_cost(operation: Operation, operand: DType, result: DType) -> float:
         return one_pass + 1.5
     if operation is ERF:
         return one_pass * 5 * operand.itemsize
-    if operand in FLOAT_DTYPES:
+    if operand.kind == "c":
+        serial = operation.cost * 1.5 if operation.cost > 1 else None
+    elif operand in FLOAT_DTYPES:
         serial = (_ON_DOUBLES if operand.itemsize == 8 else _ON_FLOATS).get(operation.function)
     else:
         serial = _ON_INTEGERS.get(operation.function)

@@ -13,6 +13,7 @@ from . import protocols
 from .body import record
 from .handlers import (
     aggregates,
+    complexes,
     einsum,
     formulas,
     indexing,
@@ -33,6 +34,7 @@ __all__ = ["NotRecordable", "Tracer", "lift", "record"]
 #: Importing these registers their handlers.
 HANDLER_MODULES = (
     aggregates,
+    complexes,
     einsum,
     formulas,
     indexing,

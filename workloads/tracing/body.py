@@ -10,7 +10,6 @@ import numpy as np
 from ...memory.info import Array, Tensor, TensorInfo, is_array
 from ...runtime.pytree import Slot, Template, copy_tree, kind_of, map_leaves
 from ..ir.dataflow import Call, Constant, Node
-from .opaque import Opaque, held_node
 from .recording import Recording, active
 from .refusals import NotRecordable, definition_line, users_line
 from .tracer import ORDINARY_TRACERS, ReadOnlyTracer, Tracer, node_of
@@ -46,9 +45,7 @@ def record(function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, 
 
 
 def _tracer_for(recording: Recording, tensor: object, like: Array | TensorInfo) -> Tracer:
-    dtype = like.dtype
-    node = recording.add_input(tensor, like.shape, dtype)
-    return (Opaque if dtype.kind == "c" else ReadOnlyTracer)(recording, node)
+    return ReadOnlyTracer(recording, recording.add_input(tensor, like.shape, like.dtype))
 
 
 def _with_tracers(recording: Recording, argument: Any) -> Any:
@@ -69,7 +66,7 @@ def _outputs(
     recording: Recording, result: Any
 ) -> tuple[tuple[Node, ...], Callable[[Sequence[Any]], Any]]:
     if isinstance(result, Tracer):
-        return (_delivered(result),), _ONLY
+        return (node_of(result),), _ONLY
     if kind_of(result) is tuple and result and ORDINARY_TRACERS.issuperset(map(type, result)):
         return tuple(map(node_of, result)), tuple
     outputs: list[Node] = []
@@ -77,22 +74,13 @@ def _outputs(
     def slot(value: Any) -> Slot:
         if not isinstance(value, Tracer | np.ndarray | np.generic | Constant | Tensor):
             recording.refuse(f"it returns a {type(value).__name__}, not an array")
-        outputs.append(_delivered(value))
+        outputs.append(node_of(value))
         return Slot(len(outputs) - 1)
 
     layout = copy_tree(result, slot)
     if not outputs:
         recording.refuse("it returns no array")
     return tuple(outputs), Template(layout)
-
-
-def _delivered(value: Any) -> Node:
-    """The node for a returned value.
-
-    An opaque argument is refused: plain NumPy copies it as well.
-    """
-    is_argument = isinstance(value, Opaque) and not value.held.operands
-    return node_of(value) if is_argument else held_node(value)
 
 
 def _refusal_behind(error: Exception, function: Callable[..., Any]) -> NotRecordable | None:

@@ -8,7 +8,7 @@ import numpy as np
 from ...errors import ValidationError
 from ...memory.info import DType, Shape
 from ..ir.dataflow import Node, apply
-from ..ir.primitives import Concatenate, Elementwise, Iota, Reshape, Take, View
+from ..ir.primitives import Concatenate, Elementwise, Iota, Part, Reshape, Take, View
 from ..reference.elementwise import CAST, UFUNCS, WHERE
 
 BOOL: DType = np.dtype(np.bool_)
@@ -17,6 +17,8 @@ INT64: DType = np.dtype(np.int64)
 
 @functools.lru_cache(maxsize=4096)
 def cast(node: Node, dtype: DType) -> Node:
+    if node.info.dtype.kind == "c" and dtype.kind not in "bc":
+        node = apply(Part(0), node)
     return node if node.info.dtype == dtype else apply(Elementwise(CAST, dtype), node)
 
 
@@ -38,8 +40,10 @@ def reshape(node: Node, shape: Sequence[int]) -> Node:
 
 
 @functools.lru_cache(maxsize=4096)
-def apply_view(node: Node, view_op: View | Reshape) -> Node:
+def apply_view(node: Node, view_op: View | Reshape | Part) -> Node:
     shape = node.info.shape
+    if isinstance(view_op, Part):
+        return apply(view_op, node)
     if view_op.shape == shape and (
         isinstance(view_op, Reshape) or view_op == transposition(shape, range(len(shape)))
     ):

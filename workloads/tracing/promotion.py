@@ -5,8 +5,10 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from ...memory.info import COMPUTE_DTYPES, DType
+from ...memory.info import COMPLEX_DTYPES, COMPUTE_DTYPES, DType
 from ..ir.dataflow import Node
+from ..reference.complexes import LOWERED
+from ..reference.dtypes import part_of
 from . import nodes
 from .recording import scalar_node
 
@@ -25,10 +27,10 @@ _UINT64: DType = np.dtype(np.uint64)
 
 
 def promotes_as(operand: Operand) -> Any:
-    """An operand's type for promotion: a dtype, or `int` or `float` for Python's weak scalars."""
+    """An operand's type for promotion: a dtype, or the type of one of Python's weak scalars."""
     if isinstance(operand, Node):
         return operand.info.dtype
-    return operand if operand in (int, float) else np.dtype(operand)
+    return operand if operand in (int, float, complex) else np.dtype(operand)
 
 
 @functools.lru_cache(maxsize=32_768)
@@ -41,7 +43,8 @@ def resolve(
     """
     options: dict[str, Any] = {} if dtype is None else {"signature": (*[None] * ufunc.nin, dtype)}
     *loop, result = ufunc.resolve_dtypes((*map(promotes_as, operands), None), **options)
-    if not all(dtype in COMPUTE_DTYPES for dtype in (*loop, result)):
+    is_lowered = ufunc in LOWERED and loop[0] in COMPLEX_DTYPES
+    if not (is_lowered or all(dtype in COMPUTE_DTYPES for dtype in (*loop, result))):
         return None
     conversions: list[type] = []
     converted: list[Node] = []
@@ -49,8 +52,9 @@ def resolve(
         if isinstance(operand, Node):
             converted.append(nodes.cast(operand, wanted))
         else:
-            converted.append(scalar_node(first_scalar + len(conversions), wanted))
-            conversions.append(wanted.type)
+            scalar = scalar_node(first_scalar + len(conversions), part_of(wanted))
+            converted.append(nodes.cast(scalar, wanted))
+            conversions.append(scalar.info.dtype.type)
     if len(set(loop)) == 1:
         return nodes.compute(ufunc, result, *converted), tuple(conversions)
     if ufunc in COMPARISONS:

@@ -44,7 +44,17 @@ _FUNCTION_METHODS = (
     *("clip", "copy", "dot", "ravel", "repeat", "round", "squeeze", "swapaxes", "take"),
 )
 #: Methods with handlers of their own.
-_OWN_METHODS = ("astype", "fill", "flatten", "reshape", "transpose", "__getitem__", "__setitem__")
+_OWN_METHODS = (
+    "astype",
+    "fill",
+    "flatten",
+    "reshape",
+    "transpose",
+    "__getitem__",
+    "__setitem__",
+    "conj",
+    "conjugate",
+)
 
 #: The methods that need an array's data, under the reason that their refusal gives.
 _NEEDS_DATA = {
@@ -92,6 +102,13 @@ def _method(function: Any) -> Callable[..., Any]:
         return dispatch(args[0], function, args, kwargs)
 
     return method
+
+
+def _part(function: Any) -> property:
+    def assign(self: Tracer, value: Any) -> None:
+        function(self)[...] = value
+
+    return property(_method(function), assign)
 
 
 def _refusing(reason: str) -> Callable[..., Any]:
@@ -148,7 +165,8 @@ def members() -> dict[str, Any]:
         "__deepcopy__": _copy,
         "T": property(_method(np.transpose)),
         "mT": property(_method(np.matrix_transpose)),
-        "real": property(_method(np.real)),
+        "real": _part(np.real),
+        "imag": _part(np.imag),
         "itemsize": property(operator.attrgetter("dtype.itemsize")),
         "nbytes": property(operator.attrgetter("node.info.nbytes")),
     }

@@ -9,16 +9,15 @@ import attrs
 import numpy as np
 
 from ...errors import ValidationError
-from ...memory.info import COMPUTE_DTYPES, Array, DType, Shape, TensorInfo
+from ...memory.info import COMPLEX_DTYPES, COMPUTE_DTYPES, Array, DType, Shape, TensorInfo
 from ..ir.dataflow import Call, Check, Constant, Dataflow, Node, Workload, apply, in_order
-from ..ir.primitives import Input, Scalar
+from ..ir.primitives import Elementwise, Input, Scalar
+from ..reference.complexes import COMPLEX
 from ..reference.dtypes import native
 from .refusals import NotRecordable, definition_line, running_lines, users_line
 
 #: The most NumPy operations in one pipeline.
 MAX_OPERATIONS = 100_000
-#: The dtypes that only a custom workload computes with.
-OPAQUE_DTYPES: frozenset[DType] = frozenset(map(np.dtype, ["c8", "c16"]))
 
 _LEAKED = (
     "this array was made inside a pipeline while that was being recorded, and has no data: "
@@ -36,7 +35,7 @@ capture_check: ContextVar[Callable[[Array], None] | None] = ContextVar(
 def input_node(index: int, shape: Shape, dtype: DType) -> Node | None:
     """The node for an input, or `None` if no workload can compute with its dtype."""
     dtype = native(dtype)
-    known = dtype in COMPUTE_DTYPES or dtype in OPAQUE_DTYPES
+    known = dtype in COMPUTE_DTYPES or dtype in COMPLEX_DTYPES
     return apply(Input(index, TensorInfo(shape, dtype))) if known else None
 
 
@@ -118,7 +117,10 @@ class Recording:
         return self._lifted[constant]
 
     def add_scalar(self, value: np.generic) -> Node:
-        self.require_dtype(value.dtype)
+        if value.dtype not in COMPUTE_DTYPES:  # A kernel takes a complex number as two scalars.
+            self.require_dtype(value.dtype)
+            parts = self.add_scalar(value.real), self.add_scalar(value.imag)
+            return apply(Elementwise(COMPLEX, value.dtype), *parts)
         self.scalars.append(value)
         return scalar_node(len(self.scalars) - 1, value.dtype)
 
@@ -144,11 +146,8 @@ class Recording:
             self.refuse(f"an array is a {type(array).__name__}, which has rules of its own")
 
     def require_dtype(self, dtype: DType) -> None:
-        if dtype not in COMPUTE_DTYPES:
-            self.refuse_dtype(dtype)
-
-    def refuse_dtype(self, dtype: DType) -> NoReturn:
-        self.refuse(f"it uses dtype {dtype}, which only plain NumPy computes with")
+        if dtype not in COMPUTE_DTYPES and dtype not in COMPLEX_DTYPES:
+            self.refuse(f"it uses dtype {dtype}, which only plain NumPy computes with")
 
     def refuse(self, reason: str | NotRecordable) -> NoReturn:
         if self._closed:

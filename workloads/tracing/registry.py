@@ -6,6 +6,7 @@ from typing import Any, TypeAlias, TypeVar
 import numpy as np
 
 from ...memory.info import Array, Shape
+from ...runtime.pytree import kind_of
 from .call_forms import misfit, respell
 from .memo import recall
 from .recording import active, current
@@ -19,6 +20,8 @@ H = TypeVar("H", bound=Handler)
 HANDLERS: dict[Hashable, Handler] = {}
 #: Fallback handlers, for calls with rare options that the usual handler doesn't take.
 VARIANTS: dict[Hashable, Handler] = {}
+#: The functions whose handlers are right for complex operands too.
+TAKES_COMPLEX: set[Hashable] = set()
 
 _ZERO_SIZED = np.dtype([])
 #: The functions with an `out` whose first argument is not an array.
@@ -47,6 +50,8 @@ def _handle(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     handler = HANDLERS.get(function)
     if handler is None:
         current().refuse(f"{name_of(function)} is not an operation that Treadle records")
+    if function not in TAKES_COMPLEX and any(map(is_complex, (*args, *kwargs.values()))):
+        current().refuse(f"{name_of(function)} is not recorded for complex numbers")
     try:
         return handler(*args, **kwargs)
     except MISTAKES as error:
@@ -76,6 +81,16 @@ def _handle_respelled(function: Any, args: Sequence[Any], kwargs: dict[str, Any]
         current().refuse(f"out is {target.node.info}, but the result {result.node.info}")
     as_tracer(target).write(result.node)
     return target
+
+
+def is_complex(value: Any) -> bool:
+    """Whether an argument is a complex number or array, or a sequence that holds one."""
+    kind = kind_of(value)
+    if kind is list or kind is tuple:
+        return any(map(is_complex, value))
+    if issubclass(kind, Tracer | np.ndarray | np.generic):
+        return value.dtype.kind == "c"
+    return kind is complex
 
 
 def name_of(function: Any) -> str:

@@ -8,7 +8,7 @@ from ...errors import ValidationError
 from ...memory.info import DType, Shape, Tensor
 from ...runtime.pytree import kind_of
 from ..ir.dataflow import Constant, Node
-from ..ir.primitives import Reshape, View
+from ..ir.primitives import Part, Reshape, View
 from . import nodes
 from .recording import Recording, active, current
 from .view_writes import overwrite
@@ -19,7 +19,7 @@ _VIEW_OR_COPY = "it writes to memory that a reshape may or may not share, depend
 class ViewSpec(NamedTuple):
     """How a view is derived from its parent array."""
 
-    view_op: View | Reshape
+    view_op: View | Reshape | Part
     #: Whether it is certainly a view. False where NumPy may have made a copy instead.
     certain: bool = True
     read_only: bool = False
@@ -70,7 +70,7 @@ class Tracer:
         return f"<Tracer {self.node.info}>"
 
     def through(
-        self, view_op: View | Reshape, *, certain: bool = True, read_only: bool = False
+        self, view_op: View | Reshape | Part, *, certain: bool = True, read_only: bool = False
     ) -> "Tracer":
         """Returns a view of this array. See `ViewSpec` for the options."""
         parent = Tracer(self.recording, self.node) if self.is_scalar else self

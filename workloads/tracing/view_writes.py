@@ -2,16 +2,22 @@
 
 import numpy as np
 
-from ..ir.dataflow import Node
-from ..ir.primitives import Reshape, View
+from ..ir.dataflow import Node, apply
+from ..ir.primitives import Elementwise, Part, Reshape, View
+from ..reference.complexes import COMPLEX
 from . import nodes
 from .recording import Recording
 
 
-def overwrite(recording: Recording, whole: Node, view_op: View | Reshape, part: Node) -> Node:
+def overwrite(
+    recording: Recording, whole: Node, view_op: View | Reshape | Part, part: Node
+) -> Node:
     """`whole`, with the elements that `view_op` selects replaced by `part`. None may repeat."""
     if isinstance(view_op, Reshape):
         return nodes.reshape(part, whole.info.shape)
+    if isinstance(view_op, Part):
+        parts = [part if each == view_op.index else apply(Part(each), whole) for each in (0, 1)]
+        return apply(Elementwise(COMPLEX, whole.info.dtype), *parts)
     if part.info.size == 0:
         return whole
     if nodes.apply_view(whole, view_op) is whole:

@@ -5,6 +5,7 @@ another's, or on how many there are.
 """
 
 from ..ir import copysign, fabs, greater, lesser, select, sqrt
+from . import complexes
 from .angles import acos, asin, atan, atan2, cos, sin, tan
 from .exponentials import cosh, erf, exp, exp2, expm1, sinh, tanh
 from .floats import (
@@ -51,6 +52,7 @@ __all__ = [
     "atanh",
     "cbrt",
     "ceil",
+    "complexes",
     "copysign",
     "cos",
     "cosh",

@@ -15,6 +15,7 @@ from ....workloads.ir.primitives import (
     Elementwise,
     Input,
     MatMul,
+    Part,
     Reduce,
     Reshape,
     Take,
@@ -162,7 +163,7 @@ def _operand_axes(node: Node, axis: int) -> Sequence[Axis]:
             return []
         case Elementwise():
             return [_if_long(each, axis + len(each) - len(shape)) for each in shapes]
-        case Reduce() | Result():
+        case Reduce() | Result() | Part():
             return [axis]
         case Concatenate(along) | CumSum(along) if along != axis:
             return [axis] * len(shapes)

@@ -10,6 +10,7 @@ from ....memory.allocation.memory_space import is_dense
 from ....memory.info import TensorInfo, dense_strides
 from ....workloads.ir.program import Step
 from ....workloads.passes.chunking import Chunk, Chunking, OperandSlice, split_into_chunks
+from ....workloads.reference.dtypes import part_of
 from ..builder import Builder, Located
 
 
@@ -27,7 +28,7 @@ def add_streamed(
     found = _cut(step, infos, staged, chunk_bytes)
     for position, buffer in enumerate(step.inputs):
         is_kept = found and position in staged and builder.may_keep(buffer, device.space)
-        if found and is_kept and not _tiles(found.chunks, position, infos[position].size):
+        if found and is_kept and not _tiles(found.chunks, position, infos[position]):
             del staged[position]  # it is to stay on the device, so it goes there whole
             found = _cut(step, infos, staged, chunk_bytes)
     if found is None:
@@ -51,7 +52,7 @@ def _cut(
     return split_into_chunks(step.workload, chunk_bytes, frozenset(staged)) if is_worth_it else None
 
 
-def _tiles(chunks: Sequence[Chunk], operand: int, size: int) -> bool:
+def _tiles(chunks: Sequence[Chunk], operand: int, info: TensorInfo) -> bool:
     """Whether the operand's windows are runs that cover each of its elements once."""
     tiles = [each for chunk in chunks for each in chunk.inputs if each.operand == operand]
     if len(set(tiles)) == 1 and len(tiles) == len(chunks):
@@ -62,7 +63,7 @@ def _tiles(chunks: Sequence[Chunk], operand: int, size: int) -> bool:
         if tile.offset != covered or not is_dense(run, tile.strides):
             return False
         covered += run.size
-    return covered == size
+    return covered * part_of(info.dtype).itemsize == info.nbytes
 
 
 def _staging_reason(builder: Builder, step: Step, buffer: int, device: Device) -> str | None:
@@ -110,7 +111,7 @@ class _Stream:
             for position, buffer in enumerate(step.inputs)
             if position in staged
             and builder.may_keep(buffer, device.space)
-            and _tiles(chunks, position, builder.program.buffers[buffer].info.size)
+            and _tiles(chunks, position, builder.program.buffers[buffer].info)
         }
         # What every piece reads is uploaded once.
         common = set(chunks[0].inputs).intersection(*(chunk.inputs for chunk in chunks))
@@ -164,10 +165,11 @@ class _Stream:
     def _on_host(self, tile: OperandSlice) -> Place:
         assert tile.shape is not None
         whole = self._operands[tile.operand].place
-        size = whole.info.dtype.itemsize
+        dtype = part_of(whole.info.dtype)  # Kernels see a complex number as two elements.
+        size = dtype.itemsize
         return whole._replace(
             offset=whole.offset + tile.offset * size,
-            info=TensorInfo(tile.shape, whole.info.dtype),
+            info=TensorInfo(tile.shape, dtype),
             strides=tuple(stride * size for stride in tile.strides),
         )
 

@@ -7,6 +7,7 @@ stored. `merging` fuses steps that iterate over the same memory. `canonical` nor
 from ....memory.info import Strides
 from ...ir.dataflow import Dataflow
 from ...ir.program import Program, Step
+from ..complex_pairs import as_complex, as_pairs
 from .canonical import canonical
 from .lowering import lower
 from .merging import merge
@@ -17,7 +18,7 @@ def fuse(dataflow: Dataflow, layouts: tuple[Strides | None, ...]) -> Program:
 
     `layouts` has the element strides, or `None` for C order, of each input, then each root.
     """
-    buffers, steps = lower(dataflow, layouts)
+    buffers, steps = lower(*as_pairs(dataflow, layouts))
     steps = [canonical(step) for step in merge(steps, first_intermediate=len(layouts))]
 
     # Merging has left some intermediates unused.
@@ -25,7 +26,7 @@ def fuse(dataflow: Dataflow, layouts: tuple[Strides | None, ...]) -> Program:
     kept = sorted(used.union(range(len(layouts))))
     number = {buffer: position for position, buffer in enumerate(kept)}.__getitem__
     return Program(
-        buffers=tuple(buffers[buffer] for buffer in kept),
+        buffers=tuple(as_complex(buffers[buffer]) for buffer in kept),
         input_count=len(dataflow.inputs),
         output_count=len(dataflow.roots),
         steps=tuple(

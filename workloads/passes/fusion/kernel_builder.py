@@ -23,6 +23,7 @@ class KernelBuilder:
         self.target = target
         #: The identity index: that of a dense tensor with the space's shape.
         self.whole = Index(0, dense_strides(shape))
+        self.stores = [Store(0, target)]
         self._values: dict[int, Value] = {}
         #: The number of distinct values so far, counting slots that are only reserved.
         self.size = 1
@@ -84,5 +85,5 @@ class KernelBuilder:
             return AffineAccess(access.buffer, access.offset, pick(extend(access.strides), order))
 
         values = [self._values[slot] for slot in range(self._slots)]
-        values, stores = rewrite(values, [Store(0, self.target)], arrange)
+        values, stores = rewrite(values, self.stores, arrange)
         return Fused(pick(lengths, order), len(reduced), values, stores, (), ())

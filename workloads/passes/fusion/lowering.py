@@ -30,6 +30,7 @@ from ...ir.primitives import (
     CumSum,
     Elementwise,
     Input,
+    Interleave,
     Iota,
     MatMul,
     Reduce,
@@ -235,6 +236,8 @@ class _Sweep:
             builder.fill([0], Reduction(info.dtype, workload.operation, reduced_value))
         elif isinstance(workload, Concatenate):
             self._join(node, workload, target)
+        elif isinstance(workload, Interleave):
+            self._interleave(node, target)
         elif isinstance(workload, MatMul):
             self._multiply(node, target.buffer)
         elif isinstance(workload, CumSum):
@@ -249,6 +252,15 @@ class _Sweep:
             builder = self._start(info.shape, target)
             inlined = self._inline(node, {(builder, builder.whole): [0]})
             assert inlined, "over a node's own shape, its index maps are affine"
+
+    def _interleave(self, node: Node, target: AffineAccess) -> None:
+        """One kernel stores all the parts, so that it computes what they share once."""
+        (*strides, step), (first, *others) = target.strides, node.operands
+        self.copy(first, AffineAccess(target.buffer, target.offset, tuple(strides)))
+        builder = self._requests[first][-1][0]
+        for number, part in enumerate(others, 1):
+            access = AffineAccess(target.buffer, target.offset + number * step, tuple(strides))
+            builder.stores.append(Store(self._request(part, builder, builder.whole), access))
 
     def _join(self, node: Node, workload: Concatenate, target: AffineAccess) -> None:
         end = node.info.shape[workload.axis]

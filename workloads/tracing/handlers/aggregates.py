@@ -35,11 +35,17 @@ def _count(x: Tracer, axis: Any) -> int:
     return math.prod(x.shape[each] for each in _axes(x, axis))
 
 
+def _require_real_unless_sum(ufunc: np.ufunc, dtype: DType) -> None:
+    if dtype.kind == "c" and ufunc is not np.add:
+        current().refuse(f"a complex reduction by {ufunc.__name__} is not recorded")
+
+
 def _reduce_in_dtype(ufunc: np.ufunc, x: Tracer, axis: Any, dtype: DType, keepdims: bool) -> Any:
     """Reduces `x` with `ufunc`, accumulating in `dtype`."""
     axes = _axes(x, axis)
     kept = tuple(1 if each in axes else length for each, length in enumerate(x.shape))
     node = nodes.cast(x.node, dtype)
+    _require_real_unless_sum(ufunc, dtype)
     if _count(x, axis) == 0 and ufunc.identity is not None:
         node = nodes.broadcast(node_of(dtype.type(ufunc.identity)), kept)
     elif long := tuple(each for each in axes if x.shape[each] != 1):
@@ -53,7 +59,7 @@ def _reduce_in_dtype(ufunc: np.ufunc, x: Tracer, axis: Any, dtype: DType, keepdi
 def total_dtype(x: Tracer, dtype: Any) -> DType:
     if dtype is not None:
         return computable(dtype)
-    return x.dtype if x.dtype in FLOAT_DTYPES else np.dtype("u8" if x.dtype.kind == "u" else "i8")
+    return x.dtype if x.dtype.kind not in "biu" else np.dtype("u8" if x.dtype.kind == "u" else "i8")
 
 
 def _total(ufunc: np.ufunc) -> Handler:
@@ -81,9 +87,9 @@ HANDLERS.update({np.any: _extreme(np.add, nodes.BOOL), np.all: _extreme(np.multi
 
 
 def mean_dtype(x: Tracer, dtype: Any) -> DType:
-    dtype = (
-        computable(dtype) if dtype is not None else x.dtype if x.dtype in FLOAT_DTYPES else _FLOAT64
-    )
+    if dtype is None:
+        dtype = _FLOAT64 if x.dtype.kind in "biu" else x.dtype
+    dtype = computable(dtype)
     if dtype not in FLOAT_DTYPES:
         x.recording.refuse(f"a mean in {dtype} is not recorded")
     return dtype
@@ -91,7 +97,7 @@ def mean_dtype(x: Tracer, dtype: Any) -> DType:
 
 @implements(np.mean)
 def mean(x: Tracer, axis: Any = None, dtype: Any = None, *, keepdims: bool = False) -> Tracer:
-    dtype = mean_dtype(x, dtype)
+    dtype = x.dtype if dtype is None and x.dtype.kind == "c" else mean_dtype(x, dtype)
     return (_reduce_in_dtype(np.add, x, axis, widened(dtype), keepdims) / _count(x, axis)).astype(
         dtype
     )
@@ -166,6 +172,7 @@ HANDLERS.update({np.argmax: _position_of(max_), np.argmin: _position_of(min_)})
 
 @implements(np.linalg.norm)
 def norm(x: Any, ord: Any = None, axis: Any = None, keepdims: bool = False) -> Any:
+    x = abs(x) if x.dtype.kind == "c" else x
     dtype = _FLOAT64 if is_bfloat16(x.dtype) else mean_dtype(x, None)
     rank = len(_axes(x, axis))
     if rank not in (1, 2) and not (axis is None and ord is None):
@@ -201,6 +208,7 @@ def vector_norm(x: Any, /, *, axis: Any = None, keepdims: bool = False, ord: Any
 def _running(ufunc: np.ufunc) -> Handler:
     def running(x: Any, axis: int | None = None, dtype: Any = None) -> Tracer:
         dtype = total_dtype(x, dtype)
+        _require_real_unless_sum(ufunc, dtype)
         if axis is None or x.ndim == 0:
             x, axis = x.ravel(), axis or 0
         wide = x.astype(dtype).astype(nodes.INT64 if dtype == nodes.BOOL else widened(dtype))

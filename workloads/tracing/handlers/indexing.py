@@ -195,7 +195,7 @@ def take_along_axis(x: Any, indices: Any, axis: int | None = -1) -> Tracer:
 
 def assigned(value: Any, dtype: DType) -> Node:
     """`value`, converted as assignment to an array of `dtype` converts it."""
-    if issubclass(kind_of(value), int | float | list | tuple):
+    if issubclass(kind_of(value), int | float | complex | list | tuple):
         value = np.array(value, dtype)
     return nodes.cast(node_of(value), dtype)
 
@@ -280,7 +280,7 @@ def set_item(x: Tracer, key: Any, value: Any) -> None:
 def copy_to(dst: Any, src: Any, *, where: Any = True) -> None:
     if not isinstance(dst, Tracer):
         current().refuse("it writes into an ordinary array")
-    if type(src) in (int, float):
+    if type(src) in (int, float, complex):
         src = np.result_type(dst.dtype, src).type(src)
     store(dst, fresh(_fit(node_of(src), dst.shape)), mask=where)
 

@@ -75,13 +75,13 @@ def inner(a: Any, b: Any, /) -> Any:
 @implements(np.vdot)
 def vdot(a: Any, b: Any, /) -> Any:
     a, b = as_tracer(a), as_tracer(b)
-    return dot(a.ravel(), b.ravel())
+    return dot(a.conj().ravel(), b.ravel())
 
 
 @implements(np.vecdot, np.linalg.vecdot)
 def vecdot(a: Any, b: Any, /, *, axis: int = -1) -> Any:
     a, b = as_tracer(a), as_tracer(b)
-    a, b = np.moveaxis(a, axis, -1), np.moveaxis(b, axis, -1)
+    a, b = np.moveaxis(a.conj(), axis, -1), np.moveaxis(b, axis, -1)
     return (a[..., None, :] @ b[..., None])[..., 0, 0][()]
 
 

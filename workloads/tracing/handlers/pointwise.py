@@ -18,6 +18,8 @@ from ..tracer import Tracer, as_tracer, fresh, fresh_array, node_of
 from .indexing import assigned
 from .ufuncs import call
 
+_NUMBERS = SCALAR_TYPES | {complex}
+
 
 def computable(dtype: Any) -> DType:
     dtype = np.dtype(dtype)
@@ -41,7 +43,7 @@ def astype(
 
 
 def _operand(value: Any) -> Any:
-    return value if value is None or type(value) in SCALAR_TYPES else as_tracer(value)
+    return value if value is None or type(value) in _NUMBERS else as_tracer(value)
 
 
 def _kind(value: Any) -> Any:

@@ -107,11 +107,6 @@ def copy(x: Tracer, order: str = "K") -> Tracer:
     return fresh(x.node) if x.is_scalar else fresh_array(x.node)
 
 
-@implements(np.real)
-def real(x: Tracer) -> Tracer:
-    return x
-
-
 @implements(np.flip)
 def flip(x: Any, axis: Any = None) -> Any:
     axes = range(x.ndim) if axis is None else normalize_axis_tuple(axis, x.ndim)

@@ -13,7 +13,7 @@ from .. import nodes
 from ..promotion import COMPARISONS, SCALAR_TYPES, Operand, promotes_as, resolve
 from ..recording import Recording, current
 from ..refusals import MISTAKES, BadType, as_validation_error
-from ..registry import HANDLERS, dispatch, implements
+from ..registry import HANDLERS, dispatch, implements, is_complex
 from ..tracer import ORDINARY_TRACERS, Tracer, as_tracer, fresh, node_of
 
 _NEGATIVE_POWER = "Integers to negative integer powers are not allowed."
@@ -32,6 +32,8 @@ def call(
         elif kind in SCALAR_TYPES:
             operands.append(kind)
             numbers.append(value)
+        elif kind is complex:
+            operands.append(node_of(promoted(value, values)))
         else:
             operands.append(node_of(value))
     scalars = recording.scalars
@@ -47,6 +49,13 @@ def call(
             return _compare_out_of_range(ufunc, values)
         raise as_validation_error(ufunc.__name__, error) from None
     return Tracer(recording, node)
+
+
+def promoted(number: complex, others: Sequence[Any]) -> np.generic:
+    """A Python complex number in the dtype that it takes beside other operands."""
+    arrays = [each for each in others if kind_of(each) not in (int, float, complex)]
+    dtypes = [each.dtype if hasattr(each, "dtype") else np.asarray(each).dtype for each in arrays]
+    return np.result_type(*dtypes, number).type(number)
 
 
 def binary_operator(ufunc: np.ufunc, *, reflected: bool = False) -> Callable[[Tracer, Any], Tracer]:
@@ -90,6 +99,8 @@ def call_with_options(
     if casting not in ("same_kind", "unsafe"):
         recording.refuse(f"casting={casting!r} is not recorded")
 
+    if options.get("dtype") is not None and any(map(is_complex, values)):
+        recording.refuse(f"{ufunc.__name__} is not recorded with dtype= for complex operands")
     if options.get("dtype") is not None and (casting == "unsafe" or ufunc in HANDLERS):
         values = _in_loop_dtypes(ufunc, values, as_dtype(options.pop("dtype")), casting)
     if ufunc in HANDLERS or ufunc not in UFUNCS:
@@ -167,6 +178,8 @@ _SHORT_CUTS: dict[float, np.ufunc] = {2: np.square, 0.5: np.sqrt, -1: np.recipro
 @implements(np.power)
 def power(base: Any, exponent: Any) -> Tracer:
     recording = current()
+    if is_complex(base) and type(exponent) in SCALAR_TYPES and abs(exponent) < 100:
+        return _complex_power(as_tracer(base), exponent)
     if type(exponent) not in SCALAR_TYPES:
         exponent = as_tracer(exponent)
     if type(base) not in SCALAR_TYPES:
@@ -184,12 +197,30 @@ def power(base: Any, exponent: Any) -> Tracer:
     return call(recording, np.power, [base, exponent])
 
 
+def _complex_power(base: Any, exponent: Any) -> Any:
+    """A small whole power, by NumPy's own sequence of multiplications."""
+    if exponent != int(exponent):
+        current().refuse("a complex power is recorded only for a whole exponent")
+    base, count = base.astype(np.result_type(base.dtype, exponent)), int(exponent)
+    result: Any = np.ones_like(base)
+    if count in (1, 2, 3):
+        result = base if count == 1 else base * base if count == 2 else base * (base * base)
+    else:
+        factor = base
+        for bit in reversed(f"{abs(count):b}"):
+            result, factor = result * factor if bit == "1" else result, factor * factor
+        result = 1 / result if count < 0 else result
+    of_zero = complex(np.nan, np.nan) if count < 0 else count == 0
+    return fresh(node_of(np.where(base == 0, of_zero, result)))
+
+
 @implements(np.ndarray.__pow__)
 def power_operator(base: Any, exponent: Any) -> Tracer:
     """Records `**`, for which NumPy's arrays make substitutions that `np.power` doesn't."""
     if isinstance(base, Tracer) and not base.is_scalar:
         exact = (kind_of(exponent), exponent) if type(exponent) in (int, float) else None
-        if exact == (int, 2) or (exact in ((int, -1), (float, 0.5)) and base.dtype in FLOAT_DTYPES):
+        is_inexact = base.dtype in FLOAT_DTYPES or base.dtype.kind == "c"
+        if exact == (int, 2) or (exact in ((int, -1), (float, 0.5)) and is_inexact):
             return call(base.recording, _SHORT_CUTS[exponent], [base])
     return power(base, exponent)
 
