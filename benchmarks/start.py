@@ -57,9 +57,8 @@ def idle() -> None:
         time.sleep(0.1)
         start = time.process_time()
         time.sleep(2)
-        print(
-            f"\nAn idle scheduler takes {(time.process_time() - start) * 500:.2f} ms of CPU a second."
-        )
+        spent = (time.process_time() - start) / 2
+    print(f"\nAn idle scheduler takes {spent * 1e3:.2f} ms of CPU time a second.")
 
 
 def imports() -> None:

@@ -69,6 +69,8 @@ class CpuPool(Device):
 
             self.execute = LibraryThreads(self._threads).call
         self._affinity = options.affinity
+        may_bind = hasattr(os, "sched_getaffinity") and options.executor is None
+        self._helper_cores = sorted(options.affinity or os.sched_getaffinity(0)) if may_bind else []
         self._parts = PoolParts(name, self.workers, options.executor, self.execute, system.metrics)
         self._lock = threading.Lock()
         self._backend: NativeBackend | None = None
@@ -172,7 +174,7 @@ class CpuPool(Device):
             if self._is_stopped:
                 raise ClosedError(f"{self.name} is closed")
             if self._backend is None:
-                self._backend = NativeBackend(self._parts, self._threads, self._bind_to_cores)
+                self._backend = NativeBackend(self._parts, self._threads, self._helper_cores)
             return self._backend
 
 

@@ -43,8 +43,9 @@ def compare_exchange(pointer: Value, expected: Value, wanted: Value) -> Value:
     return pointer.function.emit("compare_exchange", Type(BOOL), (pointer, expected, wanted))
 
 
-def call_address(address: Value, *arguments: Value) -> None:
-    address.function.emit("call_address", VOID, (address, *arguments))
+def call_address(address: Value, *arguments: Value, result: DType | None = None) -> Value:
+    type_ = VOID if result is None else Type(result)
+    return address.function.emit("call_address", type_, (address, *arguments))
 
 
 def spin_hint(function: Function) -> None:

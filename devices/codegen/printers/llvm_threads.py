@@ -26,9 +26,10 @@ class ThreadsPrinter(ValuePrinter):
         outcome = self.step(f"cmpxchg {', '.join(map(typed, operands))} seq_cst seq_cst")
         return f"extractvalue {{ i64, i1 }} {outcome}, 1"
 
-    def print_call_address(self, statement: Value, address: Value, *arguments: Value) -> str:
+    def print_call_address(self, value: Value, address: Value, *arguments: Value) -> str:
         function = self.step(self.print_pointer(address, address))
-        return f"call void {function}({', '.join(map(typed, arguments))})"
+        result = spell(value.type) if value.lanes else "void"
+        return f"call {result} {function}({', '.join(map(typed, arguments))})"
 
     def print_spin_hint(self, statement: Value) -> str | None:
         triple = processor().triple

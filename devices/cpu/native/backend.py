@@ -1,6 +1,6 @@
 """The pool's built-in workloads: generated, built off the caller's thread, and prepared."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 from ....errors import ClosedError, DeviceError
 from ....runtime.cache import Cache
@@ -46,11 +46,11 @@ class NativeBackend:
 
     team: Team
 
-    def __init__(self, pool: PoolParts, threads: int, setup: Callable[[], object]) -> None:
-        """Each helper thread calls `setup` first."""
+    def __init__(self, pool: PoolParts, threads: int, cores: Sequence[int]) -> None:
+        """Helper threads run on `cores`, if any are given."""
         self.target = host_target(threads)
         self._pool = pool
-        self._setup = setup
+        self._cores = cores
         self._builder = Workers(f"{pool.name} build", 1)
         self._builds = Cache[str, Completion[MachineCode]](_KEPT_KERNELS)
         self._is_closed = False
@@ -95,7 +95,7 @@ class NativeBackend:
         start = now()
         try:
             if not hasattr(self, "team"):
-                self.team = Team(self._pool.name, self.target, self._pool.workers, self._setup)
+                self.team = Team(self._pool.name, self.target, self._pool.workers, self._cores)
             code = load_code(source)
         except RuntimeError as error:
             raise DeviceError(f"building {label} on {self._pool.name}: {error}") from error

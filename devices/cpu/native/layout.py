@@ -16,6 +16,8 @@ class TeamWord:
     #: When a leader last wanted helpers, and how many of them are worth waking.
     WANTED_AT = LINE
     WORTH_WAKING = LINE + 1
+    #: The helper whose core the latest leader is on. The others rank from the next one on.
+    DISPLACED = 5
 
     #: The most threads that may compute at once.
     THREADS = 2 * LINE
@@ -23,6 +25,10 @@ class TeamWord:
     ACTIVITY, WORKERS = 2 * LINE + 1, 2 * LINE + 2
     #: The addresses of functions of the C library and of Python's.
     CLOCK, YIELD, ACQUIRE, RELEASE = range(2 * LINE + 3, 2 * LINE + 7)
+    #: If helpers are bound to cores, those of `sched_getcpu` and of a table of each core's helper.
+    CURRENT_CORE, HELPER_OF_CORE = 2 * LINE + 7, 2 * LINE + 8
+    #: The length of that table. Cores with higher numbers share its entries.
+    CORE_COUNT = 1024
 
     #: The address of each board that helpers can see.
     BOARDS, MAX_BOARDS = 3 * LINE, 63

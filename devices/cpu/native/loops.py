@@ -111,19 +111,19 @@ def helper_loop(target: Target) -> ir.Function:
     with f.forever():
         version = atomic_load(team + TeamWord.VERSION)
         f.break_if(atomic_load(team + TeamWord.IS_CLOSED) != 0)
-        has_worked = _help_one_board(f, number, turn)
+        has_worked = _help_one_board(f, f.rank(number), turn)
         with f.when(has_worked):
             worked_at.set(f.clock())
         with f.otherwise(), f.polling():
             f.break_if(atomic_load(team + TeamWord.VERSION) != version)
             is_tired = f.clock() - worked_at.get() > _POLLING
-            with f.when(is_tired | (number >= f.spare_cores())):
+            with f.when(is_tired | (f.rank(number) >= f.spare_cores())):
                 with f.when(may_sleep == 0):
                     f.return_()
                 _sleep(f, number)
                 worked_at.set(f.clock())
                 f.break_()
-    with f.loop(0, f.load(team + TeamWord.THREADS) - 1) as other:
+    with f.loop(0, f.load(team + TeamWord.THREADS)) as other:
         f.wake_if_asleep(other)
     return f
 
@@ -167,9 +167,16 @@ class _Loop(ir.Function):
             with self.when(spins.get() % _SPINS == 0):
                 call_address(self.load(self.team + TeamWord.YIELD))
 
+    def rank(self, number: Value) -> Value:
+        """A helper's place among those that join in. The one on the leader's core comes last."""
+        threads = self.load(self.team + TeamWord.THREADS)
+        return (number + threads - 1 - atomic_load(self.team + TeamWord.DISPLACED)) % threads
+
     def wake(self, wanted: Value) -> None:
         """Wakes one of the first so many helpers, which wakes others: each call takes a while."""
-        with self.loop(0, ir.lesser(wanted, self.spare_cores())) as number:
+        with self.loop(0, ir.lesser(wanted, self.spare_cores())) as rank:
+            first = atomic_load(self.team + TeamWord.DISPLACED) + 1
+            number = (first + rank) % self.load(self.team + TeamWord.THREADS)
             with self.when(atomic_load(self.team + TeamWord.SLEEPERS + 2 * number) != 0):
                 store_release(self.team + TeamWord.WORTH_WAKING, wanted)
                 self.wake_if_asleep(number)
@@ -238,6 +245,10 @@ def _deal(f: _Loop, board: Value, command: Value) -> None:
 
 def _call_helpers(f: _Loop, command: Value) -> None:
     """While launches come back to back, all the helpers are worth waking, for those to come."""
+    with f.when((current_core := f.load(f.team + TeamWord.CURRENT_CORE)) != 0):
+        core = call_address(current_core, result=ir.I32).convert(ir.I64) & TeamWord.CORE_COUNT - 1
+        helper = f.load(_words(f.load(f.team + TeamWord.HELPER_OF_CORE)) + core)
+        store_release(f.team + TeamWord.DISPLACED, helper)
     atomic_update("add", f.team + TeamWord.VERSION, 1)
     is_repeated = f.clock() - atomic_load(f.team + TeamWord.WANTED_AT) < _POLLING
     everyone, few = (
@@ -247,7 +258,7 @@ def _call_helpers(f: _Loop, command: Value) -> None:
     f.wake(ir.select(is_repeated, everyone, few))
 
 
-def _help_one_board(f: _Loop, number: Value, turn: ir.Variable) -> Value:
+def _help_one_board(f: _Loop, rank: Value, turn: ir.Variable) -> Value:
     """Looks for tiles, first in the priority whose turn it is. Returns whether it found any."""
     team, has_worked = f.team, f.flag(False)
     turn.set(turn.get() + 1)
@@ -260,14 +271,14 @@ def _help_one_board(f: _Loop, number: Value, turn: ir.Variable) -> Value:
             lowest = boards.get() & -boards.get()
             boards.set(boards.get() ^ lowest)
             board = _words(f.load(team + TeamWord.BOARDS + ir.popcount(lowest - 1)))
-            _help(f, board, number, has_worked)
+            _help(f, board, rank, has_worked)
     return has_worked.get()
 
 
-def _help(f: _Loop, board: Value, number: Value, has_worked: ir.Variable) -> None:
+def _help(f: _Loop, board: Value, rank: Value, has_worked: ir.Variable) -> None:
     def is_welcome() -> Value:
-        has_share = number + 1 < atomic_load(board + BoardWord.COMMAND + CommandWord.THREADS)
-        return has_share & (number < f.spare_cores())
+        has_share = rank + 1 < atomic_load(board + BoardWord.COMMAND + CommandWord.THREADS)
+        return has_share & (rank < f.spare_cores())
 
     with f.when(is_welcome()):
         joined_at = f.clock()
@@ -275,7 +286,7 @@ def _help(f: _Loop, board: Value, number: Value, has_worked: ir.Variable) -> Non
         def may_go_on() -> Value:
             return (f.clock() - joined_at < _HELPER_SLICE) & is_welcome()
 
-        has_worked.set(f.claim_all(board, number + 1, may_go_on))
+        has_worked.set(f.claim_all(board, rank + 1, may_go_on))
 
 
 def _due_priority(turn: Value) -> Value:

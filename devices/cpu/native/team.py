@@ -2,8 +2,9 @@
 
 import contextlib
 import ctypes
+import os
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import Executor
 from typing import Any
 
@@ -45,15 +46,16 @@ class Board:
 class Team:
     """Helpers live in native code and never take the GIL. Each stands in for a worker that is idle.
 
+    If there is a thread for every core, each helper is bound to one. Linux would often wake it on
+    its leader's, in a virtual machine above all, and take milliseconds to move it.
+
     The lock guards making boards and starting helpers. `idle_boards` changes by atomic calls.
     """
 
-    def __init__(
-        self, name: str, target: Target, workers: Workers, setup: Callable[[], object]
-    ) -> None:
-        """Blocks, while the leader's loop is built. Each helper calls `setup` first."""
+    def __init__(self, name: str, target: Target, workers: Workers, cores: Sequence[int]) -> None:
+        """Blocks, while the leader's loop is built. Helpers run on `cores`, if any are given."""
         self.idle_boards: list[Board] = []
-        self._name, self._target, self._setup = name, target, setup
+        self._name, self._target, self._cores = name, target, cores
         self._lock = threading.Lock()
         self._boards: list[Board] = []
         self._helpers: list[threading.Thread] = []
@@ -70,6 +72,13 @@ class Team:
             (at.RELEASE, ctypes.pythonapi.PyThread_release_lock),
         ]:
             self._words[position] = ctypes.cast(function, _POINTER).value
+        self._words[at.DISPLACED] = threads - 1
+        self._is_bound = len(cores) == threads
+        if self._is_bound:
+            self._helper_of_core = np.full(at.CORE_COUNT, threads - 1, np.int64)
+            self._helper_of_core[np.mod(cores, at.CORE_COUNT)] = range(threads)
+            self._words[at.HELPER_OF_CORE] = address_of(self._helper_of_core)
+            self._words[at.CURRENT_CORE] = ctypes.cast(libc.sched_getcpu, _POINTER).value
         self._code = [load_code(print_llvm(leader_loop(target)))]
         #: Both take a board's address, the values and the count of scalars: see `leader_loop`.
         self.lead = ctypes.CFUNCTYPE(*_LEAD)(self._code[0].address)
@@ -99,7 +108,8 @@ class Team:
                 self._code.append(code := load_code(print_llvm(helper_loop(self._target))))
                 self._help = ctypes.CFUNCTYPE(None, _POINTER, _WORD, _WORD)(code.address)
             with contextlib.suppress(RuntimeError):  # the process may start no more threads
-                for number in range(len(self._helpers), count):
+                wanted = len(self._cores) if self._is_bound and count else count
+                for number in range(len(self._helpers), wanted):
                     name = f"treadle {self._name} helper {number}"
                     thread = threading.Thread(None, self._serve, name, [number], daemon=True)
                     thread.start()
@@ -130,7 +140,9 @@ class Team:
     def _serve(self, number: int) -> None:
         """Python's own kind of lock needs no GIL, and exists on every system."""
         assert self._help is not None
-        self._setup()
+        if self._cores:
+            with contextlib.suppress(OSError):  # the process may have lost the core since
+                os.sched_setaffinity(0, [self._cores[number]] if self._is_bound else self._cores)
         lock = self._words[TeamWord.SLEEPERS + 2 * number + 1] = _allocate_lock()
         _acquire_lock(lock, True)
         self._help(self._address, number, True)
