@@ -1,22 +1,20 @@
 """The options of one job."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, TypedDict, cast
+from typing import Any, TypedDict, cast
 
 import attrs
 
 from ..devices.device import Device
 from ..errors import ValidationError
 from ..runtime.priority import Priority
+from .leaves import Promised
 from .planning.planner import Choice, Planner
-
-if TYPE_CHECKING:
-    from .jobs.job import BaseJob
 
 
 class JobOptions(TypedDict, total=False):
     #: Jobs that must succeed first.
-    after: "Sequence[BaseJob] | BaseJob | None"
+    after: Sequence[Promised] | Promised | None
     #: An array or handle, or a tuple or dict of them, to put the results in. The job returns it.
     out: Any
     #: The array or handle arguments that the work changes.

@@ -1,12 +1,9 @@
 """The forms that tensors take inside a job."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from ..memory.extent import Extent
 from ..memory.info import Tensor, TensorInfo
-
-if TYPE_CHECKING:
-    from .jobs.state import JobState
 
 
 class Held(Tensor):
@@ -28,7 +25,7 @@ class Pending(Tensor):
 
     __slots__ = ("index", "info", "job_state")
 
-    def __init__(self, info: TensorInfo, index: int, job_state: "JobState | None" = None) -> None:
+    def __init__(self, info: TensorInfo, index: int, job_state: Any = None) -> None:
         self.info = info
         #: Among the leaves of the job's value.
         self.index = index
