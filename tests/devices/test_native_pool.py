@@ -4,7 +4,6 @@ import contextlib
 import math
 import os
 import threading
-import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -14,6 +13,7 @@ import trio
 import treadle as td
 from support.frontends import PATIENCE, Gate
 from support.guarded import Guarded
+from support.threads import cpu_seconds, until_idle
 from treadle.scheduler.placement import candidate
 
 HIGH, LOW, Type = td.Priority.HIGH, td.Priority.LOW, td.SchedulerType
@@ -182,10 +182,6 @@ def test_a_hundred_threads_have_kernels_under_way_at_once():
     assert under_way > 64 and all((x == 2).all() for x in arrays)
 
 
-def cpu_seconds(threads):
-    return [time.clock_gettime(time.pthread_getcpuclockid(each.ident)) for each in threads]
-
-
 def threads_that_compute(s):
     """Those that took a real part in a long kernel."""
     start(s, x := zeros()).result()
@@ -227,11 +223,7 @@ def test_a_custom_pool_computes_on_the_executor_alone():
 async def test_helpers_fall_asleep_and_closing_ends_them():
     before = set(threading.enumerate())
     async with warm_pool(4):
-        ours, deadline = set(threading.enumerate()) - before, time.monotonic() + PATIENCE
-        spent = None
-        while spent != (spent := cpu_seconds(ours)):
-            assert time.monotonic() < deadline, "an idle scheduler keeps using CPU time"
-            await trio.sleep(0.1)
+        await until_idle(set(threading.enumerate()) - before)
     assert set(threading.enumerate()) <= before
 
 

@@ -123,20 +123,20 @@ def test_a_source_that_is_cancelled_ends_its_stream():
 
 
 async def test_a_cancellation_while_closing_hides_no_error():
-    token = trio.lowlevel.current_trio_token()
-
-    def linger():
-        gate()
-        token.run_sync_soon(scope.cancel)
-        time.sleep(0.05)
+    async def cancel_once_it_is_closing():
+        await trio.testing.wait_all_tasks_blocked()
+        scope.cancel()
+        await trio.testing.wait_all_tasks_blocked()
+        gate.open()
 
     gate = Gate()
-    with pytest.raises(ZeroDivisionError), trio.CancelScope() as scope:
-        async with td.open_scheduler(POOL) as s:
-            await s.submit(linger)
-            await gate.entered()
-            gate.open()
-            raise ZeroDivisionError
+    async with trio.open_nursery() as nursery:
+        with pytest.raises(ZeroDivisionError), trio.CancelScope() as scope:
+            async with td.open_scheduler(POOL) as s:
+                await s.submit(gate)
+                await gate.entered()
+                nursery.start_soon(cancel_once_it_is_closing)
+                raise ZeroDivisionError
 
 
 async def test_a_cancelled_function_that_fails_is_still_reported():

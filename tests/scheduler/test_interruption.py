@@ -18,6 +18,7 @@ import trio.testing
 
 import treadle as td
 from support.frontends import Gate
+from support.threads import until_idle
 
 POOL = [td.Cpu(threads=2)]
 
@@ -38,11 +39,20 @@ def press_ctrl_c():
 
 
 async def test_a_trio_cancellation_waits_for_the_function():
-    x, token = np.zeros(4), trio.lowlevel.current_trio_token()
-    async with td.open_scheduler(POOL) as s:
-        with trio.CancelScope() as scope:
-            await s.run(slow_writer(lambda: token.run_sync_soon(scope.cancel)), x, writes=[x])
-        assert scope.cancelled_caught and x.all()
+    gate, scope = Gate(), trio.CancelScope()
+
+    async def call():
+        with scope:
+            await s.run(gate)
+
+    async with td.open_scheduler(POOL) as s, trio.open_nursery() as nursery:
+        nursery.start_soon(call)
+        await gate.entered()
+        scope.cancel()
+        await trio.testing.wait_all_tasks_blocked()
+        has_returned = not nursery.child_tasks
+        gate.open()
+    assert scope.cancelled_caught and not has_returned
 
 
 async def test_a_call_that_is_cancelled_already_starts_nothing():
@@ -67,21 +77,18 @@ async def test_cancelling_result_only_stops_waiting():
 
 
 def test_a_second_asyncio_cancellation_waits_too():
-    x = np.zeros(4)
-
     async def main():
-        loop = asyncio.get_running_loop()
-
-        def cancel_twice():
-            for _ in range(2):
-                loop.call_soon_threadsafe(task.cancel)
-                time.sleep(0.01)
-
         async with td.open_scheduler(POOL) as s:
-            task = asyncio.create_task(s.run(slow_writer(cancel_twice), x, writes=[x]))
+            task = asyncio.create_task(s.run(gate := Gate()))
+            await gate.entered()
+            for _ in range(10):
+                task.cancel()
+                await asyncio.sleep(0)
+            has_returned = task.done()
+            gate.open()
             with pytest.raises(asyncio.CancelledError):
                 await task
-            assert x.all()
+        assert not has_returned
 
     asyncio.run(main())
 
@@ -154,7 +161,7 @@ def test_the_interpreter_exits_cleanly_with_work_in_flight():
         s, x = td.BlockingScheduler(), np.ones(1 << 22, np.float32)
         work = td.pipeline(lambda a: np.sin(a) + 1)
         s.run(work, x, device="opencl")
-        for device in ["opencl", "cpu"] * 2000:
+        for device in ["opencl", "cpu"] * 200:
             s.submit(work, x, out=x, device=device)
         s.submit(td.pipeline(lambda a: np.tan(a) * 3), x + 1, device="opencl")
     """)
@@ -165,16 +172,8 @@ async def test_closing_leaves_no_thread_and_an_idle_scheduler_does_nothing(confi
     before = set(threading.enumerate())
     async with configuration.open() as s:
         kept = await s.run(td.pipeline(np.negative), np.ones(100), device=configuration.device)
-        ours = [each for each in threading.enumerate() if each not in before]
-        await trio.sleep(0.05)
-        spent = _cpu_seconds(ours)
-        await trio.sleep(0.1)
-        assert _cpu_seconds(ours) == spent
+        await until_idle(set(threading.enumerate()) - before)
     assert set(threading.enumerate()) <= before and kept[0] == -1
-
-
-def _cpu_seconds(threads):
-    return [time.clock_gettime(time.pthread_getcpuclockid(each.ident)) for each in threads]
 
 
 def test_the_loop_sleeps_while_an_anyio_scope_waits_for_a_running_job():

@@ -10,6 +10,8 @@ from treadle.devices.codegen.host import host_target
 from treadle.devices.codegen.printers.llvm import print_llvm
 from treadle.devices.codegen.recipe import CallScalar, Pointer
 from treadle.devices.cpu.compiler import load_code
+from treadle.devices.cpu.user_tiles import UserTiles
+from treadle.workloads.ir.extern import Custom
 
 _WORK = ctypes.CFUNCTYPE(None, ctypes.c_char_p, ctypes.c_int64, ctypes.c_int64)
 
@@ -29,6 +31,11 @@ def recipe_of(workload):
 
 def run_step(workload, inputs, outputs, scalars):
     """Runs each launch's second half first, as nothing may depend on the order of tiles."""
+    if isinstance(workload, Custom):
+        for phase in UserTiles(workload, 2).phases(inputs, outputs, scalars):
+            for tile in reversed(range(phase.tiles)):
+                phase.run(tile)
+        return
     recipe = recipe_of(workload)
     memory = np.full(recipe.scratch_bytes + 64, 77, np.uint8)
     scratch = memory[-memory.ctypes.data % 64 :]
