@@ -131,7 +131,7 @@ class Arguments:
             else:
                 targets += filter(_is_tensor, pytree.leaves_of(each))
         self._live = walk.mapped
-        self._written = {_layout_of(self._target("writes", each)) for each in targets}
+        self._written = {layout_of(self._target("writes", each)) for each in targets}
         self._unmatched = set(self._written)
 
     def _take_leaf(self, leaf: Any) -> Any:
@@ -145,7 +145,7 @@ class Arguments:
         elif not (isinstance(leaf, Held) or is_producer(leaf)):
             return leaf
         self.read.append(leaf)
-        if self._written and (layout := _layout_of(leaf)) in self._written:
+        if self._written and (layout := layout_of(leaf)) in self._written:
             self._unmatched.discard(layout)
             self.written.append(leaf)
             if isinstance(leaf, Held):
@@ -309,7 +309,7 @@ def _pick(job: BaseJob, value: Any, path: tuple[Any, ...]) -> Any:
         raise ValidationError(f"{job!r} names an output that the job doesn't have") from None
 
 
-def _layout_of(tensor: Any) -> Hashable:
+def layout_of(tensor: Any) -> Hashable:
     if isinstance(tensor, Held):
         return tensor.extent
     if not is_array(tensor):

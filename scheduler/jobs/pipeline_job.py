@@ -16,7 +16,7 @@ from ...runtime import pytree
 from ...runtime.completion import drive
 from ...workloads.ir.dataflow import Call, Dataflow, in_order
 from ...workloads.ir.extern import Custom
-from ...workloads.pipeline import NotRecordable, Recordable
+from ...workloads.pipeline import NotRecordable, Pipeline, Recordable
 from ...workloads.tracing.captures import Captures
 from ...workloads.tracing.recording import capture_check
 from ..leaves import LEAVES
@@ -30,6 +30,7 @@ from .calling import FunctionCall, call_with_handles, resolve_arguments
 from .execution import execute
 from .state import JobState
 from .workspace import Moved
+from .writing import Writing
 
 logger = logging.getLogger("treadle")
 
@@ -61,6 +62,8 @@ class PipelineJob(JobState):
         if options.names_others:
             self.out, self.out_at_submit = options.out, arguments.out
             self.is_writer = bool(arguments.written or arguments.outs)
+            if arguments.written and isinstance(work, Pipeline):
+                work = Writing(work.name, work.function, arguments)
         args, kwargs = arguments.args, arguments.kwargs
         self._options: Any = options
         self._keeps_results = keeps_results
@@ -174,10 +177,15 @@ class PipelineJob(JobState):
             plain = FunctionCall(pool, work.function, args, kwargs, context, arguments, True)
             self._fallback = plain, why
             return
-        if arguments.written and any(
-            isinstance(node.workload, Custom) for node in in_order(call.dataflow.outputs)
-        ):
-            raise ValidationError("a td.workload can't change its arguments: use out=, not writes=")
+        if arguments.written:
+            if isinstance(work, Writing):
+                self._outs = work.outs(call)
+                self.preview = work.preview(call) if self._keeps_results else None
+                return
+            if any(isinstance(node.workload, Custom) for node in in_order(call.dataflow.outputs)):
+                raise ValidationError(
+                    "a td.workload can't change its arguments: use out=, not writes="
+                )
         if self._keeps_results or self._outs:
             preview = call.assemble(_pending_outputs(call.dataflow))
             if self._outs:
@@ -221,7 +229,7 @@ class PipelineJob(JobState):
             value = call.deliver(results)
         else:
             value = call.assemble(results)
-        return self.out if self._outs else value
+        return value if self.out is None else self.out
 
     def _blame(self, error: Exception, plans: PlanSet, choice: Choice) -> Device:
         """The device that failed, if the job can run elsewhere. If not, it raises the error."""

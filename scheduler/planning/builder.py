@@ -39,7 +39,7 @@ class Builder:
         self.program = program
         self.ports = ports
         self.devices = devices
-        self.sequence = Sequencer(len(ports))
+        self.sequence = Sequencer(len(ports), program.overwrites)
         self.held: dict[int, list[Located]] = {}
         self.kept: dict[int, int] = {}
         self.chunk_count = 0
@@ -77,7 +77,8 @@ class Builder:
     def wrote(self, buffers: Iterable[int], commands: Iterable[int]) -> None:
         for buffer in buffers:
             (held,) = self.held[buffer]
-            self.held[buffer] = [Located(held.place, held.ready.union(commands))]
+            earlier = () if self.program.overwrites else held.ready  # those run in turn anyway
+            self.held[buffer] = [Located(held.place, frozenset([*earlier, *commands]))]
 
     def locate(self, buffer: int, device: Device) -> list[Located]:
         if buffer not in self.held:
@@ -98,7 +99,7 @@ class Builder:
         return held
 
     def writable(self, buffer: int, step: Step, device: Device) -> Located:
-        if buffer in self.held:  # an earlier step wrote another part of it
+        if buffer in self.held or buffer in self.program.updated:  # it has contents to keep
             self.held[buffer] = [held := self.readable(buffer, device)]
             return held
         if self.is_port(buffer) and not self.output_obstacle(buffer, step, device):
@@ -234,7 +235,8 @@ class Builder:
         held = found[0]
         if self.may_keep(buffer, held.place.space) and held.place.info.size:
             self.kept[buffer] = held.place.slot
-            self._locations.pop(buffer, None)
+            if buffer not in self.program.updated:
+                self._locations.pop(buffer, None)
             return
         device = self.sequence.entries[max(held.ready)].device
         target = self.port_place(buffer, device)

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -85,7 +86,7 @@ class _Drafter:
         budget: Budget,
         dataflow: Dataflow,
         ports: Sequence[Port],
-        lower: Callable[[Dataflow, tuple[Strides | None, ...]], Program] = fuse,
+        lower: Callable[[Dataflow, tuple[Strides | None, ...]], Program] | None = None,
     ) -> None:
         self._site = site
         self._budget = budget
@@ -93,7 +94,7 @@ class _Drafter:
         self._ports = ports
         self._infos = (*dataflow.inputs, *(root.info for root in dataflow.roots))
         self._fuse: Callable[[tuple[Strides | None, ...]], Program] = functools.cache(
-            functools.partial(lower, dataflow)
+            functools.partial(lower or functools.partial(fuse, aliases=_aliases(ports)), dataflow)
         )
 
     def assignment(self, preference: Preference) -> tuple[Device, ...]:
@@ -139,9 +140,10 @@ class _Drafter:
         return min(plans, key=lambda each: each.total_bytes)
 
     def _styles(self, preference: Preference) -> Iterator[_Style]:
-        first = preference.devices[0]
+        first, program = preference.devices[0], self._program(preference, _Style())
         if (
-            len(self._program(preference, _Style()).steps) == 1
+            len(program.steps) == 1
+            and not program.overwrites
             and first.space is not self._site.host
         ):
             share = sum(info.nbytes for info in self._infos) // _CHUNKS_WANTED
@@ -191,6 +193,17 @@ class _Drafter:
         ):
             return strides
         return _compact(info, port.strides)
+
+
+def _aliases(ports: Sequence[Port]) -> list[tuple[int, int]]:
+    """Each input with the output that is the same view, if no other port shares their bytes."""
+    sharers = Counter(shared for port in ports for shared, _ in port.overlaps)
+    return [
+        (shared, output)
+        for output, port in enumerate(ports)
+        for shared, is_same in port.overlaps
+        if is_same and len(port.overlaps) == sharers[shared] == 1
+    ]
 
 
 def _compact(info: TensorInfo, strides: Strides) -> Strides | None:

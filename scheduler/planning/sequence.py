@@ -23,7 +23,9 @@ class _Entry(NamedTuple):
 
 
 class Sequencer:
-    def __init__(self, port_count: int) -> None:
+    def __init__(self, port_count: int, is_in_turn: bool) -> None:
+        """If it `is_in_turn`, each operation waits for the one before."""
+        self._is_in_turn = is_in_turn
         self.entries: list[_Entry] = []
         self._port_count = port_count
         self._slots: list[tuple[MemorySpace, int]] = []
@@ -40,6 +42,8 @@ class Sequencer:
     def add(
         self, device: Device, command: Command, after: Iterable[int], chunk: int | None = None
     ) -> int:
+        if self._is_in_turn and self.entries:
+            after = [len(self.entries) - 1]
         self.entries.append(_Entry(device, command, frozenset(after), chunk))
         return len(self.entries) - 1
 

@@ -15,6 +15,7 @@ from support.codegen import run_step
 from treadle.memory.info import TensorInfo
 from treadle.workloads.ir import primitives as p
 from treadle.workloads.ir.dataflow import Dataflow, apply
+from treadle.workloads.ir.update import Update
 from treadle.workloads.passes.fusion import fuse
 from treadle.workloads.reference.elementwise import CAST, UFUNCS, WHERE
 
@@ -151,6 +152,27 @@ class _Grower:
         parts = [x, *[self.binary(x) for _ in range(self.rng.randrange(3))]]
         return apply(p.Concatenate(self.rng.randrange(x.info.ndim)), *parts)
 
+    def update(self, x):
+        """Writes a slice, often with a value that is computed from another slice."""
+        rng, rank = self.rng, x.info.ndim
+        if not rank or not x.info.size:
+            return x
+        steps = tuple(rng.choice([1, 1, 1, 2]) for _ in range(rank))
+        pairs = list(zip(x.info.shape, steps, strict=True))
+        shape = tuple(rng.randint(1, (length + step - 1) // step) for length, step in pairs)
+
+        def corner():
+            spans = zip(pairs, shape, strict=True)
+            return tuple(rng.randrange(length - (n - 1) * step) for (length, step), n in spans)
+
+        if shape == x.info.shape:
+            return x
+        starts = corner()
+        source = rng.choice([x, x, *[node for node in self.nodes if node.info == x.info]])
+        view = p.View(shape, rng.choice([starts, corner()]), tuple(range(rank)), steps)
+        part = apply(view, source)
+        return apply(Update(starts, steps), x, rng.choice([part, self.binary(part)]))
+
     def take(self, x):
         if not x.info.ndim or not x.info.size:
             return x
@@ -181,6 +203,7 @@ _WEIGHTS = {
     "reduce": 2,
     "normalise": 2,
     "concatenate": 1,
+    "update": 4,
     "take": 1,
     "matmul": 2,
     "cumsum": 0.5,

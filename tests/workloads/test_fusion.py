@@ -49,7 +49,7 @@ def assert_well_formed(program):
     read = set(range(program.input_count))
     for step in program.steps:
         read.update(step.inputs)
-        assert read.isdisjoint(step.outputs)
+        assert program.overwrites or read.isdisjoint(step.outputs)
         kernel = step.workload
         if isinstance(kernel, Product):
             kernel = kernel.epilogue
@@ -81,7 +81,8 @@ def test_an_output_can_be_an_input_where_the_step_says_so(rng):
         for position, array in enumerate(inputs):
             alike = (array.shape, layout_of(array)) == (outputs[0].shape, layout_of(outputs[0]))
             whole = isinstance(kernel, Fused) and np.prod(kernel.shape) == array.size
-            if alike and whole and kernel.may_share(position, 0):
+            is_updated = any(each is outputs[0] for each in inputs)
+            if alike and whole and not is_updated and kernel.may_share(position, 0):
                 outputs[0][...] = array
                 inputs[position] = outputs[0]
                 break

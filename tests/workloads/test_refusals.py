@@ -23,11 +23,6 @@ def writes_into_an_ordinary_array(x):
     return v
 
 
-def writes_into_an_argument(x):
-    x[0] += 1  # here
-    return x
-
-
 def writes_into_a_broadcast(x):
     np.broadcast_to(x + 1, (2, 3, 4))[0] = 0  # here
     return x
@@ -64,7 +59,6 @@ def raises_something_else(x):
     "body",
     [
         writes_into_an_ordinary_array,
-        writes_into_an_argument,
         writes_into_a_broadcast,
         writes_through_a_reshape,
         reads_a_reshape_after_a_write,

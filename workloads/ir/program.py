@@ -71,8 +71,9 @@ class Step:
 class Program:
     """Steps in topological order, and the buffers that they read and write.
 
-    Each element is written once, and before any step reads its buffer, but several steps may each
-    write a part of one buffer. No step writes an input, and there are no dead steps.
+    Several steps may each write a part of one buffer, and there are no dead steps. Unless it
+    `overwrites`, each element is written once, before any step reads its buffer, and no step
+    writes an input.
     """
 
     #: The dataflow's inputs, then its roots, each with a buffer of its own, then intermediates.
@@ -80,3 +81,7 @@ class Program:
     input_count: int
     output_count: int
     steps: tuple[Step, ...]
+    #: Whether a step may write what an earlier one read or wrote, so that they must run in turn.
+    overwrites: bool = False
+    #: The outputs that start with the contents of an input, which is the same memory.
+    updated: frozenset[int] = frozenset()

@@ -110,6 +110,10 @@ class Recording:
         self.inputs.append(node)
         return node
 
+    def tensor_of(self, node: Node) -> Any:
+        """The argument or constant behind a node, if that is an input."""
+        return self._tensors[node.workload.index] if isinstance(node.workload, Input) else None
+
     def add_constant(self, constant: Constant) -> Node:
         if constant not in self._lifted:
             array = constant.array

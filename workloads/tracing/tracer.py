@@ -1,6 +1,6 @@
 """Tracers: what a body gets in place of arrays, and how they alias one another."""
 
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple, NoReturn, cast
 
 import numpy as np
 
@@ -11,7 +11,7 @@ from ..ir.dataflow import Constant, Node
 from ..ir.primitives import Part, Reshape, View
 from . import nodes
 from .recording import Recording, active, current
-from .view_writes import overwrite
+from .view_writes import compose, overwrite
 
 _VIEW_OR_COPY = "it writes to memory that a reshape may or may not share, depending on the layout"
 
@@ -88,6 +88,8 @@ class Tracer:
             view_op, certain, read_only = tracer.spec
             if read_only:
                 recording.refuse("it writes into a broadcast or sliding view")
+            while isinstance(view_op, View) and certain and (outer := _slice_of(tracer.parent)):
+                view_op, tracer = compose(outer, view_op), cast("ViewTracer", tracer.parent)
             if certain:
                 node = overwrite(recording, tracer.parent.node, view_op, node)
             else:
@@ -95,15 +97,33 @@ class Tracer:
                 node = recording.unknowable(tracer.parent.node, _VIEW_OR_COPY)
             tracer = tracer.parent
         if type(tracer) is ReadOnlyTracer:
-            recording.refuse("it writes into an argument or a constant")
+            _reject_write(tracer)
         tracer.node = node
         recording.writes += 1
         for view, written in reversed(maybe_copies):
             view.settle(view.parent.node, written)
 
 
+def _slice_of(tracer: Tracer) -> View | None:
+    """How a tracer is derived from its parent, if it is a slice that can be written to."""
+    if type(tracer) is not ViewTracer:
+        return None
+    view_op, certain, read_only = tracer.spec
+    return view_op if isinstance(view_op, View) and certain and not read_only else None
+
+
+def _reject_write(tracer: Tracer) -> NoReturn:
+    recording = tracer.recording
+    if isinstance(recording.tensor_of(tracer.node), np.ndarray | Tensor):
+        raise ValidationError(
+            f"a pipeline writes into its argument of {tracer.node.info}, which is read-only:"
+            " name it in writes=[...], or write into a copy"
+        )
+    recording.refuse("it writes into a constant")
+
+
 class ReadOnlyTracer(Tracer):
-    """A tracer that can't be written to: an argument or a constant."""
+    """A tracer that can't be written to: a constant, or an argument that `writes` doesn't name."""
 
     __slots__ = ()
 

@@ -1,9 +1,8 @@
 """Functionalising writes: assignment through a view becomes a new value for the whole array."""
 
-import numpy as np
-
 from ..ir.dataflow import Node, apply
 from ..ir.primitives import Elementwise, Part, Reshape, View
+from ..ir.update import Update
 from ..reference.complexes import COMPLEX
 from . import nodes
 from .recording import Recording
@@ -20,21 +19,24 @@ def overwrite(
         return apply(Elementwise(COMPLEX, whole.info.dtype), *parts)
     if part.info.size == 0:
         return whole
-    if nodes.apply_view(whole, view_op) is whole:
-        return part
     part, starts, steps = _align(view_op, part)
-    # Each entry is the one before it, narrowed along one more axis to what the part spans.
-    surroundings = [whole]
-    stops: list[int] = []
-    for axis, length in enumerate(part.info.shape):
-        stops.append(starts[axis] + (length - 1) * steps[axis] + 1)
-        surroundings.append(nodes.cut(surroundings[-1], axis, starts[axis], stops[axis]))
-    part = _interleave(recording, part, steps, surroundings.pop())
-    for axis, around in reversed(list(enumerate(surroundings))):
-        before = nodes.cut(around, axis, 0, starts[axis])
-        after = nodes.cut(around, axis, stops[axis], around.info.shape[axis])
-        part = nodes.join([before, part, after], axis)
-    return part
+    if part.info.size == whole.info.size:
+        return part
+    return apply(Update(tuple(starts), tuple(steps), recording.writes), whole, part)
+
+
+def compose(outer: View, inner: View) -> View:
+    """The one view that is `inner` of `outer`."""
+    starts = list(outer.starts)
+    for start, axis, step in zip(inner.starts, outer.axes, outer.steps, strict=True):
+        if axis is not None:
+            starts[axis] += start * step
+    axes = tuple(None if axis is None else outer.axes[axis] for axis in inner.axes)
+    steps = tuple(
+        step if axis is None else step * outer.steps[axis]
+        for axis, step in zip(inner.axes, inner.steps, strict=True)
+    )
+    return View(inner.shape, tuple(starts), axes, steps)
 
 
 def _align(view_op: View, part: Node) -> tuple[Node, list[int], list[int]]:
@@ -52,17 +54,3 @@ def _align(view_op: View, part: Node) -> tuple[Node, list[int], list[int]]:
                 corner[source], directions[axis] = length - 1, -1
     forwards = View(tuple(shape), tuple(corner), tuple(sources), tuple(directions))
     return nodes.apply_view(part, forwards), starts, steps
-
-
-def _interleave(recording: Recording, part: Node, steps: list[int], old: Node) -> Node:
-    """`old`, with the part's elements written at intervals of `steps`."""
-    spread = nodes.repeat(part, steps, [1] * len(steps))
-    for axis, span in enumerate(old.info.shape):
-        spread = nodes.cut(spread, axis, 0, span)
-    for axis, span in enumerate(old.info.shape):
-        if steps[axis] > 1:
-            step = recording.add_scalar(np.int64(steps[axis]))
-            between = nodes.compute(np.remainder, nodes.INT64, nodes.iota(span), step)
-            between = nodes.reshape(between, (span,) + (1,) * (len(steps) - axis - 1))
-            spread = nodes.select(between, old, spread)
-    return spread

@@ -1,5 +1,6 @@
 """The pool's built-in workloads: generated, built off the caller's thread, and prepared."""
 
+import functools
 from collections.abc import Sequence
 
 from ....errors import ClosedError, DeviceError
@@ -8,9 +9,11 @@ from ....runtime.completion import Completion, spawn
 from ....runtime.metrics import now
 from ....runtime.workers import Workers
 from ....workloads.ir.program import Launchable
+from ....workloads.passes.rebasing import rebased
 from ...codegen.generate import generate
 from ...codegen.host import host_target
 from ...codegen.printers.llvm import print_llvm
+from ...codegen.target import Target
 from ...commands import Launch
 from ..compiler import MachineCode, load_code
 from ..step import PoolParts
@@ -21,15 +24,21 @@ from .team import Team
 _KEPT_KERNELS = 1024
 
 
+def _print(target: Target, workload: Launchable) -> tuple[list[PrintedLaunch], int]:
+    """A workload's launches, and its bytes of scratch memory."""
+    recipe = generate(workload, target)  # pyright: ignore[reportArgumentType]
+    launches = [
+        PrintedLaunch(print_llvm(each.kernel), each.kernel.arguments, each.tiles, each.seconds)
+        for each in recipe.launches
+    ]
+    return launches, recipe.scratch_bytes
+
+
 class NativeExecutable:
     def __init__(self, workload: Launchable, backend: "NativeBackend") -> None:
         self.workload = workload
-        recipe = generate(workload, backend.target)  # pyright: ignore[reportArgumentType]
-        self.scratch_bytes = recipe.scratch_bytes
-        self.launches = [
-            PrintedLaunch(print_llvm(each.kernel), each.kernel.arguments, each.tiles, each.seconds)
-            for each in recipe.launches
-        ]
+        shared, self.shifts, self.scalars = rebased(workload)
+        self.launches, self.scratch_bytes = backend.printed(shared)
         self.code: list[MachineCode] = []
         self._backend = backend
 
@@ -54,6 +63,7 @@ class NativeBackend:
         self._builder = Workers(f"{pool.name} build", 1)
         self._builds = Cache[str, Completion[MachineCode]](_KEPT_KERNELS)
         self._is_closed = False
+        self.printed = functools.lru_cache(_KEPT_KERNELS)(functools.partial(_print, self.target))
 
     def compile(self, workload: Launchable) -> NativeExecutable:
         return NativeExecutable(workload, self)

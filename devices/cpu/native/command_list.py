@@ -8,7 +8,7 @@ import numpy as np
 
 from ....errors import UnsupportedError
 from ...codegen import recipe
-from ...commands import Launch, Place
+from ...commands import Launch
 from ..compiler import MachineCode
 from .layout import BoardWord, CommandWord
 
@@ -57,7 +57,7 @@ class CommandList:
             self.seconds += each.launch.seconds / header[CommandWord.THREADS]
             words += header
             for argument in each.launch.arguments:
-                words += _binding(argument, each.step.places)
+                words += _binding(argument, each.step)
             seconds -= each.launch.seconds
         self.words = np.array([len(words), *words[1:]], np.int64)
 
@@ -80,11 +80,13 @@ def _header(compiled: CompiledLaunch, threads: int, seconds_left: float) -> list
     return header
 
 
-def _binding(argument: recipe.Argument, places: Sequence[Place]) -> Iterator[int]:
+def _binding(argument: recipe.Argument, step: Launch) -> Iterator[int]:
     if isinstance(argument, recipe.Pointer):
-        yield from (places[argument.operand].slot, places[argument.operand].offset)
+        place = step.places[argument.operand]
+        yield from (place.slot, place.offset + step.executable.shifts.get(argument.operand, 0))
     elif isinstance(argument, recipe.CallScalar):
-        yield from (CommandWord.CONSTANT - 1 - argument.index, 0)
+        index = step.executable.scalars.get(argument.index, argument.index)
+        yield from (CommandWord.CONSTANT - 1 - index, 0)
     else:
         yield CommandWord.CONSTANT
         yield int(np.frombuffer(argument.tobytes().ljust(8, b"\0"), np.int64)[0])

@@ -21,6 +21,7 @@ from ....workloads.ir.primitives import (
     Take,
     View,
 )
+from ....workloads.ir.update import Update
 
 #: The axis along which a tensor is cut, or `None` if every window needs all of it.
 Axis: TypeAlias = int | None
@@ -167,6 +168,8 @@ def _operand_axes(node: Node, axis: int) -> Sequence[Axis]:
             return [axis]
         case Concatenate(along) | CumSum(along) if along != axis:
             return [axis] * len(shapes)
+        case Update() if shapes[1][axis] == shape[axis]:
+            return [axis, axis]
         case MatMul() if axis >= len(shape) - 2:
             return [None, axis] if axis == len(shape) - 1 else [axis, None]
         case MatMul():

@@ -1,8 +1,11 @@
 """Fusion: from a dataflow to the few steps that compute it.
 
 `lowering` sweeps the graph once, from its roots, and builds a kernel for each tensor that has to be
-stored. `merging` fuses steps that iterate over the same memory. `canonical` normalises each.
+stored. `merging` fuses steps that iterate over the same memory. `overwrites` and `sharing` put
+slice assignments in place. `canonical` normalises each step.
 """
+
+from collections.abc import Sequence
 
 from ....memory.info import Strides
 from ...ir.dataflow import Dataflow
@@ -11,15 +14,27 @@ from ..complex_pairs import as_complex, as_pairs
 from .canonical import canonical
 from .lowering import lower
 from .merging import merge
+from .overwrites import Overwrite, resolve_overwrites
+from .sharing import share_aliases, share_versions
 
 
-def fuse(dataflow: Dataflow, layouts: tuple[Strides | None, ...]) -> Program:
+def fuse(
+    dataflow: Dataflow, layouts: tuple[Strides | None, ...], aliases: Sequence[tuple[int, int]] = ()
+) -> Program:
     """Compiles a dataflow into a program.
 
     `layouts` has the element strides, or `None` for C order, of each input, then each root.
+    `aliases` pairs inputs with the roots that are the same memory, numbered in that order too.
     """
     buffers, steps = lower(*as_pairs(dataflow, layouts))
-    steps = [canonical(step) for step in merge(steps, first_intermediate=len(layouts))]
+    steps = merge(steps, first_intermediate=len(layouts))
+    overwrites, updated = any(isinstance(step, Overwrite) for step in steps), frozenset[int]()
+    counts = len(dataflow.inputs), len(layouts)
+    steps, firsts = resolve_overwrites(steps, buffers, *counts, dict(aliases))
+    steps = [canonical(step) for step in steps]
+    if overwrites:
+        steps = share_versions(steps, firsts, len(layouts))
+        steps, updated = share_aliases(steps, buffers, dict(aliases), stages=True)
 
     # Merging has left some intermediates unused.
     used = {buffer for step in steps for buffer in (*step.inputs, *step.outputs)}
@@ -33,4 +48,6 @@ def fuse(dataflow: Dataflow, layouts: tuple[Strides | None, ...]) -> Program:
             Step(step.workload, tuple(map(number, step.inputs)), tuple(map(number, step.outputs)))
             for step in steps
         ),
+        overwrites=overwrites,
+        updated=updated,
     )

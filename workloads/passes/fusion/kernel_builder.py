@@ -18,7 +18,11 @@ class KernelBuilder:
     A value's consumer reserves a slot for it, which is filled when lowering reaches that value.
     """
 
-    def __init__(self, shape: Shape, target: AffineAccess, reduced: Sequence[int] = ()) -> None:
+    def __init__(
+        self, shape: Shape, target: AffineAccess, reduced: Sequence[int], position: int
+    ) -> None:
+        #: That of the node which it stores, in the order of the work.
+        self.position = position
         self.space = Space(shape)
         self.target = target
         #: The identity index: that of a dense tensor with the space's shape.

@@ -5,6 +5,7 @@ node is then either inlined into each of them, or stored by a step of its own an
 """
 
 import math
+import operator
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from typing import TypeAlias
@@ -12,7 +13,7 @@ from typing import TypeAlias
 import numpy as np
 
 from ....memory.info import Shape, Strides, dense_strides
-from ...ir.dataflow import Dataflow, Node, in_order
+from ...ir.dataflow import Dataflow, Node
 from ...ir.extern import Custom, Result
 from ...ir.fused_step import (
     AffineAccess,
@@ -42,12 +43,14 @@ from ...ir.primitives import (
 from ...ir.product_step import Product
 from ...ir.program import Buffer, Step
 from ...ir.scan_step import Scan
+from ...ir.update import Update, in_writing_order
 from ...reference.elementwise import UFUNCS
 from ..remapping import dtypes_of
 from .buffer_assignment import BufferAssignment
 from .index_maps import Index, Layout
 from .kernel_builder import KernelBuilder
-from .materialization import is_worth_storing, weigh
+from .materialization import expiries, is_worth_storing, weigh
+from .overwrites import Overwrite, Version, around
 
 #: The buffer from which an epilogue loads its product, until the step's buffers are numbered.
 PRODUCT = -2
@@ -60,13 +63,14 @@ Uses: TypeAlias = dict[tuple[KernelBuilder, Index], list[int]]
 
 def lower(dataflow: Dataflow, layouts: Sequence[Strides | None]) -> tuple[list[Buffer], list[Step]]:
     """Lowers a dataflow to buffers and steps. Accesses use the program's buffer numbers."""
-    order = in_order(dataflow.roots)
+    order, deadlines = in_writing_order(dataflow.roots)
     locations = BufferAssignment(dataflow, order, layouts)
-    sweep = _Sweep(locations, weigh(order))
+    sweep = _Sweep(locations, weigh(order), expiries(order, deadlines))
     deliveries: defaultdict[Node, list[int]] = defaultdict(list)
     for buffer, root in enumerate(dataflow.roots, len(dataflow.inputs)):
         deliveries[root].append(buffer)
-    for node in reversed(order):
+    for position, node in reversed(list(enumerate(order))):
+        sweep.position = position
         if node.info.size:
             for buffer in reversed(deliveries.get(node, ())):
                 sweep.copy(node, locations.whole(buffer))
@@ -84,7 +88,14 @@ def step_of(workload: Fused | Product) -> Step:
 
 
 class _Sweep:
-    def __init__(self, locations: BufferAssignment, weights: dict[Node, int]) -> None:
+    def __init__(
+        self, locations: BufferAssignment, weights: dict[Node, int], expiries: dict[Node, int]
+    ) -> None:
+        #: That of the node being visited, in the order of the work.
+        self.position = 0
+        self._expiries = expiries
+        #: The kernels that write a slice of a tensor.
+        self._versions: dict[KernelBuilder, Version] = {}
         self._locations = locations
         self._weights = weights
         self._requests: defaultdict[Node, list[tuple[KernelBuilder, Index, list[int]]]] = (
@@ -98,15 +109,16 @@ class _Sweep:
 
     def finish(self) -> list[Step]:
         return [
-            step if isinstance(step, Step) else step_of(step.finish())
+            step if isinstance(step, Step) else self._finished(step)
             for step in reversed(self._steps)
             if isinstance(step, Step) or step not in self._dropped
         ]
 
-    def copy(self, node: Node, target: AffineAccess) -> None:
+    def copy(self, node: Node, target: AffineAccess) -> KernelBuilder:
         """Starts a kernel that stores the node."""
         builder = self._start(node.info.shape, target)
         self._requests[node].append((builder, builder.whole, [0]))
+        return builder
 
     def visit(self, node: Node) -> None:
         if isinstance(node.workload, Custom):
@@ -127,10 +139,14 @@ class _Sweep:
         if node.info.size:
             self._store(node, AffineAccess(location, 0, dense_strides(node.info.shape)))
 
+    def _finished(self, builder: KernelBuilder) -> Step:
+        step, version = step_of(builder.finish()), self._versions.get(builder)
+        return Overwrite.of(step, version) if version else step
+
     def _start(
         self, shape: Shape, target: AffineAccess, reduced: Sequence[int] = ()
     ) -> KernelBuilder:
-        builder = KernelBuilder(shape, target, reduced)
+        builder = KernelBuilder(shape, target, reduced, self.position)
         self._steps.append(builder)
         return builder
 
@@ -151,6 +167,8 @@ class _Sweep:
         return uses
 
     def _should_inline(self, node: Node, uses: Uses) -> bool:
+        if node in self._expiries and any(x.position > self._expiries[node] for x, _ in uses):
+            return False
         if not isinstance(node.workload, Elementwise | Take):
             return isinstance(node.workload, Input | Scalar | Iota | Reshape | View) or (
                 isinstance(node.workload, Reduce) and node.info == node.operands[0].info
@@ -238,6 +256,8 @@ class _Sweep:
             self._join(node, workload, target)
         elif isinstance(workload, Interleave):
             self._interleave(node, target)
+        elif isinstance(workload, Update):
+            self._update(node, workload, target)
         elif isinstance(workload, MatMul):
             self._multiply(node, target.buffer)
         elif isinstance(workload, CumSum):
@@ -275,12 +295,22 @@ class _Sweep:
         if not isinstance(node.workload, Concatenate) or len(uses) > 1:
             return False
         ((builder, index),) = uses
+        if builder in self._versions or builder.position > self._expiries.get(node, math.inf):
+            return False
         same_shape = tuple(builder.space.lengths) == node.info.shape
         if not (builder.is_bare and same_shape and index == builder.space.normalise(builder.whole)):
             return False
         self._dropped.add(builder)
         self._join(node, node.workload, builder.target)
         return True
+
+    def _update(self, node: Node, update: Update, target: AffineAccess) -> None:
+        whole, part = node.operands
+        offset = sum(map(operator.mul, update.starts, target.strides))
+        strides = tuple(map(operator.mul, update.steps, target.strides))
+        builder = self.copy(part, AffineAccess(target.buffer, offset, strides))
+        rest = around(node.info, update, part.info.shape)
+        self._versions[builder] = Version(self._locations.dense(whole), target.buffer, rest)
 
     def _multiply(self, node: Node, location: int) -> None:
         def access(operand: Node) -> AffineAccess:

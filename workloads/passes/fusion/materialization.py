@@ -1,9 +1,10 @@
 """The cost model that chooses between recomputing a tensor at each use and storing it once."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from ...ir.dataflow import Node
 from ...ir.primitives import Elementwise, Iota, Reshape, Scalar, View
+from ...ir.update import Deadline
 
 # Costs for one element, in units of one addition.
 _LOAD = 8
@@ -12,6 +13,8 @@ _PROHIBITIVE = 1000
 
 #: Keeps planning linear, where the uses of a tensor would double at each level of a diamond.
 _MAX_USES = 32
+#: What is at least so many times smaller than an array is saved before the array is overwritten.
+_WORTH_SAVING = 4
 
 
 def weigh(order: Sequence[Node]) -> dict[Node, int]:
@@ -29,6 +32,19 @@ def weigh(order: Sequence[Node]) -> dict[Node, int]:
         else:
             weights[node] = 0 if isinstance(workload, Scalar | Iota) else _LOAD
     return weights
+
+
+def expiries(order: Sequence[Node], deadlines: Mapping[Node, Deadline]) -> dict[Node, int]:
+    """For some nodes, the last position in `order` at which they may be recomputed.
+
+    Any later, they would keep a much larger array from being updated in place.
+    """
+    positions = {node: position for position, node in enumerate(order)} if deadlines else {}
+    return {
+        node: positions[update]
+        for node, (_, update) in deadlines.items()
+        if _WORTH_SAVING * node.info.size <= update.info.size
+    }
 
 
 def is_worth_storing(weight: int, size: int, uses: Sequence[int]) -> bool:

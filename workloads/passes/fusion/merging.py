@@ -18,6 +18,7 @@ from ...ir.program import Step
 from ..remapping import Expression, accesses_of, dtypes_of
 from .index_maps import Index, Layout, Space
 from .lowering import step_of
+from .overwrites import Overwrite
 from .thresholds import MAX_BUFFERS, MAX_COLUMN_LENGTH, MAX_PARAMETERS, MAX_ROW_LENGTH, MAX_VALUES
 
 #: How many of a buffer's latest writers, and readers, are tried. It keeps merging linear.
@@ -37,6 +38,8 @@ class _Schedule:
     def __init__(self, steps: Sequence[Step], first_intermediate: int) -> None:
         self.steps: dict[int, Step] = {}
         self._end = 0
+        #: No step moves past this place, or it would keep an old version of a tensor alive.
+        self._last_overwrite = 0
         self._first_intermediate = first_intermediate
         # Dicts as ordered sets of places.
         self._writers: defaultdict[int, dict[int, None]] = defaultdict(dict)
@@ -46,7 +49,9 @@ class _Schedule:
     def add(self, step: Step) -> None:
         self._end += 1
         self._reads_to_come.subtract(step.inputs)
-        if isinstance(step.workload, Fused):
+        if isinstance(step, Overwrite):
+            self._last_overwrite = self._end
+        elif isinstance(step.workload, Fused):
             for place in self._neighbours(step):
                 if self._merge_into(place, step, step.workload):
                     return
@@ -70,6 +75,8 @@ class _Schedule:
     def _merge_into(self, place: int, step: Step, kernel: Fused) -> bool:
         earlier = self.steps[place]
         must_move = any(each > place for buffer in step.inputs for each in self._writers[buffer])
+        if isinstance(earlier, Overwrite) or (must_move and place < self._last_overwrite):
+            return False
         if must_move and any(self._readers[buffer] for buffer in earlier.outputs):
             return False
         unread = {
