@@ -3,6 +3,7 @@
 from .devices.cpu.options import Cpu, SchedulerType
 from .devices.device import Device
 from .devices.opencl.options import OpenCL
+from .devices.processes.options import Processes
 from .errors import (
     Busy,
     ClosedError,
@@ -84,6 +85,7 @@ __all__ = [
     "Outcome",
     "Pipeline",
     "Priority",
+    "Processes",
     "Profile",
     "Scheduler",
     "SchedulerType",

@@ -26,7 +26,7 @@ class OutOfMemoryError(TreadleError, MemoryError):
 
 
 class DeviceError(TreadleError):
-    """A driver failed, or a kernel didn't build."""
+    """A driver failed, a kernel didn't build, or a worker process died."""
 
 
 class ClosedError(TreadleError):

@@ -61,6 +61,8 @@ class Device(abc.ABC):
     chunks_in_flight: int
     #: Whether work that is cheaper than a hand-off may run on the caller's thread instead.
     allows_inline = True
+    #: Whether the scheduler may choose it for a job that names no device.
+    is_automatic = True
     #: The most bytes that one operand of a launch may span.
     largest_operand: float = math.inf
     #: The kinds of built-in work that it refuses, in words.

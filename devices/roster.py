@@ -10,11 +10,13 @@ from ..memory.system import MemorySystem
 from .cpu.device import CpuPool
 from .cpu.options import Cpu
 from .device import Device, DeviceEntry, LeftOut, next_name
+from .executor import HostExecutor
 from .opencl import on_demand
 from .opencl.installed import Kinds, may_have_gpu
 
 # These two register handlers, which must be there before any fork or scheduler.
 from .opencl.quirks import fork, pocl_folder  # noqa: F401  # pyright: ignore[reportUnusedImport]
+from .processes.options import Processes
 
 logger = logging.getLogger("treadle")
 
@@ -58,11 +60,18 @@ class Roster:
                 device.close()
             raise
         #: Those that the scheduler may choose by itself.
-        self.at_start = tuple(self.devices)
-        #: Those that run plain functions too.
-        self.pools = [each for each in self.devices if isinstance(each, CpuPool)]
-        self.pool = next(iter(self.pools), None)
-        self._may_open_more = self._needs_listing = entries is None
+        self.at_start = tuple(each for each in self.devices if each.is_automatic)
+        #: Those that a job has to name. A default scheduler has them without listing them.
+        self.by_name = tuple(each for each in self.devices if not each.is_automatic)
+        if entries is None:
+            self.by_name = (Processes().open(system, ()),)
+        #: Those that run plain functions, in the order in which a job that names none gets them.
+        self.executors = [
+            each for each in (*self.at_start, *self.by_name) if isinstance(each, HostExecutor)
+        ]
+        self.at_start = self.at_start or self.by_name
+        self.pool = next((each for each in self.devices if isinstance(each, CpuPool)), None)
+        self._is_default = self._may_open_more = self._needs_listing = entries is None
         #: The rest: at first a guess, then as they were listed, and at last themselves.
         self.on_demand: Sequence[Device] = ()
         if entries is None:
@@ -81,7 +90,7 @@ class Roster:
             with self._lock:
                 if self._needs_listing:
                     self.on_demand, self._needs_listing = listed[len(self.at_start) :], False
-        return *self.at_start, *self.on_demand
+        return (*self.at_start, *self.on_demand) if self._is_default else tuple(self.devices)
 
     def open_all(self) -> Sequence[Device]:
         """Every device that works. The first call blocks while drivers load."""
@@ -94,10 +103,11 @@ class Roster:
                 self._may_open_more = self._needs_listing = False
         return self.devices
 
-    def stop_opening(self) -> None:
-        """Blocks until `devices` is final."""
+    def stop_opening(self) -> Sequence[Device]:
+        """Blocks until `devices` is final, and returns all that have to be closed."""
         with self._lock:
             self._may_open_more = False
+        return list(dict.fromkeys((*self.devices, *self.by_name)))
 
     def _open_opencl(self, kinds: Kinds) -> list[Device]:
         try:

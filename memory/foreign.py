@@ -23,11 +23,13 @@ class Span:
     exactly as long as any view of its bytes does.
     """
 
-    __slots__ = ("__array_interface__", "origin", "owner")
+    __slots__ = ("__array_interface__", "descriptor", "origin", "owner")
 
     def __init__(self, address: int, nbytes: int, owner: object, writable: bool = True) -> None:
         self.owner = owner
         self.origin: Origin | None = None
+        #: The open file that `origin` names, if another process may map it.
+        self.descriptor: Any = None
         self.__array_interface__: dict[str, Any] = {
             "data": (address, not writable),
             "shape": (nbytes,),

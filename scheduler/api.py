@@ -12,6 +12,7 @@ from trio.lowlevel import enable_ki_protection
 from ..devices.cpu.options import Cpu
 from ..devices.device import Device
 from ..devices.opencl.options import OpenCL
+from ..devices.processes.options import Processes
 from ..devices.roster import check_entries
 from ..memory.handle import ITensorHandle
 from ..memory.manager import WorkingMemoryManager
@@ -181,7 +182,7 @@ class Scheduler(SchedulerBase):
 @contextlib.asynccontextmanager
 @enable_ki_protection
 async def open_scheduler(
-    devices: Sequence[Cpu | OpenCL] | None = None,
+    devices: Sequence[Cpu | OpenCL | Processes] | None = None,
     memory_limit: int | None = None,
     max_jobs: int = DEFAULT_MAX_JOBS,
 ) -> AsyncGenerator[Scheduler]:

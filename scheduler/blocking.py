@@ -13,6 +13,7 @@ from typing import Any, Generic, Literal, Self, TypeVar, Unpack, overload
 
 from ..devices.cpu.options import Cpu
 from ..devices.opencl.options import OpenCL
+from ..devices.processes.options import Processes
 from ..memory.handle import BaseHandle
 from ..memory.info import Array
 from ..memory.kinds import MemorySource
@@ -81,7 +82,7 @@ class BlockingScheduler(SchedulerBase):
 
     def __init__(
         self,
-        devices: Sequence[Cpu | OpenCL] | None = None,
+        devices: Sequence[Cpu | OpenCL | Processes] | None = None,
         memory_limit: int | None = None,
         max_jobs: int = DEFAULT_MAX_JOBS,
     ) -> None:

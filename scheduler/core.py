@@ -82,17 +82,18 @@ class Core(Services):
                 self, work, Arguments(self.system, args, kwargs, options), options, keeps
             )
         name = check_function(work)
-        if (pool := options.choice.pool) is None:
+        if (executor := options.choice.executor) is None:
             allowed = ", ".join(device.name for device in options.choice.devices)
             raise UnsupportedError(
-                f"{name} is a plain function, which only the CPU pool (td.Cpu) runs, and this job"
-                f" may only use {allowed}. If it is made of NumPy calls, mark it @td.pipeline"
+                f"{name} is a plain function, which only the CPU pool (td.Cpu) and td.Processes"
+                f" run, and this job may only use {allowed}. If it is made of NumPy calls, mark it"
+                " @td.pipeline"
             )
         arguments = None
         if kwargs or options.names_others or (args and not ATOMS.issuperset(map(type, args))):
             arguments = Arguments(self.system, args, kwargs, options)
             args, kwargs = arguments.args, arguments.kwargs
-        call = FunctionCall(pool, work, args, kwargs, contextvars.copy_context(), arguments)
+        call = FunctionCall(executor, work, args, kwargs, contextvars.copy_context(), arguments)
         return FunctionJob(self, name, options, call, keeps)
 
     def cancel_all(self) -> None:
@@ -132,8 +133,7 @@ class Core(Services):
         job_states = list(self.admission.pending)
         cancel_together(job_states)
         all_of([each.completion for each in job_states if isinstance(each, PipelineJob)]).block()
-        self.roster.stop_opening()
-        for device in self.devices:
+        for device in self.roster.stop_opening():
             device.stop_at_exit()
         self.system.background.close()
         self.system.reaper.close()
@@ -148,8 +148,7 @@ class Core(Services):
             for fetch in [storage.bring_to_host() for storage in results]:
                 fetch.block()
         finally:
-            self.roster.stop_opening()
-            for device in self.devices:
+            for device in self.roster.stop_opening():
                 device.close()
             self.planner.forget()
             self.system.close()

@@ -24,15 +24,15 @@ async def explain(core: Core, work: Any, args: tuple[Any, ...], options: Options
         function, args, keywords = unwrap_partial(work, args)
         work = functools.partial[Any](function, **map_leaves(keywords, _known))
     job = core.prepare(work, map_leaves(args, _known), options, keeps=False)
-    pool = options.choice.pool
+    executor = options.choice.executor
     if not isinstance(job, PipelineJob):
-        assert pool is not None
-        return explain_call(job.name, pool, "a plain function")
+        assert executor is not None
+        return explain_call(job.name, executor, "a plain function")
     if job.recording is None and job.fallback is None and not job.needs:
         job.record_late()  # work that reads its arguments' values has put it off
     if job.fallback is not None:
         plain, why = job.fallback
-        return explain_call(job.name, plain.pool, f"a plain function, because of {why}")
+        return explain_call(job.name, plain.executor, f"a plain function, because of {why}")
     call = job.recording
     if call is None:
         raise ValidationError(

@@ -1,5 +1,6 @@
 """The CPU pool: the host's executor of plain functions, and a device that runs kernels."""
 
+import contextvars
 import functools
 import itertools
 import operator
@@ -14,12 +15,14 @@ from ...memory.allocation.memory_space import JobContext
 from ...memory.kinds import HOST_SOURCES
 from ...memory.system import MemorySystem
 from ...runtime.completion import DONE, Completion
+from ...runtime.metrics import now
 from ...runtime.workers import Workers
 from ...workloads.ir.extern import Custom
 from ...workloads.ir.product_step import Product
 from ...workloads.ir.program import Launchable
 from ..commands import Command, Launch, Slots
-from ..device import HOST_CORES, Device, Executable, Speed
+from ..device import HOST_CORES, Executable, Speed
+from ..executor import HostExecutor, NamedJob
 from ..phase import NO_PHASE, Phase
 from ..phase_runner import PhaseRunner
 from .options import Cpu, SchedulerType
@@ -43,7 +46,7 @@ def _call_on(executor: Executor, function: Callable[..., T], *args: Any) -> T:
     return executor.submit(function, *args).result()
 
 
-class CpuPool(Device):
+class CpuPool(HostExecutor):
     """The lock guards making the native back end, which a pool of plain functions never loads."""
 
     hardware = HOST_CORES
@@ -69,6 +72,7 @@ class CpuPool(Device):
 
             self.execute = LibraryThreads(self._threads).call
         self._affinity = options.affinity
+        self._metrics = system.metrics
         may_bind = hasattr(os, "sched_getaffinity") and options.executor is None
         self._helper_cores = sorted(options.affinity or os.sched_getaffinity(0)) if may_bind else []
         self._parts = PoolParts(name, self.workers, options.executor, self.execute, system.metrics)
@@ -120,29 +124,25 @@ class CpuPool(Device):
         next(phases)
         return PhaseRunner(workers, phases, job_context, soon=late is not None).completion
 
-    def call(
-        self, job_context: JobContext, function: Callable[..., T], *args: Any, soon: bool = False
-    ) -> Completion[T]:
-        """Calls a function of ours on a worker, unless the errand is cancelled first."""
-        outcome, ends = Completion[T](), list[tuple[Any, BaseException | None]]()
-
-        def run(tile: int) -> None:
-            try:
-                ends.append((function(*args), None))
-            except BaseException as error:  # kept by the batch, it would be in a cycle with that
-                ends.append((None, error))
-
-        def phases() -> Generator[Phase]:
-            yield Phase(1, run)
-
-        batch = PhaseRunner(self.workers, phases(), job_context, soon=soon).completion
-
-        def finish() -> None:
-            value, error = ends.pop() if ends else (None, None)
-            outcome.finish(value, error or batch.error)
-
-        batch.on_done(finish)
-        return outcome
+    def invoke(
+        self,
+        job: NamedJob,
+        context: contextvars.Context,
+        function: Callable[..., T],
+        args: Sequence[Any],
+        kwargs: dict[str, Any],
+        written: Sequence[Any],
+    ) -> T:
+        metrics = self._metrics
+        metrics.count_launch()
+        if kwargs:
+            function = functools.partial(function, **kwargs)
+        start = now()
+        try:
+            return self.execute(context.run, function, *args)
+        finally:
+            if metrics.listeners:
+                metrics.report_since(start, job.name, self.name, "compute", {})
 
     def stop_at_exit(self) -> None:
         """Users' functions aren't waited for, as they may never end."""

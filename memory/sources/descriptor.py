@@ -24,7 +24,7 @@ from . import dma_buf
 _CLOSE_ON_EXEC = 1
 
 
-class _Descriptor:
+class Descriptor:
     """Our own duplicate of a descriptor, which closes when nothing uses the import any more."""
 
     def __init__(self, fd: int) -> None:
@@ -45,7 +45,7 @@ def borrow(system: MemorySystem, obj: Any, source: MemorySource | None) -> Borro
     except (OSError, ValueError, OverflowError, ClosedError) as error:
         cause = "the descriptor is closed, or the file can't be opened"
         raise MemoryImportError(f"can't import {obj!r}: {cause} ({error})") from error
-    descriptor = _Descriptor(fd)
+    descriptor = Descriptor(fd)
     try:
         borrowed = _map(system, descriptor, source)
     except BaseException:
@@ -56,10 +56,10 @@ def borrow(system: MemorySystem, obj: Any, source: MemorySource | None) -> Borro
     return borrowed
 
 
-def allocate(system: MemorySystem, nbytes: int) -> Borrowed:
+def allocate(system: MemorySystem, nbytes: int, name: str = "treadle") -> Borrowed:
     """Allocates zeros in a memfd, which another process can map."""
     try:
-        descriptor = _Descriptor(create_memfd("treadle"))
+        descriptor = Descriptor(create_memfd(name))
         os.ftruncate(descriptor.fd, nbytes)
     except OSError as error:
         raise OutOfMemoryError(f"can't create {nbytes:,} shared bytes: {error}") from error
@@ -102,7 +102,7 @@ def _is_shared_memory(obj: object) -> bool:
     return module is not None and isinstance(obj, module.SharedMemory)
 
 
-def _map(system: MemorySystem, descriptor: _Descriptor, source: MemorySource | None) -> Borrowed:
+def _map(system: MemorySystem, descriptor: Descriptor, source: MemorySource | None) -> Borrowed:
     fd = descriptor.fd
     status = os.fstat(fd)
     if stat.S_IFMT(status.st_mode) not in (stat.S_IFREG, 0):
@@ -115,9 +115,10 @@ def _map(system: MemorySystem, descriptor: _Descriptor, source: MemorySource | N
     if source is MemorySource.DMA_BUF and not is_dma_buf:
         raise MemoryImportError("the descriptor is no dma-buf: import it as SHARED")
     nbytes = dma_buf.size_of(fd) if is_dma_buf else status.st_size
-    mapped = _map_whole(fd, nbytes)
+    mapped = map_whole(fd, nbytes)
     span = Span(address := address_of(mapped), nbytes, mapped, mapped.flags.writeable)
     span.origin = Origin(identity_of_file(fd, address), address)
+    span.descriptor = None if is_dma_buf else descriptor
     return Borrowed(
         Block(system.host, np.asarray(span)),
         nbytes,
@@ -131,7 +132,7 @@ def _map(system: MemorySystem, descriptor: _Descriptor, source: MemorySource | N
 _KINDS = {stat.S_IFIFO: "pipe", stat.S_IFSOCK: "socket", stat.S_IFDIR: "directory"}
 
 
-def _map_whole(fd: int, nbytes: int) -> Array:
+def map_whole(fd: int, nbytes: int) -> Array:
     if not nbytes:
         return np.empty(0, np.uint8)
     try:

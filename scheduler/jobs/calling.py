@@ -2,20 +2,18 @@
 
 import contextlib
 import contextvars
-import functools
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import attrs
 import numpy as np
 
-from ...devices.cpu.device import CpuPool
+from ...devices.executor import HostExecutor
 from ...errors import ValidationError
 from ...memory.info import Array, is_array
 from ...memory.sources.producers import copy_of, is_producer, memory_of
 from ...runtime import pytree
-from ...runtime.metrics import now
 from ..leaves import ATOMS, LEAVES, leaves_of, map_leaves
 from ..tensors import Held
 from .arguments import Arguments, match_outs, resolve
@@ -26,7 +24,7 @@ _READ_ONLY = re.compile(r"read-?only|writ(e?)able", re.IGNORECASE)
 
 @attrs.define(eq=False, weakref_slot=False, on_setattr=attrs.setters.NO_OP)
 class FunctionCall:
-    pool: CpuPool
+    executor: HostExecutor
     function: Callable[..., Any]
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
@@ -42,20 +40,6 @@ def resolve_arguments(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[An
     return tuple([map_leaves(each, resolve) for each in args]), kwargs and map_leaves(
         kwargs, resolve
     )
-
-
-def call_plainly(job_state: JobState, call: FunctionCall, args: Sequence[Any], kwargs: Any) -> Any:
-    """On a worker of the pool, with arguments that are ready to pass."""
-    metrics, pool = job_state.core.system.metrics, call.pool
-    metrics.count_launch()
-    job_state.has_written = True
-    function = functools.partial(call.function, **kwargs) if kwargs else call.function
-    start = now()
-    try:
-        return pool.execute(call.context.run, function, *args)
-    finally:
-        if metrics.listeners:
-            metrics.report_since(start, job_state.name, pool.name, "compute", {})
 
 
 def held_by(call: FunctionCall) -> list[Held]:
@@ -133,7 +117,7 @@ def _memories(tensor: Any) -> list[Array]:
 
 
 def call_with_arrays(job_state: JobState, call: FunctionCall, hosted: dict[Held, Array]) -> Any:
-    """On a worker of the pool. `hosted` has the array for each `Held` tensor."""
+    """On one of the executor's threads. `hosted` has the array for each `Held` tensor."""
     arguments = call.arguments
     assert arguments is not None
     loan, snapshot = _Loan(arguments, hosted), arguments.snapshot
@@ -144,8 +128,11 @@ def call_with_arrays(job_state: JobState, call: FunctionCall, hosted: dict[Held,
     kwargs = {name: walk.map(each) for name, each in call.kwargs.items()}
     if snapshot:
         snapshot.lend(walk.mapped)
+    job_state.has_written = True
     try:
-        result = call_plainly(job_state, call, args, kwargs)
+        result = call.executor.invoke(
+            job_state, call.context, call.function, args, kwargs, arguments.written
+        )
     except BaseException as error:
         if loan.has_read_only:
             _explain_read_only(error, job_state.name)
@@ -180,9 +167,9 @@ async def call_with_handles(job_state: JobState, call: FunctionCall) -> Any:
                 visit = held.extent.on_host(held.is_written, job_state)
                 hosted[held] = await stack.enter_async_context(visit)
         try:
-            return await call.pool.call(job_state, call_with_arrays, job_state, call, hosted)
+            return await call.executor.call(job_state, call_with_arrays, job_state, call, hosted)
         finally:
-            hosted.clear()  # a traceback may keep what the pool was given
+            hosted.clear()  # a traceback may keep what the executor was given
             call.args, call.kwargs, call.arguments = (), {}, None
 
 

@@ -1,4 +1,4 @@
-"""The job of a plain function: one call on the CPU pool."""
+"""The job of a plain function: one call on a host executor."""
 
 from typing import Any
 
@@ -8,7 +8,6 @@ from ..options import Options
 from ..services import Services
 from .calling import (
     FunctionCall,
-    call_plainly,
     call_with_arrays,
     call_with_handles,
     held_by,
@@ -44,7 +43,7 @@ class FunctionJob(JobState):
             self.start()
         else:
             self._is_queued = True
-            call.pool.workers.push(self.start, self.priority)
+            call.executor.workers.push(self.start, self.priority)
 
     def locate(self) -> None:
         if (call := self._call) is not None and call.arguments is not None:
@@ -57,7 +56,7 @@ class FunctionJob(JobState):
 
     def let_go(self) -> None:
         if self._is_queued and self._call is not None:
-            self._call.pool.workers.withdraw(self.start, self.priority)
+            self._call.executor.workers.withdraw(self.start, self.priority)
         self._call = None
 
     def run(self) -> None:
@@ -79,7 +78,8 @@ class FunctionJob(JobState):
             resolve_arguments(call.args, call.kwargs) if self.needs else (call.args, call.kwargs)
         )
         if not (kwargs or self.out is not None) and ATOMS.issuperset(map(type, args)):
-            return call_plainly(self, call, args, kwargs)
+            self.has_written = True
+            return call.executor.invoke(self, call.context, call.function, args, kwargs, ())
         if held_by(call):
             self.keeps_locals = False  # the owner of imported memory may want to close it at once
             drive(call_with_handles(self, call), self.conclude)

@@ -164,8 +164,8 @@ class PipelineJob(JobState):
         except NotRecordable as refusal:
             why = f"{refusal.filename}:{refusal.lineno}: {refusal.reason}"
             refusal.__traceback__ = refusal.__context__ = None  # their frames hold the arguments
-            pool = self._options.choice.pool
-            if pool is None:
+            executor = self._options.choice.executor
+            if executor is None:
                 raise UnsupportedError(
                     f"{self.name} can't be recorded, so only the CPU pool could run it: {why}"
                 ) from None
@@ -174,7 +174,7 @@ class PipelineJob(JobState):
                 refusal.filename,
                 refusal.lineno,
             )
-            plain = FunctionCall(pool, work.function, args, kwargs, context, arguments, True)
+            plain = FunctionCall(executor, work.function, args, kwargs, context, arguments, True)
             self._fallback = plain, why
             return
         if arguments.written:

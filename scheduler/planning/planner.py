@@ -4,8 +4,8 @@ import functools
 from collections.abc import Sequence
 from typing import Any, cast
 
-from ...devices.cpu.device import CpuPool
 from ...devices.device import Device
+from ...devices.executor import HostExecutor
 from ...devices.roster import Roster
 from ...errors import UnsupportedError, ValidationError
 from ...memory.system import MemorySystem
@@ -31,7 +31,7 @@ class Choice:
         self,
         devices: tuple[Device, ...],
         preferences: Sequence[Preference],
-        pool: CpuPool | None,
+        executor: HostExecutor | None,
         names: str | tuple[str, ...] | None = None,
     ) -> None:
         self.devices = devices
@@ -40,7 +40,7 @@ class Choice:
         #: Whether the scheduler may go elsewhere when a device fails, or has yet to build.
         self.is_free = names is None
         #: Where plain functions run.
-        self.pool = pool
+        self.executor = executor
 
 
 class Planner:
@@ -49,7 +49,7 @@ class Planner:
         self._system = system
         self._placement = placement
         self._site = Site(system.host, roster.devices, system)
-        self._names = {"cpu", "opencl", *(each.name for each in self._expected())}
+        self._names = {"cpu", "opencl", "process", *(each.name for each in self._expected())}
         self._choose = functools.lru_cache(64)(self._choose_anew)
         self.free_choice = functools.lru_cache(16)(self._free_choice)
         self._anywhere = self.free_choice(frozenset[Device]())
@@ -71,11 +71,12 @@ class Planner:
 
     def _plan_set(self, dataflow: Dataflow, ports: Sequence[Port], choice: Choice) -> PlanSet:
         site, budget, interim = self._site, self._system.budget, None
-        has_room = budget.limit is None and _numpy_bytes(dataflow, choice) < site.host.capacity
+        pool = self._roster.pool if self._roster.pool in choice.devices else None
+        has_room = budget.limit is None and _numpy_bytes(dataflow, pool) < site.host.capacity
         longest = _LONGEST_INTERIM if has_room else _LONGEST_UNCOUNTED
         is_on_host = all(site.host in port.spaces or not port.spaces for port in ports)
-        if choice.is_free and choice.pool and is_on_host and dataflow.cost * 1e-9 < longest:
-            interim = plan_reference(site, budget, dataflow, ports, choice.pool)
+        if choice.is_free and pool and is_on_host and dataflow.cost * 1e-9 < longest:
+            interim = plan_reference(site, budget, dataflow, ports, pool)
             interim = interim if budget.could_hold(interim.needs) else None
         make = functools.partial(self._candidates, dataflow, ports, choice)
         return PlanSet(make, interim, self._placement, self._system.background)
@@ -84,7 +85,7 @@ class Planner:
         """Opens the devices that wait for demand if the job names one, or can't do without."""
         plans = functools.partial(plan_candidates, self._site, self._system.budget, dataflow, ports)
         roster, names = self._roster, choice.names
-        if all(device in roster.devices for device in choice.devices):
+        if all(device in (*roster.devices, *roster.by_name) for device in choice.devices):
             try:
                 return plans(choice.preferences)
             except UnsupportedError:
@@ -107,13 +108,14 @@ class Planner:
         on_host = tuple(device for device in devices if device.space is self._site.host)
         if len(on_host) > 1:  # between these, changing device costs no copy
             preferences.append(Preference(on_host, by_speed=True))
-        return Choice(devices, tuple(preferences), self._pool_among(devices))
+        return Choice(devices, tuple(preferences), next(iter(self._roster.executors), None))
 
     def _choose_anew(self, names: str | tuple[str, ...]) -> Choice:
         """Beside a GPU, "opencl" means the CPU's driver only for what the GPU refuses."""
         roster, devices = self._roster, list[Device]()
+        at_hand = *roster.at_start, *roster.by_name
         for name in [names] if isinstance(names, str) else names:
-            devices += _named(name, roster.at_start) or _named(name, roster.on_demand)
+            devices += _named(name, at_hand) or _named(name, roster.on_demand)
         return self._choice_of(names, tuple(dict.fromkeys(devices)))
 
     def _choice_of(self, names: str | tuple[str, ...], devices: tuple[Device, ...]) -> Choice:
@@ -124,10 +126,11 @@ class Planner:
                 f" {self._listing()}{reasons}. `treadle devices` says what was found"
             )
         orders = [(device,) for device in devices] if isinstance(names, str) else [devices]
-        return Choice(devices, tuple(map(Preference, orders)), self._pool_among(devices), names)
+        return Choice(devices, tuple(map(Preference, orders)), self._executor_among(devices), names)
 
-    def _pool_among(self, devices: Sequence[Device]) -> CpuPool | None:
-        return next((each for each in self._roster.pools if each in devices), None)
+    def _executor_among(self, devices: Sequence[Device]) -> HostExecutor | None:
+        executors = self._roster.executors
+        return next((each for device in devices for each in executors if each is device), None)
 
     def _name_of(self, device: Any) -> str:
         name = device.name if isinstance(device, Device) else device
@@ -138,16 +141,17 @@ class Planner:
         )
 
     def _expected(self) -> list[Device]:
-        return [*self._roster.at_start, *self._roster.on_demand]
+        roster = self._roster
+        return list(dict.fromkeys((*roster.at_start, *roster.on_demand, *roster.by_name)))
 
     def _listing(self) -> str:
         return "it has " + ", ".join(repr(device.name) for device in self._expected())
 
 
-def _numpy_bytes(dataflow: Dataflow, choice: Choice) -> int:
+def _numpy_bytes(dataflow: Dataflow, pool: HostExecutor | None) -> int:
     """A bound on what NumPy allocates, with a job of this dataflow on every worker."""
     nodes = [node for node in in_order(dataflow.roots) if node.workload.allocates]
-    return sum(node.info.nbytes for node in nodes) * choice.pool.workers.count if choice.pool else 0
+    return sum(node.info.nbytes for node in nodes) * pool.workers.count if pool else 0
 
 
 def _named(names: str | tuple[str, ...], devices: Sequence[Device]) -> tuple[Device, ...]:
