@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 
 class Phase(NamedTuple):
-    """Windows that may run in any order, on any threads. The next stage waits for them all."""
+    """Tiles that may run in any order, on any threads. The next phase waits for them all."""
 
     tiles: int
     run: Callable[[int], object]

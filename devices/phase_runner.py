@@ -1,4 +1,4 @@
-"""Runs stages of windows on workers, so that priorities and cancellation act between windows."""
+"""Runs phases of tiles on workers, so that priorities and cancellation act between tiles."""
 
 import threading
 from collections.abc import Generator
@@ -15,9 +15,9 @@ def _nothing(tile: int) -> None:
 
 
 class PhaseRunner:
-    """It has one entry in the workers' queue, which whoever takes a window puts back for the next.
+    """A runner has one entry in the workers' queue. Whoever takes a tile puts the entry back.
 
-    The lock guards the counters. Whoever is advancing to the next stage counts as running.
+    The lock guards the counters. Whoever is advancing to the next phase counts as running.
     """
 
     def __init__(
@@ -58,7 +58,7 @@ class PhaseRunner:
             pass
 
     def _run_tile(self) -> bool:
-        """Returns true to the thread that finishes the stage."""
+        """Returns true to the thread that finishes the phase."""
         with self._lock:
             tile = self._taken
             if tile >= self._phase.tiles or self._error is not None:
@@ -79,7 +79,7 @@ class PhaseRunner:
             return False
 
     def _advance(self) -> bool:
-        """Moves to the next stage. Returns true if the caller should go straight on with it."""
+        """Moves to the next phase. Returns true if the caller should go straight on with it."""
         was_work = self._phase.run is not _nothing
         self._phase = NO_PHASE
         phase = self._next_phase()

@@ -38,7 +38,7 @@ DEFAULT_MAX_JOBS = 1 << 17
 class Stats:
     """Counts since the scheduler opened."""
 
-    #: Functions called and kernels run; each piece of a streamed kernel is one.
+    #: Functions called and kernels run; each chunk of a streamed kernel is one.
     launches: int
     builds: int
     copies: int
@@ -98,7 +98,7 @@ class Scheduler(SchedulerBase):
         """Runs a function, pipeline, graph or workload, and returns its result.
 
         If this call is cancelled, so is the job, and the call ends once the job has let go of the
-        caller's memory: after the running function, or the current window of a built-in workload.
+        caller's memory: after the running function, or the current tile of a built-in workload.
         """
         core = self._core
         parsed = parse_options(options, core.planner) if options else core.default_options

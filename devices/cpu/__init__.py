@@ -1,1 +1,1 @@
-"""The CPU pool: worker threads that run functions, and workloads in windows."""
+"""The CPU pool: worker threads that run functions, and workloads in tiles."""

@@ -16,14 +16,14 @@ _DYNAMIC_TILES_A_THREAD = 8
 
 
 class UserTiles:
-    """Immutable, so any number of jobs may use it at once."""
+    """A user's workload, cut into tiles. Immutable, so jobs may share it."""
 
     def __init__(self, custom: Custom, threads: int) -> None:
         if not custom.definition.has_cpu:
             raise UnsupportedError(f"{custom.name} has only an OpenCL kernel: give it cpu=")
         self._custom = custom
         self._shape, hints = custom.output_infos[0].shape, custom.definition.hints
-        #: The number of windows along each split axis.
+        #: The number of tiles along each split axis.
         self._counts = {} if hints is None else _counts(hints, self._shape, threads)
 
     def phases(
@@ -32,7 +32,7 @@ class UserTiles:
         outputs: Sequence[Array],
         scalars: Sequence[Any],
     ) -> Sequence[Phase]:
-        # Several windows may write to an output that some split leaves whole, so none may zero it.
+        # Several tiles may write to an output that some split leaves whole, so none may zero it.
         shared = [
             output
             for output in outputs
@@ -76,7 +76,7 @@ class UserTiles:
 
 
 def _counts(hints: Hints, shape: Shape, threads: int) -> dict[int, int]:
-    """The grid with the most windows that the strategy allows, and among those the squarest."""
+    """The grid with the most tiles that the strategy allows, and among those the squarest."""
     wanted = threads * (_DYNAMIC_TILES_A_THREAD if hints.strategy is Strategy.DYNAMIC else 1)
     axes = hints.axes(len(shape))
     grids: list[tuple[int, ...]] = [()]

@@ -93,7 +93,7 @@ class Budget:
     def reserve(self, needs: Needs, job_context: JobContext) -> Reservation:
         reservation = Reservation(self, needs, job_context)
         with self._lock:
-            if not self._has_waiters and self._take(reservation):
+            if not self._has_waiters and self._try_grant(reservation):
                 return reservation
         reservation.completion = Completion[None]()
         self.enqueue(reservation)
@@ -147,7 +147,7 @@ class Budget:
         with self._lock:
             while True:
                 self._collect()
-                while (first := self._first()) and self._take(first):
+                while (first := self._first()) and self._try_grant(first):
                     granted.append(first)
                 if first and not self._is_spilling:
                     victim = self._choose_victim(first)
@@ -161,7 +161,7 @@ class Budget:
         if calls:
             call_flat(calls)
 
-    def _take(self, reservation: Reservation) -> bool:
+    def _try_grant(self, reservation: Reservation) -> bool:
         """Gives it its memory, if that fits."""
         if self.dropped:
             self._collect()

@@ -15,8 +15,8 @@ from .shared_error import Failure
 
 #: When a region is near more accesses than this, they merge into one barrier over all their bytes.
 #: That may order disjoint work, but it keeps the cost of a submission constant.
-_CROWD = 128
-#: The most turns that the first writer among readers may have to locate.
+_MERGE_THRESHOLD = 128
+#: The most accesses that the first writer among readers may have to locate.
 _MOST_UNLOCATED = 256
 
 
@@ -60,7 +60,7 @@ class Access:
         self.poisoned: dict[Region, _Poison] | None = None
 
     def locate(self) -> None:
-        """Sets `reads` and `writes`. Any thread may call, once they could meet another turn's."""
+        """Sets `reads` and `writes`. Any thread may call, once they could meet other accesses'."""
 
     def begin(self) -> None:
         """Called once all predecessors have ended. `AccessLog.leave` must follow eventually."""
@@ -90,7 +90,7 @@ class AccessLog:
         self._lock = threading.Lock()
         self._readers = RegionIndex[Access]()
         self._writers = RegionIndex[Access]()
-        #: Turns that can't conflict with any other so far: a lone writer, or any readers.
+        #: Accesses that can't conflict with any other so far: a lone writer, or any readers.
         self._unlocated: dict[Access, None] = {}
         self.has_writers = False
 
@@ -99,7 +99,7 @@ class AccessLog:
         return not (self.has_writers or self._readers.grids or self._unlocated)
 
     def enter(self, access: Access, after: Sequence[Access] = ()) -> bool:
-        """Gives a turn its place. If true, it may begin now; if not, `begin` will be called."""
+        """Appends an access. If true, it may begin now; if not, `begin` will be called."""
         with self._lock:
             awaited = {other for other in after if not other.is_over} if after else None
             if access.is_writer:
@@ -203,7 +203,7 @@ class AccessLog:
         for region in access.writes:
             self._writers.remove(region, access)
             self.has_writers = bool(self._writers.grids)
-        # Readers of any other spoiled bytes wait for the culprit directly.
+        # Readers of any other poisoned bytes wait for the failed access directly.
         poisoned = access.poisoned and {
             region: poison
             for region, poison in access.poisoned.items()
@@ -232,7 +232,7 @@ class AccessLog:
         writer implies waiting for those.
         """
         entries = index.near(region)
-        if sum(len(accesses) for _, accesses in entries) > _CROWD:
+        if sum(len(accesses) for _, accesses in entries) > _MERGE_THRESHOLD:
             entries = [self._merge(index, entries)]
         for other, accesses in entries:
             if region.overlaps(other):

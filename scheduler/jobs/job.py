@@ -30,7 +30,7 @@ class BaseJob(Promised):
     def cancel(self) -> None:
         """Stops it, and the jobs that depend on it, unless it is done.
 
-        A running function finishes first, and a built-in workload its current window.
+        A running function finishes first, and a built-in workload its current tile.
         """
         self._state.cancel()
 

@@ -141,7 +141,7 @@ def _port_of_view(view: View) -> Port:
 
 
 def _port_of_whole(spaces: frozenset[MemorySpace]) -> Port:
-    """That of a tensor which fills a storage with no home."""
+    """That of a tensor which fills a storage with no location yet."""
     return Port(spaces, is_movable=True, is_keepable=True, is_stored=True)
 
 

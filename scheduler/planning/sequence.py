@@ -18,7 +18,7 @@ class _Entry(NamedTuple):
     device: Device
     command: Command
     after: frozenset[int]
-    #: For a piece of a stream, its first operation: the piece is one task.
+    #: For a chunk of a stream, its first operation: the chunk is one task.
     chunk: int | None
 
 

@@ -1,4 +1,4 @@
-"""A kernel apart from where its operands start, so that the turns of a loop are generated once."""
+"""A kernel without its operands' offsets, so that the iterations of a loop share one build."""
 
 from typing import NamedTuple
 

@@ -22,7 +22,7 @@ class Part(NamedTuple):
 
 
 def keeps_tiles_apart(tiling: Tiling, ports: Sequence[Port]) -> bool:
-    """Whether no window would overwrite what a later one reads."""
+    """Whether no chunk would overwrite what a later one reads."""
     return all(
         is_same and axis is not None and axis == tiling.axes[shared]
         for port, axis in zip(ports, tiling.axes, strict=True)
@@ -36,7 +36,7 @@ def tile_parts(
     count: int,
     plan: Callable[[Dataflow, Sequence[Port]], Plan],
 ) -> list[Part]:
-    """The windows differ by one unit at most, so `plan` is called twice at most."""
+    """The chunks differ by one unit at most, so `plan` is called twice at most."""
     dataflow = tiling.dataflow
     infos = (*dataflow.inputs, *(root.info for root in dataflow.roots))
     described = [
@@ -60,7 +60,7 @@ def tile_parts(
         _, info, strides, axis = described[slot]
         if axis is None:
             return 0
-        if info.shape[axis] == 1:  # a fold along the axis: the windows' results are stacked
+        if info.shape[axis] == 1:  # a reduction along the axis: the chunks' results are stacked
             return number * info.nbytes
         return strides[axis] * (info.shape[axis] * start // tiling.units)
 
