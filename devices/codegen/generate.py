@@ -11,6 +11,7 @@ from ...memory.info import DType, is_bfloat16
 from ...workloads.ir.fused_step import AffineAccess, Compute, Fused, Reduction
 from ...workloads.ir.product_step import Product
 from ...workloads.ir.scan_step import Scan
+from ...workloads.ir.scatter import Scatter
 from ...workloads.passes.remapping import rewrite
 from ...workloads.reference.dtypes import widened
 from ...workloads.reference.elementwise import CAST, SATURATE, WHERE
@@ -22,7 +23,7 @@ from .target import Target
 _DIVIDING = {"divide", "floor_divide", "reciprocal", "sqrt"}
 
 
-def generate(workload: Fused | Product | Scan, target: Target) -> Recipe:
+def generate(workload: Fused | Product | Scan | Scatter, target: Target) -> Recipe:
     """The launches that run a workload for which there is no `refusal`."""
     # A program imports only the schedules of the devices that it has.
     if target.is_cpu:
@@ -33,14 +34,18 @@ def generate(workload: Fused | Product | Scan, target: Target) -> Recipe:
         return product.schedule(workload, target)
     if isinstance(workload, Scan):
         return scan.schedule(workload, target)
+    if isinstance(workload, Scatter):
+        from .schedules import scatter
+
+        return scatter.schedule(workload, target, fused.launch)
     operands = Operands.in_order(len(workload.inputs), len(workload.outputs))
     return fused.schedule(workload if workload.shape else _with_an_axis(workload), operands, target)
 
 
-def refusal(workload: Fused | Product | Scan, target: Target) -> str | None:
+def refusal(workload: Fused | Product | Scan | Scatter, target: Target) -> str | None:
     """Why a device can't give NumPy's answer for a workload, if it can't."""
     fused = workload.epilogue if isinstance(workload, Product) else workload
-    values = () if isinstance(fused, Scan) else fused.values
+    values = () if isinstance(fused, Scan | Scatter) else fused.values
     dtypes: set[DType] = {value.dtype for value in values}
     #: Those that arithmetic is done in.
     computed: set[DType] = set()

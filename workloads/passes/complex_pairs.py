@@ -24,6 +24,7 @@ from ..ir.primitives import (
     View,
 )
 from ..ir.program import Buffer
+from ..ir.scatter import ScatterReduce
 from ..ir.update import Update
 from ..reference.complexes import BY_PART, COMPLEX, PARTWISE
 from ..reference.dtypes import complex_of, part_of
@@ -34,7 +35,7 @@ Layouts: TypeAlias = Sequence[Strides | None]
 
 _BOOL: DType = np.dtype(np.bool_)
 #: The primitives that act on each part alone. A complex reduction or scan is a sum.
-_LINEAR = View, Reshape, Concatenate, Take, Reduce, CumSum, Update
+_LINEAR = View, Reshape, Concatenate, Take, Reduce, CumSum, Update, ScatterReduce
 
 
 class _Pairs(TensorInfo):

@@ -13,6 +13,7 @@ from . import protocols
 from .body import record
 from .handlers import (
     aggregates,
+    binning,
     complexes,
     einsum,
     formulas,
@@ -34,6 +35,7 @@ __all__ = ["NotRecordable", "Tracer", "lift", "record"]
 #: Importing these registers their handlers.
 HANDLER_MODULES = (
     aggregates,
+    binning,
     complexes,
     einsum,
     formulas,

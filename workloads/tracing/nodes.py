@@ -8,7 +8,8 @@ import numpy as np
 from ...errors import ValidationError
 from ...memory.info import DType, Shape
 from ..ir.dataflow import Node, apply
-from ..ir.primitives import Concatenate, Elementwise, Iota, Part, Reshape, Take, View
+from ..ir.primitives import Concatenate, Elementwise, Iota, Part, Reduce, Reshape, Take, View
+from ..reference.dtypes import extremes
 from ..reference.elementwise import CAST, UFUNCS, WHERE
 
 BOOL: DType = np.dtype(np.bool_)
@@ -67,6 +68,24 @@ def _before_widening(node: Node) -> Node:
     if source.info.dtype.itemsize > node.info.dtype.itemsize:
         return node
     return functools.reduce(apply_view, reversed(view_ops), source)
+
+
+def bounds(node: Node) -> tuple[float, float]:
+    """The range of an integer node's values, whatever the data: an `argmin`'s, or its dtype's."""
+    source = _viewed(node)
+    if isinstance(source.workload, Reduce) and source.workload.operation is UFUNCS[np.minimum]:
+        source = source.operands[0]
+    if source.workload == Elementwise(WHERE, INT64):
+        chosen, other = (_viewed(each).workload for each in source.operands[1:])
+        if isinstance(chosen, Iota) and chosen == other:
+            return 0, chosen.length - 1
+    return extremes(node.info.dtype)
+
+
+def _viewed(node: Node) -> Node:
+    while isinstance(node.workload, View | Reshape):
+        node = node.operands[0]
+    return node
 
 
 def transposition(shape: Shape, order: Sequence[int]) -> View:

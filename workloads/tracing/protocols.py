@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from ..reference.elementwise import UFUNCS
+from .handlers.binning import require_writable
 from .handlers.ufuncs import binary_operator, call, call_with_options, store
 from .registry import HANDLERS, dispatch
 from .tracer import Tracer
@@ -130,6 +131,8 @@ def _array_ufunc(
     self: Tracer, ufunc: np.ufunc, method: str, /, *values: Any, **options: Any
 ) -> Any:
     if method != "__call__":
+        if method == "at":
+            require_writable(values[0])
         return dispatch(self, (ufunc, method), values, options)
     if options or ufunc in HANDLERS or ufunc not in UFUNCS:
         return call_with_options(self, ufunc, values, **options)

@@ -21,6 +21,7 @@ from ....workloads.ir.primitives import (
     Take,
     View,
 )
+from ....workloads.ir.scatter import ScatterReduce
 from ....workloads.ir.update import Update
 
 #: The axis along which a tensor is cut, or `None` if every window needs all of it.
@@ -101,7 +102,7 @@ def tilings(dataflow: Dataflow) -> Iterator[Tiling]:
 def reduction_tilings(dataflow: Dataflow) -> Iterator[Tiling]:
     """For a dataflow whose one root is a fold: windows along an axis that it folds."""
     (root,) = dataflow.roots
-    assert isinstance(root.workload, Reduce)
+    assert isinstance(root.workload, Reduce | ScatterReduce)
     shape = root.operands[0].info.shape
     return _workable(dataflow, ([axis] for axis in root.workload.axes if shape[axis] > 1))
 
@@ -166,6 +167,8 @@ def _operand_axes(node: Node, axis: int) -> Sequence[Axis]:
             return [_if_long(each, axis + len(each) - len(shape)) for each in shapes]
         case Reduce() | Result() | Part():
             return [axis]
+        case ScatterReduce() if axis == 0:
+            return [0, 0]
         case Concatenate(along) | CumSum(along) if along != axis:
             return [axis] * len(shapes)
         case Update() if shapes[1][axis] == shape[axis]:

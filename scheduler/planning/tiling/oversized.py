@@ -14,6 +14,7 @@ from ....memory.allocation.memory_space import MemorySpace
 from ....memory.info import TensorInfo
 from ....workloads.ir.dataflow import Dataflow, Node, apply, in_order
 from ....workloads.ir.primitives import Input, Reduce, Reshape
+from ....workloads.ir.scatter import ScatterReduce
 from ..plan import Plan, Port
 from .assembly import Part, in_turn, keeps_tiles_apart, tile_parts
 from .axes import Tiling, reduction_tilings, tilings
@@ -76,7 +77,7 @@ class Oversized:
         reductions = (
             node
             for node in in_order(dataflow.roots)
-            if isinstance(node.workload, Reduce)
+            if isinstance(node.workload, Reduce | ScatterReduce)
             and node not in joins
             and 0 < node.info.nbytes <= self.tile_bytes // 2
         )
@@ -93,7 +94,7 @@ class Oversized:
 
 def _after_pass(dataflow: Dataflow, reduction: Node, count: int) -> tuple[Dataflow, Node]:
     """What is left, given the fold's partial results as a last input; and their join in it."""
-    assert isinstance(reduction.workload, Reduce)
+    assert isinstance(reduction.workload, Reduce | ScatterReduce)
     partials = TensorInfo((count, reduction.info.size), reduction.info.dtype)
     given = apply(Input(len(dataflow.inputs), partials))
     join = apply(Reduce(reduction.workload.operation, (0,)), given)

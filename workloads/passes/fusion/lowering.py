@@ -43,6 +43,7 @@ from ...ir.primitives import (
 from ...ir.product_step import Product
 from ...ir.program import Buffer, Step
 from ...ir.scan_step import Scan
+from ...ir.scatter import Scatter, ScatterReduce
 from ...ir.update import Update, in_writing_order
 from ...reference.elementwise import UFUNCS
 from ..remapping import dtypes_of
@@ -266,6 +267,8 @@ class _Sweep:
             source = self._locations.dense(node.operands[0])
             scan = Scan(info.dtype, around, workload.operation)
             self._steps.append(Step(scan, (source,), (target.buffer,)))
+        elif isinstance(workload, ScatterReduce):
+            self._scatter(node, workload, target.buffer)
         elif isinstance(workload, Result):
             self._results[node.operands[0]][workload.index] = target.buffer
         else:
@@ -328,6 +331,15 @@ class _Sweep:
         depth = left.info.shape[-1]
         product = Product(dtype, shape, depth, access(left), access(right), epilogue)
         self._steps.append(step_of(product))
+
+    def _scatter(self, node: Node, workload: ScatterReduce, location: int) -> None:
+        indices, values = node.operands
+        (count, width), found = values.info.shape, self._locations.strided(values)
+        access = AffineAccess(1, found.offset, found.strides)
+        dtypes = values.info.dtype, indices.info.dtype
+        scatter = Scatter(*dtypes, workload.operation, count, workload.length, width, access)
+        inputs = self._locations.dense(indices), found.buffer
+        self._steps.append(Step(scatter, inputs, (location,)))
 
     def _call(self, node: Node, custom: Custom) -> None:
         if needed := self._results.pop(node, None):

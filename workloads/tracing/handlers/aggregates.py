@@ -162,7 +162,8 @@ def _position_of(extreme: Handler) -> Handler:
         if x.dtype in FLOAT_DTYPES:
             found |= np.isnan(x)  # If there is a NaN, the extreme is NaN and equals nothing.
         positions: Any = fresh(nodes.reshape(nodes.iota(count), shape))
-        return min_(np.where(found, positions, count), axis, keepdims=keepdims)
+        last = positions.ravel()[-1]  # This lets `nodes.bounds` see the result's range.
+        return min_(np.where(found, positions, last), axis, keepdims=keepdims)
 
     return position
 

@@ -12,6 +12,7 @@ from ....memory.info import DType, Shape
 from ....runtime.pytree import kind_of
 from ...ir.dataflow import Node
 from ...ir.primitives import View
+from ...reference.dtypes import extremes
 from .. import nodes
 from ..recording import current
 from ..registry import implements
@@ -127,15 +128,7 @@ def _maybe_view(x: Tracer, picked: Node) -> Tracer:
 def _gather(data: Node, indices: dict[int, Any], place: int) -> Node:
     """Indexes several axes at once, with arrays whose broadcast shape goes at axis `place`."""
     shape = data.info.shape
-    try:
-        np.broadcast_shapes(*(index.shape for index in indices.values()))
-    except ValueError:
-        shapes = " and ".join(str(index.shape) for index in indices.values())
-        raise IndexError(f"index arrays of shapes {shapes} don't broadcast together") from None
-    flat: Any = None
-    for axis, index in indices.items():
-        index = _in_range(index, shape[axis], axis)
-        flat = index if flat is None else flat * shape[axis] + index
+    flat = flat_index(indices, shape)
     others = [axis for axis in range(len(shape)) if axis not in indices]
     data = nodes.apply_view(
         data, nodes.transposition(shape, [*others[:place], *indices, *others[place:]])
@@ -145,11 +138,39 @@ def _gather(data: Node, indices: dict[int, Any], place: int) -> Node:
     return nodes.take(nodes.reshape(data, merged), node_of(flat), place)
 
 
+def flat_index(indices: dict[int, Any], shape: Shape) -> Any:
+    """The positions, in the C order of the indexed axes, that an index array for each picks."""
+    try:
+        np.broadcast_shapes(*(index.shape for index in indices.values()))
+    except ValueError:
+        shapes = " and ".join(str(index.shape) for index in indices.values())
+        raise IndexError(f"index arrays of shapes {shapes} don't broadcast together") from None
+    flat: Any = None
+    for axis, index in indices.items():
+        index = _in_range(index, shape[axis], axis)
+        flat = index if flat is None else flat * shape[axis] + index
+    return flat
+
+
+def leading_indices(key: Any, shape: Shape) -> dict[int, Any]:
+    """An index array for each of the first axes. Any other kind of key is refused."""
+    entries, arrays = _parse(key)
+    _slicing(shape, *entries)
+    arrays |= {at: np.array(entry) for at, entry in enumerate(entries) if type(entry) is int}
+    is_leading = sorted(arrays) == list(range(len(arrays))) and {*entries[len(arrays) :]} <= {
+        _ALL,
+        ...,
+    }
+    if not (arrays and is_leading) or any(each.dtype == nodes.BOOL for each in arrays.values()):
+        current().refuse("it updates positions that aren't integers along the first axes")
+    return dict(sorted(arrays.items()))
+
+
 def _in_range(index: Any, length: int, axis: int) -> Any:
     """Normalises an index to int64 in `range(length)`. A bad one raises now, or at run time."""
-    always_fits = index.dtype.kind == "u" and np.iinfo(index.dtype).max < length
+    low, high = nodes.bounds(index.node) if isinstance(index, Tracer) else extremes(index.dtype)
     index = index.astype(np.int64)
-    if always_fits:
+    if low >= 0 and high < length:
         return index
     outside = (index < -length) | (index >= length)
     message = f"an index is out of bounds for axis {axis} with size {length}"

@@ -11,7 +11,7 @@ from ..tracer import Tracer, as_tracer, fresh
 from .pointwise import computable, where
 
 
-def _sorts_before(a: Any, b: Any) -> Any:
+def sorts_before(a: Any, b: Any) -> Any:
     """`a < b` in NumPy's sort order, where NaN comes last."""
     return (a < b) | (np.isnan(b) & ~np.isnan(a)) if a.dtype in FLOAT_DTYPES else a < b
 
@@ -28,7 +28,7 @@ def searchsorted(table: Any, values: Any, side: str = "left") -> Any:
     while span:
         step = (span + 1) // 2
         entry = table[step - 1 :].take(position, mode="clip")
-        passes = _sorts_before(entry, values) if side == "left" else ~_sorts_before(values, entry)
+        passes = sorts_before(entry, values) if side == "left" else ~sorts_before(values, entry)
         position, span = position + passes * step, span - step
     return fresh(position.node)
 

@@ -35,11 +35,11 @@ def schedule(fused: Fused, operands: Operands, target: Target) -> Recipe:
         wanted = tiles_wanted(seconds_of(space, target), target)
         parts = min(wanted // tiles, fused.row_length // _SHORTEST_PART)
         if parts >= _TOO_FEW:
-            return in_two_stages(space, parts, functools.partial(_launch, target=target))
-    return Recipe((_launch(space, target),))
+            return in_two_stages(space, parts, functools.partial(launch, target=target))
+    return Recipe((launch(space, target),))
 
 
-def _launch(space: Space, target: Target) -> Launch:
+def launch(space: Space, target: Target) -> Launch:
     if len(space.reductions) * space.size(space.unrolled) > _MOST_TOTALS and space.has_sweeps:
         space = Space(space.fused, space.operands, space.cut, space.along)
     layouts = Layouts(Kernel(target, space.reach), space)
