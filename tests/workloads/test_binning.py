@@ -187,3 +187,13 @@ def test_bins_are_filled_within_a_memory_limit(configuration):
         with pytest.raises(OutOfMemoryError):
             s.run(td.pipeline(sparse), keys, device=configuration.device)
     assert_same(result, body(x, keys))
+
+
+def test_a_named_argument_is_updated(configuration):
+    def count(total, keys):
+        np.add.at(total, keys, 1)
+
+    total, keys = np.ones(9), positions(1000, 0, 9)
+    with td.BlockingScheduler(configuration.devices) as s:
+        s.run(td.pipeline(count), total, keys, writes=[total], device=configuration.device)
+    assert_same(total, 1.0 + np.bincount(keys))

@@ -16,12 +16,17 @@ from ..recording import current
 from ..registry import HANDLERS, TAKES_COMPLEX, Handler, implements
 from ..tracer import ReadOnlyTracer, Tracer, ViewTracer, as_tracer, fresh, node_of
 from .indexing import flat_index, leading_indices
+from .pointwise import where
 from .searching import searchsorted, sorts_before
 from .ufuncs import require
 
 #: `ufunc.at` is recorded as a pass over its whole array. NumPy is quicker if that has more elements
 #: than the first, and is so many times longer than the update.
 _LARGE, _SPARSE = 1 << 16, 32
+
+
+def _is_traced(value: Any) -> bool:
+    return isinstance(value, Tracer)
 
 
 def _binned(ufunc: np.ufunc, indices: Any, values: Node, length: int) -> Any:
@@ -52,9 +57,9 @@ def require_writable(x: Any) -> None:
 def _at(ufunc: np.ufunc) -> Handler:
     def at(x: Any, key: Any, values: Any, /) -> None:
         recording, values = current(), as_tracer(values)
-        if not isinstance(x, np.ndarray):
+        if not issubclass(x.__class__, np.ndarray):
             raise TypeError("the first operand must be an array")
-        if not isinstance(x, Tracer):
+        if not _is_traced(x):
             recording.require_plain(x)
         dtype = ufunc.resolve_dtypes((x.dtype, values.dtype, None))[-1]
         # NumPy casts back after each row. Only if that commutes can it be done once.
@@ -151,17 +156,17 @@ def _among_equal_bins(x: Any, count: int, limits: Any) -> tuple[Any, Any, Any]:
     if count < 1:
         raise ValueError("`bins` must be positive, when an integer")
     first, last = (x.min(), x.max()) if limits is None else limits
-    is_known = not (isinstance(first, Tracer) or isinstance(last, Tracer))
+    is_known = not (_is_traced(first) or _is_traced(last))
     if is_known:
         np.histogram_bin_edges(np.empty(0, x.dtype), count, limits)  # This validates them.
         first, last = (first - 0.5, last + 0.5) if first == last else (first, last)
     else:
         first, last = _checked_range(first, last, x.dtype)
     spanned, dtype = np.result_type(first, last, 1.0), np.result_type(first, last, x.dtype, 1.0)
-    start, stop = (
-        end.astype(spanned) if isinstance(end, Tracer) else spanned.type(end)
-        for end in (first, last)
-    )
+    ends: list[Any] = [
+        e.astype(spanned) if _is_traced(e) else spanned.type(e) for e in (first, last)
+    ]
+    start, stop = ends
     width: Any = stop - start
 
     def edge(number: Any) -> Any:
@@ -169,7 +174,7 @@ def _among_equal_bins(x: Any, count: int, limits: Any) -> tuple[Any, Any, Any]:
         return (number.astype(spanned) * (width / count) + start).astype(dtype)
 
     numbers: Any = fresh(nodes.iota(count + 1))
-    edges: Any = np.where(numbers == count, stop.astype(dtype), edge(numbers))
+    edges: Any = where(numbers == count, stop.astype(dtype), edge(numbers))
     if not is_known:
         too_many = f"Too many bins for data range. Cannot create {count} finite-sized bins."
         require(edges[:-1] >= edges[1:], ValueError, too_many)

@@ -168,13 +168,14 @@ def leading_indices(key: Any, shape: Shape) -> dict[int, Any]:
 
 def _in_range(index: Any, length: int, axis: int) -> Any:
     """Normalises an index to int64 in `range(length)`. A bad one raises now, or at run time."""
-    low, high = nodes.bounds(index.node) if isinstance(index, Tracer) else extremes(index.dtype)
+    is_traced = issubclass(kind_of(index), Tracer)
+    low, high = nodes.bounds(index.node) if is_traced else extremes(index.dtype)
     index = index.astype(np.int64)
     if low >= 0 and high < length:
         return index
     outside = (index < -length) | (index >= length)
     message = f"an index is out of bounds for axis {axis} with size {length}"
-    if issubclass(kind_of(index), Tracer) and length:
+    if is_traced and length:
         require(outside, IndexError, message)
     elif index.size and (length == 0 or outside.any()):
         raise IndexError(message)
