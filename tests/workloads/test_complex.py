@@ -136,6 +136,7 @@ def test_arithmetic_at_special_values(check, dtype):
             lambda z: np.correlate(z, z),
             lambda z: np.isclose(z, 1),
         ),
+        lambda z: z[z.real > 0].max(),
         lambda z: np.interp(z.real, [0, 1], [1j, 2j]),
         lambda z: np.prod(z.real, dtype="c8"),
     ],

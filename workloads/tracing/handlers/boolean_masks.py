@@ -86,7 +86,7 @@ class Selection(Tracer):
         picked: Any = fresh(nodes.reshape(self.mask, mask.shape + (1,) * (rank - mask.ndim)))
         options: dict[str, Any] = {"where": picked}
         if function in (np.max, np.min):
-            if self.whole.size == 0:
+            if self.whole.size == 0 or self.dtype.kind == "c":
                 self.recording.refuse(self._refusal)
             require(~picked.any(), ValueError, f"no {function.__name__}: the mask picks nothing")
             options["initial"] = extremes(self.dtype)[function is np.min]

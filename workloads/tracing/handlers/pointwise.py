@@ -134,6 +134,8 @@ def isclose(a: Any, b: Any, rtol: Any = 1e-5, atol: Any = 1e-8, equal_nan: bool 
 def full_like(
     x: Tracer, fill_value: Any, dtype: Any = None, order: str = "K", *, shape: Any = None
 ) -> Tracer:
+    if type(fill_value) is complex:  # Unlike assignment, filling may drop its imaginary part.
+        fill_value = np.complex128(fill_value)
     value = assigned(fill_value, x.dtype if dtype is None else computable(dtype))
     return fresh_array(nodes.broadcast(value, x.shape if shape is None else as_shape(shape)))
 
