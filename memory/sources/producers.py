@@ -39,7 +39,7 @@ def memory_of(producer: Any) -> Array | None:
         if hasattr(producer, "is_conj") and producer.is_conj():
             producer = producer.conj()
         return dlpack.bytes_of(producer)
-    except (AttributeError, *_REFUSALS):
+    except Exception:  # this may run while another job is submitted, which must not fail for it
         return None
 
 

@@ -215,3 +215,20 @@ def test_a_job_may_use_a_scheduler_of_its_own():
 
     with td.BlockingScheduler(POOL) as s:
         assert s.run(nested) == 3
+
+
+async def test_an_argument_whose_export_raises_troubles_no_other_job():
+    class Faulty:
+        def __dlpack__(self, **options):
+            raise KeyError("of its own")
+
+        __dlpack_device__ = __dlpack__
+
+    gate, x = Gate(), np.zeros(2)
+    async with td.open_scheduler(POOL) as s:
+        await s.submit(gate, Faulty())
+        try:
+            await s.run(np.ndarray.fill, x, 1, writes=[x])
+        finally:
+            gate.open()
+    assert x.all()
