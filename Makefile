@@ -14,7 +14,7 @@ run: .venv/.has-examples
 	$(BIN)/python examples/photos.py $(PHOTOS)
 
 test: .venv/.has-test
-	$(BIN)/pytest
+	$(BIN)/pytest -n 2 --dist loadfile
 
 lint: .venv/.has-lint .venv/.has-test
 	$(BIN)/ruff check .
