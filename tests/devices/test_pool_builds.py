@@ -24,7 +24,7 @@ def before_calls(monkeypatch, owner, name, action):
     function = getattr(owner, name)
 
     def wrapper(*args, **keywords):
-        action(*args)
+        action(*args, **keywords)
         return function(*args, **keywords)
 
     monkeypatch.setattr(owner, name, wrapper)
@@ -101,8 +101,8 @@ def test_the_loop_neither_builds_nor_blocks_nor_takes_large_memory(
     loop, seen = threading.get_ident(), {}
 
     def note(name, is_costly=lambda *args: True):
-        def action(*args):
-            if is_costly(*args):
+        def action(*args, **keywords):
+            if is_costly(*args, **keywords):
                 seen.setdefault(name, set()).add(threading.get_ident())
 
         return action
@@ -111,7 +111,7 @@ def test_the_loop_neither_builds_nor_blocks_nor_takes_large_memory(
         def __init__(self, *args, **keywords):
             note("mmap", lambda _, nbytes, *rest: nbytes > 8 << 20)(*args)
 
-    def is_large(shape, dtype="f4", *rest):
+    def is_large(shape, dtype="f8", *rest, **options):
         return np.prod(shape) * np.dtype(dtype).itemsize > 8 << 20
 
     monkeypatch.setattr(mmap, "mmap", Mapping)

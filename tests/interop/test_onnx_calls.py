@@ -160,11 +160,11 @@ async def test_linear_layers_on_one_input_are_one_product():
             y = Sub(first, second)
         }""")
     )
-    async with td.open_scheduler([td.Cpu(type=td.SchedulerType.SINGLE)]) as s:
-        with s.profile() as profile:
-            (y,) = await s.run(model, X)
+    async with td.open_scheduler([td.Cpu()]) as s:
+        (y,) = await s.run(model, X, device="cpu")
+        plan = str(await s.explain(model, X))
     assert y.tolist() == [[5, 5], [17, 20]]
-    assert sum(event.name.startswith("matmul") for event in profile.events) == 1
+    assert plan.count("kernel matmul") == 1 and "(x2)" not in plan
 
 
 @pytest.mark.parametrize(

@@ -66,8 +66,8 @@ def test_corner(case):
     node = helper.make_node(operator, ["x", *names], ["y"], **attributes)
     graph = helper.make_graph([node], "g", [declared("x", x)], [declared("y", expected)], weights)
     model = td.load_onnx(helper.make_model(graph, opset_imports=[helper.make_opsetid("", opset)]))
-    with td.BlockingScheduler([td.Cpu(type=td.SchedulerType.SINGLE)]) as s:
-        for (y,) in model(x), s.run(model, x):
+    with td.BlockingScheduler([td.Cpu()]) as s:
+        for (y,) in model(x), s.run(model, x, device="cpu"):
             np.testing.assert_array_equal(y, expected, strict=True)
 
 

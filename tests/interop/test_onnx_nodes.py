@@ -67,11 +67,9 @@ def test_called_directly(cases):
 
 
 def test_fused_on_the_pool(cases):
-    # This type of pool runs nothing inline, however small.
-    pool = td.Cpu(type=td.SchedulerType.SINGLE)
-    with td.BlockingScheduler([pool]) as scheduler, scheduler.profile() as profile:
+    with td.BlockingScheduler([td.Cpu()]) as scheduler, scheduler.profile() as profile:
         assert count_passes(cases, "CPU", scheduler) >= LEAST_PASSED
-    assert not any("inline" in event.parameters for event in profile.events)
+    assert "NumPy" not in {event.name for event in profile.events}
 
 
 @pytest.mark.timeout(7200)

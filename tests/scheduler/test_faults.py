@@ -115,6 +115,18 @@ def test_a_free_job_finishes_elsewhere(site):
     assert nth > 0
 
 
+def test_a_job_that_moves_elsewhere_runs_its_body_once(monkeypatch):
+    bodies = []
+    counted = td.pipeline(lambda x: bodies.append(None) or x * 5 + 1)
+    with td.BlockingScheduler(DEVICES) as s:
+        favour_opencl(s)
+        s.explain(counted, X).plan.build().block()
+        bodies.clear()
+        struck = inject(monkeypatch, "launch", [0])
+        assert np.array_equal(s.run(counted, X), X * 5 + 1)
+    assert len(struck) == len(bodies) == 1
+
+
 def test_a_job_that_has_written_is_not_run_twice(monkeypatch):
     with td.BlockingScheduler(DEVICES) as s:
         favour_opencl(s)

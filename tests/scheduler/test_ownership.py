@@ -214,7 +214,7 @@ FAILURES = {
     "with a handle": (fail, lambda s: s.memory.allocate(1, "f4")),
     "body": (td.pipeline(fail), lambda s: None),
     "late body": (td.pipeline(fail), lambda s: s.submit(int)),
-    "inline": (take, lambda s: np.array([9])),
+    "short": (take, lambda s: np.array([9])),
     "on the pool": (take, lambda s: np.full(500_000, 9)),
 }
 

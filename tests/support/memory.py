@@ -8,7 +8,7 @@ import numpy as np
 
 import treadle as td
 
-#: Elements of float32: too many for the pool to run inline, so that jobs go through a plan.
+#: Elements of float32: enough that a result's memory comes from a pool.
 N = 1 << 18
 
 
