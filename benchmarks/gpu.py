@@ -1,6 +1,7 @@
-"""A GPU's own paths: pinned handles, resident data, and sharing a stream with the CPU.
+"""A GPU's own paths: pinned and ordinary memory, resident data, and sharing work with the CPU.
 
-`python benchmarks/gpu.py [link] [resident] [together]`. It needs PyTorch with CUDA.
+`python benchmarks/gpu.py [link] [ordinary] [calls] [resident] [together]`
+It needs PyTorch with CUDA.
 """
 
 import functools
@@ -12,7 +13,7 @@ import numpy as np
 import torch
 import trio
 from cases import CASES, check, floats, pipeline_of
-from pipelines import GPU, awaitable, bare_launch, warm_up
+from pipelines import GPU, awaitable, warm_up
 from timing import describe_machine, geometric_mean, median_seconds, print_header, print_row
 
 import treadle as td
@@ -79,6 +80,78 @@ def _overlap(profile: td.Profile) -> bool:
     return any(up.start < each.end and each.start < up.end for up in uploads for each in others)
 
 
+async def ordinary(s: td.Scheduler) -> None:
+    sizes = 64 << 10, 1 << 20, 16 << 20, NBYTES
+    print_header("ordinary arrays, held to the GPU, ms", *(f"{n >> 10:,} KiB" for n in sizes))
+    for name in "convert", "silu", "softmax":
+        work, cells = pipeline_of(CASES[name]), list[float]()
+        for nbytes in sizes:
+            arrays = CASES[name].arguments(nbytes)
+            one = functools.partial(s.run, work, *arrays, device=GPU)
+            await one()
+            cells.append((await median_seconds({"one": one}, 0.15, rounds=3))["one"] * 1e3)
+        print_row(name, *cells)
+
+
+def _bare_launch() -> Callable[[], None]:
+    from treadle.devices.opencl.discovery import choose
+    from treadle.devices.opencl.driver import cl
+    from treadle.devices.opencl.quirks.waiting import spin_until
+
+    queue = cl.CommandQueue(context := cl.Context([choose(None)[0].device]))
+    kernel = cl.Kernel(cl.Program(context, "kernel void empty() {}").build(), "empty")
+
+    def launch() -> None:
+        event = cl.enqueue_nd_range_kernel(queue, kernel, (64,), (1,))
+        queue.flush()
+        spin_until(event, 10)
+
+    return launch
+
+
+async def calls(s: td.Scheduler) -> None:
+    """One call of `x * 2 + 1` on resident data, in each spelling that leaves the result there."""
+
+    def body(x: Any) -> Any:
+        return x * 2 + 1
+
+    bare = (await median_seconds({"": awaitable(_bare_launch())}))[""]
+    print(
+        f"\nAn empty kernel, launched and polled for in plain pyopencl, takes {bare * 1e6:.0f} µs."
+    )
+    work, compiled = td.pipeline(body), torch.compile(body, dynamic=False)
+    columns = "torch.compile", "run, out=", "submit, out=", "submit", f"{STREAM} submits, each"
+    print_header("one call on resident data, µs", *columns)
+    for nbytes in 4 << 20, NBYTES:
+        array = floats(nbytes // 4)
+        x, tensor = await filled(s, array, exported=False), torch.from_numpy(array).cuda()
+        outs = [s.memory.allocate(array.shape, array.dtype) for _ in range(STREAM)]
+
+        async def submit(out: Any, x: Any = x) -> None:
+            await (await s.submit(work, x, out=out, device=GPU)).wait()
+
+        async def stream(x: Any = x, outs: Any = outs) -> None:
+            for job in [await s.submit(work, x, out=out, device=GPU) for out in outs]:
+                await job.wait()
+
+        rivals = {
+            "peer": _synchronised(functools.partial(compiled, tensor), 1),
+            "run": functools.partial(s.run, work, x, out=outs[0], device=GPU),
+            "submit": functools.partial(submit, outs[0]),
+            "fresh": functools.partial(submit, None),
+            "stream": stream,
+        }
+        for rival in [*rivals.values()] * 20:
+            await rival()
+        times = await median_seconds(rivals, seconds=0.3, rounds=3)
+        times["stream"] /= STREAM
+        async with outs[0].map("r") as result:
+            assert np.array_equal(result, body(array))
+        peer = times.pop("peer")
+        cells = [f"{each * 1e6:.0f} ({peer / each:.2f}x)" for each in times.values()]
+        print_row(f"{nbytes >> 20} MiB", peer * 1e6, *cells)
+
+
 async def resident(s: td.Scheduler) -> None:
     import peers
 
@@ -86,7 +159,6 @@ async def resident(s: td.Scheduler) -> None:
     copy = _synchronised(lambda: block[: 1 << 29].copy_(block[1 << 29 :]), 10)
     bandwidth = 10 * block.numel() / (await median_seconds({"": copy}))[""]
     print(f"A copy on the GPU moves {bandwidth / 1e9:.0f} GB/s, read and written.")
-    print(f"A bare launch and a turn of the loop take {await bare_launch() * 1e6:.0f} µs.")
     columns = [f"{kind}: {who}" for kind in ("one", "stream") for who in ("ours", "peer", "ratio")]
     print_header("resident, µs, against torch.compile", *columns, "our kernels", "at copy speed")
     ratios: dict[int, list[float]] = {1: [], 4 * STREAM: []}
@@ -148,7 +220,7 @@ async def together(s: td.Scheduler) -> None:
     ]
     jobs += [(td.pipeline(np.matmul), (floats(n, n), floats(n, n))) for n in (512, 1024, 2048)]
     for work, arrays in jobs:
-        await warm_up(s, work, arrays)
+        await warm_up(functools.partial(s.run, work, *arrays), [each.name for each in s.devices])
 
     async def stream(device: str | None) -> None:
         todo = iter(jobs * 4)
@@ -168,7 +240,7 @@ async def together(s: td.Scheduler) -> None:
 
 
 async def main(names: list[str]) -> None:
-    parts = {part.__name__: part for part in (link, resident, together)}
+    parts = {part.__name__: part for part in (link, ordinary, calls, resident, together)}
     async with td.open_scheduler() as s:
         print(describe_machine(), *s.devices, sep="\n")
         for name in names or parts:

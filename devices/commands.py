@@ -47,8 +47,6 @@ class Transfer(NamedTuple):
     reason: str
     #: Whether it is part of a stream, which has been cut to size already.
     is_chunk: bool = False
-    #: Whether it is a piece whose place on the host should need no staging.
-    is_pinned: bool = False
 
     @property
     def places(self) -> Sequence[Place]:

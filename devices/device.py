@@ -65,6 +65,9 @@ class Device(abc.ABC):
     is_automatic = True
     #: The most bytes that one operand of a launch may span.
     largest_operand: float = math.inf
+    #: Whether writing a tensor in host memory may also rewrite, with stale values, every other
+    #: byte between its first element and its last.
+    overwrites_gaps = False
     #: The kinds of built-in work that it refuses, in words.
     refused_work: Sequence[str] = ()
 
@@ -107,6 +110,9 @@ class Device(abc.ABC):
 
         When the completion is done, it touches their memory no more, and holds none but `slots`.
         """
+
+    def poll(self, job_context: JobContext) -> None:  # noqa: B027
+        """A caller that is about to wait for the job lends its thread, for up to a millisecond."""
 
     def stop_at_exit(self) -> None:
         """Blocks until no thread is in a compiler or driver, which a dying process would abort."""

@@ -10,38 +10,33 @@ from ...memory.system import MemorySystem
 from ...runtime.cache import Cache
 from ...runtime.completion import Completion
 from ...runtime.limits import usable_cores
-from ...runtime.workers import Workers
 from ...workloads.ir.extern import Custom
 from ...workloads.ir.product_step import Product
 from ...workloads.ir.program import Launchable
 from ..codegen.generate import refusal
 from ..commands import Command, Slots, Transfer
 from ..device import HOST_CORES, Device, Speed
-from ..phase_runner import PhaseRunner
 from .abilities import refused_work, target_of
-from .chain import Queues
-from .conveyor import Conveyor
 from .discovery import Found
 from .driver import driver_errors
-from .executables import Generated, UsersKernel, Workshop
+from .executables import GeneratedExecutable, Toolchain, UserExecutable
 from .options import OpenCL
 from .probe_results import ProbeResult
 from .programs import Programs
 from .quirks import host_memory, turnstile
-from .script import Script
+from .running.hardware_queues import HardwareQueues
+from .running.in_flight import InFlightQueue
+from .running.prepared_task import PreparedTask
+from .running.transfers import Transfers
 from .space import BufferSpace
-from .transfers import Transfers
 
-_MOST_LANES = 14
+_MOST_WORKERS = 14
 #: How much faster a CPU adds in a matrix product than in elementwise work.
 _PRODUCT_ADVANTAGE = 10
 
 
 class OpenCLDevice(Device):
-    """Its threads are lanes. Each stages a chain's data, enqueues the chain and waits for it.
-
-    Brief chains go by the express conveyor instead, and pieces with nothing to stage as freight.
-    """
+    """Compiles workloads to OpenCL kernels, and runs tasks through its in-flight queue."""
 
     def __init__(
         self,
@@ -60,31 +55,34 @@ class OpenCLDevice(Device):
         unified = can_share if options.unified is None else options.unified
         queue_count = options.queues or (2 if target.is_cpu else 4)
         # Ordinary memory reaches a GPU only as fast as threads can stage it.
-        lanes = queue_count if unified else max(min(usable_cores(), _MOST_LANES), queue_count)
+        workers = queue_count if unified else max(min(usable_cores(), _MOST_WORKERS), queue_count)
         self.name = name
         self.description = f"{found.label}, {'shared' if unified else 'separate'} memory"
         self.refused_work = refused_work(target)
         self.hardware = HOST_CORES if target.is_cpu else device.int_ptr
-        self.chunks_in_flight = max(lanes, 3)
+        self.chunks_in_flight = max(workers, 3)
         self.speed = _first_guess(target.is_cpu, target.compute_units)
         host_sources = HOST_SOURCES if unified else MemorySource.UNDEFINED
         self.import_flags = self.export_flags = host_sources | MemorySource.CL_BUFFER
-        self._lanes = Workers(name, lanes)
+        self._worker_count = workers
         self._programs = Programs(name, context, device, system.metrics)
         with driver_errors(f"opening {found.label}"):
-            self._queues = Queues(name, context, device, queue_count, system.metrics)
+            self._queues = HardwareQueues(name, context, device, queue_count, system.metrics)
             self._buffers = BufferSpace(
                 name, context, device, unified, system, self._transfer, self._queues.may_free
             )
-        # On a CPU, each further chain's results would crowd the others' out of the cache.
-        self._express = Conveyor(self._queues, 2 if target.is_cpu else 4, is_express=True)
-        self._freight = Conveyor(self._queues, 4, is_express=False)
+        # On a CPU, each further short task's results would crowd the others' out of the cache.
+        short_depth = 2 if target.is_cpu else 4
+        self._in_flight = InFlightQueue(
+            self._queues, short_depth, workers, self.speed.copied_bytes_per_second
+        )
+        self.overwrites_gaps = self._buffers.needs_write_back
         self.space = system.host if unified else self._buffers
         self.largest_operand = self._buffers.largest_block
-        self._workshop = Workshop(
-            target, self._programs, self._queues, self._buffers, turnstile.is_needed_on(device)
+        self._toolchain = Toolchain(
+            target, self._programs, self._buffers.spare_queue, turnstile.is_needed_on(device)
         )
-        self._executables = Cache[Launchable, Generated | UsersKernel](1024)
+        self._executables = Cache[Launchable, GeneratedExecutable | UserExecutable](1024)
         self._transfers = Transfers(self._buffers, system, self.compile)  # pyright: ignore
         system.device_spaces.append(self._buffers)
 
@@ -105,36 +103,32 @@ class OpenCLDevice(Device):
             return seconds / _PRODUCT_ADVANTAGE + self.speed.command
         return seconds
 
-    def compile(self, workload: Launchable) -> Generated | UsersKernel:
+    def compile(self, workload: Launchable) -> GeneratedExecutable | UserExecutable:
         known = self._executables.get(workload)
         return known or self._executables.put(workload, self._compile_anew(workload))
 
-    def prepare(self, commands: Sequence[Command]) -> Script:
-        return Script(commands, self._workshop, self._transfers, self._lanes.count)
+    def prepare(self, commands: Sequence[Command]) -> PreparedTask:
+        return PreparedTask(
+            commands, self._buffers, self._transfers, self._worker_count, self._target.is_cpu
+        )
 
     def launch(
-        self, task: Script, slots: Slots, job_context: JobContext, is_short: bool = False
+        self, task: PreparedTask, slots: Slots, job_context: JobContext, is_short: bool = False
     ) -> Completion[None]:
-        if task.is_one_chain:
-            if is_short and job_context.is_awaited and not task.may_build:
-                return self._express.run(task, slots, job_context)
-            if is_short and not task.has_copies:
-                return self._express.add(task, slots, job_context, helps=True)
-            if task.is_freight:
-                return self._freight.add(task, slots, job_context, helps=False)
-        return PhaseRunner(self._lanes, task.stages(slots), job_context).completion
+        return self._in_flight.launch(task, slots, job_context, is_short)
+
+    def poll(self, job_context: JobContext) -> None:
+        self._in_flight.poll(job_context)
 
     def close(self) -> None:
-        self._lanes.close()
-        self._express.close()
-        self._freight.close()
+        self._in_flight.close()
         self._programs.close()
         self._executables.clear()
 
-    def _compile_anew(self, workload: Launchable) -> Generated | UsersKernel:
+    def _compile_anew(self, workload: Launchable) -> GeneratedExecutable | UserExecutable:
         if isinstance(workload, Custom):
-            return UsersKernel(workload, self._workshop)
-        return Generated(workload, self._workshop, self.estimate(workload))
+            return UserExecutable(workload, self._toolchain)
+        return GeneratedExecutable(workload, self._toolchain, self.estimate(workload))
 
     def _transfer(
         self, transfer: Transfer, slots: Slots, job_context: JobContext

@@ -16,6 +16,7 @@ from ...runtime.workers import Workers
 from .. import kernel_store
 from .driver import cl, driver_errors, identity_of
 from .installed import driver_environment
+from .quirks.concurrent_enqueues import enqueue_lock
 from .quirks.division import allowed_options
 from .quirks.pyopencl_private import (
     binary_of,
@@ -38,8 +39,10 @@ def sort_arguments(values: Sequence[Any]) -> tuple[tuple[Any, ...], tuple[Any, .
     """The numbers and the buffers, as `BuiltKernel.enqueue` takes them."""
     numbers, buffers = list[Any](), list[Any]()
     for position, value in enumerate(values):
-        kind = numbers if isinstance(value, np.generic | bytes) else buffers
-        kind += (position, values[position])
+        if isinstance(value, np.generic):
+            numbers += (position, value.tobytes())
+        else:
+            (numbers if isinstance(value, bytes) else buffers).extend((position, value))
     return tuple(numbers), tuple(buffers)
 
 
@@ -52,7 +55,9 @@ class BuiltKernel:
         self.max_group_size: int = kernel.get_work_group_info(
             cl.kernel_work_group_info.WORK_GROUP_SIZE, device
         )
-        self._lock = threading.Lock()
+        self._lock = enqueue_lock(device) or threading.Lock()
+        #: As they were last set. Buffers are always set, as remembering them would keep them alive.
+        self._numbers: tuple[Any, ...] | None = None
 
     def enqueue(
         self,
@@ -62,10 +67,13 @@ class BuiltKernel:
         sizes: Sizes,
         wait_for: Sequence[Any] | None = None,
     ) -> Any:
-        """The arguments are positions and values in turn, as pyopencl takes them all at once."""
+        """The arguments are positions and values in turn, and each number is its bytes."""
         kernel = self.kernel
         with self._lock:
-            set_numbers(kernel, numbers)
+            if numbers != self._numbers:
+                self._numbers = None  # in case only some are set
+                set_numbers(kernel, numbers)
+                self._numbers = numbers
             set_buffers(kernel, buffers)
             return cl.enqueue_nd_range_kernel(queue, kernel, sizes[0], sizes[1], None, wait_for)
 
@@ -103,10 +111,6 @@ class Programs:
                 self._builds.pop(key, None)
                 build = self._builds.put(key, self._builder.call(self._build, source))
             return build
-
-    def has(self, text: str, entry: str) -> bool:
-        build = self._builds.get((text, entry))
-        return build is not None and build.done and build.error is None
 
     def close(self) -> None:
         self._is_closed = True

@@ -53,7 +53,7 @@ class BufferSpace(DeviceSpace):
     ) -> None:
         self.name = name
         self.shares_host = shares_host
-        #: Whether what kernels write to host memory gets there only by `Chain.write_back`.
+        #: Whether what kernels write to host memory gets there only by `CommandBatch.write_back`.
         self.needs_write_back = shares_host and host_memory.may_keep_copies(device)
         # The rest is for idle pooled buffers, the driver, and other programs.
         self.capacity = device.global_mem_size * 3 // 4

@@ -45,6 +45,8 @@ class BaseJob(Promised):
     async def _wait(self) -> None:
         job_state = self._state
         core = job_state.core
+        if (device := job_state.culprit) and not (job_state.is_done or core.system.is_forked):
+            device.poll(job_state)
         if job_state.is_done:
             await core.frontend.raise_if_cancelled()
             if core.frontend.is_pause_due():

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from ...devices.commands import Launch, Place, Transfer
 from ...devices.device import Device
 from ...memory.allocation.memory_space import MemorySpace
-from ...memory.info import Strides, TensorInfo, dense_strides
+from ...memory.info import Strides, TensorInfo, dense_strides, reach
 from ...memory.system import MemorySystem
 from ...workloads.ir.program import Launchable, Program, Step
 from .plan import Plan, Port
@@ -144,6 +144,9 @@ class Builder:
             return None
         if misfit := self.ports[place.slot].misfit:
             return misfit
+        is_output = buffer >= self.program.input_count and place.space is self.site.host
+        if is_output and would_overwrite_gaps(device, place.info, place.strides):
+            return f"{device.name} would overwrite the gaps between its elements"
         return None if self.has_layout(buffer, place) else "it is laid out for another device"
 
     def has_layout(self, buffer: int, place: Place) -> bool:
@@ -263,6 +266,12 @@ class Builder:
         owners = filter(None, map(self._owner, self.ports[port].spaces))
         nbytes = self.program.buffers[port].info.nbytes
         return sum(d.speed.latency + nbytes / d.speed.copied_bytes_per_second for d in owners)
+
+
+def would_overwrite_gaps(device: Device, info: TensorInfo, strides: Strides) -> bool:
+    """Whether writing such a tensor in host memory would harm bytes that aren't its own."""
+    low, high = reach(info.shape, strides, info.dtype.itemsize)
+    return device.overwrites_gaps and high - low > info.nbytes
 
 
 def location_of(

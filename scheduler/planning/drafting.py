@@ -15,7 +15,7 @@ from ...memory.layout import element_strides
 from ...workloads.ir.dataflow import Dataflow
 from ...workloads.ir.program import Program, Step
 from ...workloads.passes.fusion import fuse
-from .builder import Builder, Site, location_of
+from .builder import Builder, Site, location_of, would_overwrite_gaps
 from .plan import Plan, Port
 from .tiling.chunked_step import add_streamed
 from .tiling.oversized import Oversized
@@ -173,19 +173,19 @@ class _Drafter:
 
     def _program(self, preference: Preference, style: _Style) -> Program:
         device, streams = preference.devices[0], style.chunk_bytes is not None
-        pairs = zip(self._ports, self._infos, strict=True)
-        return self._fuse(tuple(self._layout(*pair, device, streams) for pair in pairs))
+        return self._fuse(tuple(self._layout(n, device, streams) for n in range(len(self._ports))))
 
-    def _layout(
-        self, port: Port, info: TensorInfo, device: Device, streams: bool
-    ) -> Strides | None:
+    def _layout(self, number: int, device: Device, streams: bool) -> Strides | None:
         """The element strides that kernels will find the port in."""
+        port, info = self._ports[number], self._infos[number]
+        is_output = number >= len(self._dataflow.inputs)
         if port.strides is None:
             return None
         is_in_place = (
             not port.misfit
             and device.reaches(location_of(port, device, self._site.host))
             and all(is_same for _, is_same in port.overlaps)
+            and not (is_output and would_overwrite_gaps(device, info, port.strides))
         )
         strides = element_strides(info, port.strides)
         if strides is not None and (

@@ -2,6 +2,8 @@
 
 import ctypes
 import math
+import threading
+import time
 from types import SimpleNamespace
 
 import attrs
@@ -180,6 +182,62 @@ def test_results_reach_host_memory_that_the_driver_copies(driver_that_copies):
             s.run(step, y, out=y)
             assert np.array_equal(y, expected)
             y -= 7
+
+
+@pytest.mark.parametrize("memory_limit", [None, 1 << 15])
+def test_a_driver_that_copies_leaves_the_gaps_of_an_output_alone(
+    driver_that_copies, monkeypatch, memory_limit
+):
+    x, both = np.arange(20_000, dtype=np.int32), np.zeros(40_000, np.int32)
+    launch, launches = cl.enqueue_nd_range_kernel, []
+
+    def write_the_gaps_meanwhile(*arguments):
+        launches.append(arguments)
+        both[1::2] += 1
+        return launch(*arguments)
+
+    with td.BlockingScheduler([td.OpenCL(unified=True)], memory_limit=memory_limit) as s:
+        s.run(step := td.pipeline(lambda x: x * 3 + 1), x * 0, out=both[::2])
+        monkeypatch.setattr(cl, "enqueue_nd_range_kernel", write_the_gaps_meanwhile)
+        s.run(step, x, out=both[::2])
+    assert np.array_equal(both[::2], x * 3 + 1)
+    assert launches and np.all(both[1::2] == len(launches))
+
+
+def test_chunks_keep_each_others_results_on_a_driver_that_copies(driver_that_copies):
+    x = np.arange(200_000, dtype=np.int32)
+    with td.BlockingScheduler([td.OpenCL(unified=True)], memory_limit=1 << 17) as s:
+        found = s.run(td.pipeline(lambda x: x * 3 + 1), x.astype(x.dtype.newbyteorder()))
+        assert s.stats().launches > 3
+    assert np.array_equal(found, x * 3 + 1)
+
+
+def test_pocl_is_never_given_two_commands_at_once(monkeypatch):
+    """It can crash if two threads are the first to use one buffer."""
+    entered, overlaps = threading.Lock(), []
+
+    def watched(enqueue):
+        def call(*arguments, **options):
+            if not entered.acquire(blocking=False):
+                overlaps.append(enqueue)
+                return enqueue(*arguments, **options)
+            try:
+                time.sleep(0.002)  # room for another thread to come in
+                return enqueue(*arguments, **options)
+            finally:
+                entered.release()
+
+        return call
+
+    x, double = np.ones(3 << 20, np.int32), twice()
+    with td.BlockingScheduler([td.OpenCL(unified=False)]) as s:
+        if "Portable Computing Language" not in s.devices[0].description:
+            pytest.skip("other drivers take commands from any number of threads")
+        for name in "enqueue_copy", "enqueue_fill_buffer", "enqueue_nd_range_kernel":
+            monkeypatch.setattr(cl, name, watched(getattr(cl, name)))
+        for job in [s.submit(double, x) for _ in range(3)]:
+            assert np.array_equal(job.result(), x * 2)
+    assert not overlaps
 
 
 @pytest.fixture

@@ -12,9 +12,10 @@ import numpy as np
 import pytest
 
 import treadle as td
-from treadle.devices.opencl import chain, programs
+from treadle.devices.opencl import programs
 from treadle.devices.opencl.discovery import context_of, list_devices
 from treadle.devices.opencl.driver import cl
+from treadle.devices.opencl.running.command_batch import CommandBatch
 from treadle.memory.allocation.host_space import Pages
 
 #: This kind of pool runs nothing on the calling thread.
@@ -45,10 +46,10 @@ SITES = {
     "device allocation": (cl, "Buffer", driver_error),
     "pinning": (cl, "enqueue_map_buffer", driver_error),
     "build": (programs, "build_program", driver_error),
-    "upload": (chain.Chain, "upload", driver_error),
-    "download": (chain.Chain, "download", driver_error),
+    "upload": (CommandBatch, "upload", driver_error),
+    "download": (CommandBatch, "download", driver_error),
     "launch": (cl, "enqueue_nd_range_kernel", driver_error),
-    "completion": (chain.Chain, "conclude", driver_error),
+    "completion": (CommandBatch, "conclude", driver_error),
 }
 
 

@@ -7,8 +7,8 @@ from treadle.devices.opencl.driver import cl
 
 @contextlib.contextmanager
 def held_up(s):
-    """Within this, the first device's brief chains wait for a real event."""
-    queue = s.devices[0]._queues.express.untimed
+    """Within this, the first device's short tasks wait for a real event."""
+    queue = s.devices[0]._queues.short.untimed
     gate = cl.UserEvent(queue.context)
     cl.enqueue_barrier(queue, wait_for=[gate])
     try:

@@ -8,9 +8,8 @@ Generated kernels need none of this, as their grid never changes.
 import functools
 import threading
 from collections import deque
+from collections.abc import Hashable
 from typing import Any
-
-from ..programs import Sizes
 
 _KEPT = 4096
 
@@ -26,10 +25,10 @@ class Turnstile:
     def __init__(self) -> None:
         self._changed = threading.Condition()
         self._line = deque[object]()
-        self._running: list[Sizes] = []
-        self._known: set[Sizes] = set()
+        self._running: list[Hashable] = []
+        self._known: set[Hashable] = set()
 
-    def enter(self, sizes: Sizes) -> None:
+    def enter(self, sizes: Hashable) -> None:
         def may_go() -> bool:
             is_safe = all(each == sizes or {each, sizes} <= self._known for each in self._running)
             return is_safe and self._line[0] is may_go
@@ -41,7 +40,7 @@ class Turnstile:
             self._running.append(sizes)
             self._changed.notify_all()
 
-    def leave(self, sizes: Sizes) -> None:
+    def leave(self, sizes: Hashable) -> None:
         with self._changed:
             self._running.remove(sizes)
             if len(self._known) >= _KEPT:

@@ -13,11 +13,16 @@ _COMPLETE = cl.command_execution_status.COMPLETE
 _yield_core = getattr(os, "sched_yield", functools.partial(time.sleep, 0))
 
 
+def nap_seconds(waited: float) -> float:
+    """How long to sleep between polls, so that a wait ends only a little late."""
+    return min(waited / 16, _LONGEST_NAP)
+
+
 def doze_until(event: Any) -> None:
     """Waits for an event that may take long, at little cost in CPU time."""
     start = time.perf_counter()
     while event.get_info(_STATUS) > _COMPLETE:
-        time.sleep(min((time.perf_counter() - start) / 16, _LONGEST_NAP))
+        time.sleep(nap_seconds(time.perf_counter() - start))
     event.wait()  # raises, if it failed
 
 

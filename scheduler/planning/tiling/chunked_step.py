@@ -37,6 +37,8 @@ def add_streamed(
 
     stream = _Stream(builder, step, device, staged, found.chunks, found.temporaries)
     ends = deque[int]()
+    if device.overwrites_gaps:  # chunks that ran at once would undo each other's part of an output
+        depth = 1
     for chunk in found.chunks:
         ends.append(stream.add(chunk, [ends[-depth]] if len(ends) >= depth else []))
     if found.finish is not None:
@@ -176,10 +178,7 @@ class _Stream:
     def _transfer(
         self, tile: OperandSlice, source: Place, target: Place, is_chunk: bool
     ) -> Transfer:
-        builder, on_host = self._builder, self._on_host(tile)
-        is_direct = builder.is_port(on_host.slot) and not builder.ports[on_host.slot].needs_staging
-        is_pinned = is_chunk and is_direct and is_dense(on_host.info, on_host.strides)
-        return Transfer(source, target, self._reasons[tile.operand], is_chunk, is_pinned)
+        return Transfer(source, target, self._reasons[tile.operand], is_chunk)
 
     def _upload(self, tile: OperandSlice, after: list[int], chunk: int | None) -> Located:
         source = self._on_host(tile)

@@ -1,4 +1,4 @@
-"""Generated kernels, with all of their arguments that a plan fixes worked out once."""
+"""Launches of generated kernels, with every argument that a plan fixes packed once."""
 
 import operator
 import struct
@@ -6,21 +6,19 @@ from collections import defaultdict
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from ...memory.info import reach
-from ..codegen import recipe
-from ..commands import Launch, Place, Slots
-from .chain import Chain, Label
-from .launches import GridLaunch
-from .programs import BuiltKernel, Sizes
-from .space import BufferSpace
+from ....memory.info import reach
+from ...codegen import recipe
+from ...commands import Launch, Place, Slots
+from ..launches import GridLaunch
+from ..programs import BuiltKernel, Sizes
+from ..space import BufferSpace
+from .command_batch import CommandBatch, Label
 
 _pack_offset = struct.Struct("q").pack
 
 
-class _Call(NamedTuple):
-    #: Filled by the time of the first run.
-    kernels: dict[str, BuiltKernel]
-    source: str
+class _BoundLaunch(NamedTuple):
+    kernel: BuiltKernel
     #: These pick the kernel's arguments out of the registers.
     numbers: Callable[[list[Any]], tuple[Any, ...]]
     buffers: Callable[[list[Any]], tuple[Any, ...]]
@@ -28,17 +26,17 @@ class _Call(NamedTuple):
     label: Label
 
 
-class Burst:
-    """Launches that are enqueued in one go. Once they are added, any thread may run it.
+class BoundLaunches:
+    """Launches that are enqueued in one go. Once they are added, any thread may run them.
 
-    Every argument, and its position, has a register. A run fills in the few that are its own.
+    Every argument, and its position, has a register. A run patches only its buffers and scalars.
     """
 
     def __init__(self, space: BufferSpace) -> None:
-        #: How many operations begin in it.
-        self.operation_count = 0
+        #: How many workloads begin here, for the statistics.
+        self._workload_count = 0
         self._space = space
-        self._calls: list[_Call] = []
+        self._launches: list[_BoundLaunch] = []
         self._registers: list[Any] = []
         self._constants: dict[bytes | int | None, int] = {}
         # The registers of scalars by index, and of buffers by slot.
@@ -52,23 +50,23 @@ class Burst:
         self._written: dict[tuple[int, int, int], None] = {}
 
     @classmethod
-    def of(cls, space: BufferSpace, operation: Launch) -> "Burst":
-        """All the launches of one operation."""
-        burst = cls(space)
-        for stage in operation.executable.stages:
-            for launch in stage:
-                burst.add(operation, launch)
-        return burst
+    def of(cls, space: BufferSpace, launch: Launch) -> "BoundLaunches":
+        """All the grids of one launch."""
+        bound = cls(space)
+        for number, grid in enumerate(grid for phase in launch.executable.phases for grid in phase):
+            bound.add(launch, grid, is_first=not number)
+        return bound
 
-    def add(self, operation: Launch, launch: GridLaunch) -> None:
-        numbers, buffers, places = list[int](), list[int](), operation.places
+    def add(self, launch: Launch, grid: GridLaunch, is_first: bool) -> None:
+        self._workload_count += is_first
+        numbers, buffers, places = list[int](), list[int](), launch.places
 
         def pass_as(kind: list[int], register: int) -> None:
             kind += (self._constant((len(numbers) + len(buffers)) // 2), register)
 
-        for argument in launch.arguments:
+        for argument in grid.arguments:
             if isinstance(argument, recipe.Pointer):
-                is_written = argument.operand >= len(operation.inputs)
+                is_written = argument.operand >= len(launch.inputs)
                 buffer, offset = self._pointer(places[argument.operand], is_written)
                 pass_as(buffers, buffer)
                 pass_as(numbers, offset)
@@ -76,36 +74,36 @@ class Burst:
                 pass_as(numbers, self._scalars[argument.index])
             else:
                 pass_as(numbers, self._constant(argument.tobytes()))
-        executable = operation.executable
-        self._calls.append(
-            _Call(
-                executable.kernels,
-                launch.source,
+        executable = launch.executable
+        self._launches.append(
+            _BoundLaunch(
+                executable.kernels[grid.source],
                 operator.itemgetter(*numbers),
                 operator.itemgetter(*buffers),
-                (launch.global_size, launch.local_size),
-                (executable.workload.name, "compute", operation.describe),
+                (grid.global_size, grid.local_size),
+                (executable.workload.name, "compute", launch.describe),
             )
         )
 
-    def __call__(self, chain: Chain, slots: Slots) -> None:
+    def __call__(self, batch: CommandBatch, slots: Slots) -> None:
         registers = self._registers.copy()
         for index, register in self._scalars.items():
             registers[register] = slots.scalars[index].tobytes()
+        slots.require(self._buffers)
         for slot, register in self._buffers.items():
-            block, first, _, _ = slots.origin(slot)
+            block, first, _, _ = slots.memory[slot]
             registers[register] = block.memory.buffer
             for register, offset in self._offsets[slot] if first else ():
                 registers[register] = _pack_offset(first + offset)
         for (slot, start), (register, stop) in self._ranges.items():
             block, first, _, _ = slots.origin(slot)
             registers[register] = self._space.wrap(block.memory[first + start : first + stop])
-        chain.held.append(registers)
-        chain.metrics.count_launch(self.operation_count)
-        for kernels, source, numbers, buffers, sizes, label in self._calls:
-            chain.launch(kernels[source], numbers(registers), buffers(registers), sizes, label)
+        batch.held.append(registers)
+        batch.queues.metrics.count_launch(self._workload_count)
+        for kernel, numbers, buffers, sizes, label in self._launches:
+            batch.launch(kernel, numbers(registers), buffers(registers), sizes, label)
         for register, offset, nbytes in self._written:
-            chain.write_back(registers[register], offset, nbytes)
+            batch.write_back(registers[register], offset, nbytes)
 
     def _pointer(self, place: Place, is_written: bool) -> tuple[int, int]:
         """The registers of a buffer that holds the tensor, and of its offset there."""

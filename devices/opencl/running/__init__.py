@@ -1,0 +1,1 @@
+"""Runs tasks: prepares their commands, enqueues them in batches, and sees them end."""
