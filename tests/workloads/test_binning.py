@@ -172,15 +172,15 @@ def test_a_histograms_mistakes_are_value_errors(x, bins, words):
 
 
 def test_bins_are_filled_within_a_memory_limit(configuration):
-    x, keys = sample((1500, 1000)), positions(1_500_000, -50, 50)
+    x, keys = sample((600, 1000)), positions(600_000, -50, 50)
 
     def body(x, keys):
-        return *np.histogram(x * 2, 300), updated(
+        return *np.histogram(x * 2, 9000), updated(
             np.maximum, np.zeros_like(x, shape=50), keys, -x.ravel()
         )
 
     def sparse(keys):
-        return updated(np.add, np.zeros(1_000_000, like=keys), keys, 1).max()
+        return updated(np.add, np.zeros(500_000, like=keys), keys, 1).max()
 
     with td.BlockingScheduler(configuration.devices, memory_limit=1 << 20) as s:
         result = s.run(td.pipeline(body), x, keys, device=configuration.device)

@@ -13,7 +13,7 @@ from ....memory.allocation.liveness import Allocation
 from ....memory.allocation.memory_space import MemorySpace
 from ....memory.info import TensorInfo
 from ....workloads.ir.dataflow import Dataflow, Node, apply, in_order
-from ....workloads.ir.primitives import Input, Reduce, Reshape
+from ....workloads.ir.primitives import Elementwise, Input, Reduce, Reshape
 from ....workloads.ir.scatter import ScatterReduce
 from ..plan import Plan, Port
 from .assembly import Part, in_turn, keeps_tiles_apart, tile_parts
@@ -46,14 +46,32 @@ class Oversized:
         if not found:
             return
         reduction, tiles = found
-        rest, join = _after_pass(dataflow, reduction, len(tiles))
-        link, slot = Allocation(self.host, rest.inputs[-1].nbytes), len(ports)
+        slot, kept, held = len(ports), len(tiles), len(tiles)
         parts = [Part(plan, [*places[:-1], (slot, places[-1][1])]) for plan, places in tiles]
+        if isinstance(reduction.workload, ScatterReduce):
+            parts, kept, held = self._accumulate(parts, reduction, slot), 1, 2
+        rest, join = _after_pass(dataflow, reduction, kept)
+        link = Allocation(self.host, held * reduction.info.nbytes)
         slots = [*range(input_count), slot, *range(input_count, len(ports))]
         rest_ports = [*fixed[:input_count], self._on_host, *fixed[input_count:]]
         for plan in self.plans(rest, rest_ports, joins | {join}):
             last = Part(plan, [(each, 0) for each in slots])
             yield in_turn([*parts, last], dataflow, ports, link)
+
+    def _accumulate(self, tiles: Sequence[Part], scatter: Node, slot: int) -> list[Part]:
+        """Joins each tile's bins to the first's at once: bins are too large to keep for each."""
+        assert isinstance(scatter.workload, ScatterReduce)
+        info, host = scatter.info, self._on_host
+        inputs = (apply(Input(index, info)) for index in (0, 1))
+        joined = apply(Elementwise(scatter.workload.operation, info.dtype), *inputs)
+        ports = [host, host, host._replace(overlaps=((0, True),))]
+        total, latest = (slot, 0), (slot, info.nbytes)
+        plan = self.plan_steps(Dataflow((info, info), (joined,)), ports)
+        parts = [tiles[0]]
+        for tile in tiles[1:]:
+            parts.append(Part(tile.plan, [*tile.places[:-1], latest]))
+            parts.append(Part(plan, [total, latest, total]))
+        return parts
 
     @property
     def _on_host(self) -> Port:
@@ -85,7 +103,8 @@ class Oversized:
             head = Dataflow(dataflow.inputs, (reduction,))
             for tiling in reduction_tilings(head):
                 for parts in self._tiles(tiling, ports, self.plan_steps(head, ports)):
-                    if len(parts) * reduction.info.nbytes > self.tile_bytes:
+                    is_stacked = isinstance(reduction.workload, Reduce)
+                    if is_stacked and len(parts) * reduction.info.nbytes > self.tile_bytes:
                         break
                     if all(self.fits(plan) for plan, _ in parts):
                         return reduction, parts
