@@ -1,8 +1,9 @@
 """Treadle runs array work from async Python on every CPU core and OpenCL device at once."""
 
-from .devices.cpu.options import Cpu, SchedulerType
+from .devices.cpu.options import Cpu
+from .devices.cpu.pool_settings import SchedulerType
 from .devices.device import Device
-from .devices.opencl.options import OpenCL
+from .devices.opencl.entry import OpenCL
 from .devices.processes.options import Processes
 from .errors import (
     Busy,

@@ -94,7 +94,7 @@ async def ordinary(s: td.Scheduler) -> None:
 
 
 def _bare_launch() -> Callable[[], None]:
-    from treadle.devices.opencl.discovery import choose
+    from treadle.devices.opencl.discovery.survey import choose
     from treadle.devices.opencl.driver import cl
     from treadle.devices.opencl.quirks.waiting import spin_until
 

@@ -57,7 +57,7 @@ class Device(abc.ABC):
     #: Equal for devices that compete for the same hardware.
     hardware: Hashable
     speed: Speed
-    #: How many pieces of a streamed job keep it busy.
+    #: How many chunks of a streamed job keep it busy.
     chunks_in_flight: int
     #: Whether work that is cheaper than a hand-off may run on the caller's thread instead.
     allows_inline = True

@@ -11,7 +11,7 @@ from .cpu.device import CpuPool
 from .cpu.options import Cpu
 from .device import Device, DeviceEntry, LeftOut, next_name
 from .executor import HostExecutor
-from .opencl import on_demand
+from .opencl.discovery import on_demand
 from .opencl.installed import Kinds, may_have_gpu
 
 # These two register handlers, which must be there before any fork or scheduler.
@@ -42,7 +42,7 @@ class Roster:
         self, entries: Sequence[DeviceEntry] | None, system: MemorySystem, fresh: bool = False
     ) -> None:
         """Blocks. With `fresh`, no remembered probe result is used."""
-        #: Those that are open.
+        #: The devices that are open.
         self.devices: list[Device] = []
         self.left_out: list[LeftOut] = []
         self._system = system
@@ -72,7 +72,7 @@ class Roster:
         self.at_start = self.at_start or self.by_name
         self.pool = next((each for each in self.devices if isinstance(each, CpuPool)), None)
         self._is_default = self._may_open_more = self._needs_listing = entries is None
-        #: The rest: at first a guess, then as they were listed, and at last themselves.
+        #: The devices that open on demand: placeholders, until `open_all` replaces them.
         self.on_demand: Sequence[Device] = ()
         if entries is None:
             name = next_name("opencl", self.devices)
@@ -111,7 +111,7 @@ class Roster:
 
     def _open_opencl(self, kinds: Kinds) -> list[Device]:
         try:
-            from .opencl.opening import open_working
+            from .opencl.discovery.opening import open_working
 
             opened, left_out = open_working(self._system, self.devices, kinds, self._fresh)
         except (ImportError, TreadleError) as error:

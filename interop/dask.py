@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, cast
 
 from ..devices.cpu.options import Cpu
-from ..devices.opencl.options import OpenCL
+from ..devices.opencl.entry import OpenCL
 from ..errors import ValidationError
 from ..scheduler.blocking import BlockingScheduler
 from .extras import require

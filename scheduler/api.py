@@ -11,7 +11,7 @@ from trio.lowlevel import enable_ki_protection
 
 from ..devices.cpu.options import Cpu
 from ..devices.device import Device
-from ..devices.opencl.options import OpenCL
+from ..devices.opencl.entry import OpenCL
 from ..devices.processes.options import Processes
 from ..devices.roster import check_entries
 from ..memory.handle import ITensorHandle

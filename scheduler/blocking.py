@@ -12,7 +12,7 @@ from contextlib import AbstractAsyncContextManager, AbstractContextManager
 from typing import Any, Generic, Literal, Self, TypeVar, Unpack, overload
 
 from ..devices.cpu.options import Cpu
-from ..devices.opencl.options import OpenCL
+from ..devices.opencl.entry import OpenCL
 from ..devices.processes.options import Processes
 from ..memory.handle import BaseHandle
 from ..memory.info import Array

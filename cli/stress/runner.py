@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from ...devices.cpu.options import Cpu
-from ...devices.opencl.options import OpenCL
+from ...devices.opencl.entry import OpenCL
 from ...errors import ValidationError
 from ...memory.kinds import MemorySource
 from ...scheduler.api import Scheduler, open_scheduler

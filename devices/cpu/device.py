@@ -25,7 +25,7 @@ from ..device import HOST_CORES, Executable, Speed
 from ..executor import HostExecutor, NamedJob
 from ..phase import NO_PHASE, Phase
 from ..phase_runner import PhaseRunner
-from .options import Cpu, SchedulerType
+from .pool_settings import PoolSettings, SchedulerType
 from .python_steps import PythonExecutable, PythonStep
 from .reference import Reference
 from .step import PoolParts, Step
@@ -52,7 +52,7 @@ class CpuPool(HostExecutor):
     hardware = HOST_CORES
     import_flags = export_flags = HOST_SOURCES
 
-    def __init__(self, name: str, options: Cpu, system: MemorySystem) -> None:
+    def __init__(self, name: str, options: PoolSettings, system: MemorySystem) -> None:
         self.name = name
         count = options.worker_count
         self.description = f"{options.type}, {count} worker{'s' * (count > 1)}"

@@ -13,24 +13,24 @@ from ...workloads.ir.program import Launchable
 from ..codegen.generate import generate, refusal
 from ..codegen.printers.opencl import ENTRY, build_options
 from ..codegen.target import Target
+from .kernel_parameters import KernelSignature
 from .launches import GridLaunch, grid_launches
-from .programs import BuiltKernel, KernelSource, Programs, sort_arguments
+from .program_cache import BuiltKernel, KernelSource, ProgramCache, sort_arguments
 from .quirks.turnstile import turnstile_of
-from .signature import Signature
 
 
 class Toolchain(NamedTuple):
     """The parts of a device that its executables are built with."""
 
     target: Target
-    programs: Programs
+    programs: ProgramCache
     #: A command queue that belongs to no job.
     spare_queue: Any
     needs_turnstile: bool
 
 
 class GeneratedExecutable:
-    """One build runs at a time, and only it changes the launches."""
+    """A built-in workload's kernels. One build runs at a time, and only it changes `phases`."""
 
     def __init__(self, workload: Launchable, toolchain: Toolchain, seconds: float) -> None:
         self.workload = workload
@@ -76,13 +76,15 @@ class GeneratedExecutable:
             return
         zeros = [
             None if each.is_buffer else bytes(each.alignment)
-            for each in Signature(kernel.kernel).parameters
+            for each in KernelSignature(kernel.kernel).parameters
         ]
         sizes = launch.global_size, launch.local_size
         kernel.enqueue(self._toolchain.spare_queue, *sort_arguments(zeros), sizes).wait()
 
 
 class UserExecutable:
+    """A user's own kernel, with the signature that its arguments are checked against."""
+
     scratch_bytes = 0
 
     def __init__(self, workload: Custom, toolchain: Toolchain) -> None:
@@ -104,7 +106,7 @@ class UserExecutable:
         options = build_options(self._toolchain.target)
         source = KernelSource(text, name, options, name, needs_signature=True)
         self.kernel = await self._toolchain.programs.kernel(source)
-        self.signature = Signature(self.kernel.kernel)
+        self.signature = KernelSignature(self.kernel.kernel)
 
     def check_group(self, local_size: tuple[int, ...] | None) -> None:
         most = self.kernel.max_group_size

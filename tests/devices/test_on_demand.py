@@ -11,7 +11,8 @@ from support.configurations import OPENCL
 from support.frontends import PATIENCE
 from support.processes import run_program
 from treadle.devices import roster
-from treadle.devices.opencl import discovery, installed, opening
+from treadle.devices.opencl import installed
+from treadle.devices.opencl.discovery import opening, survey
 
 pytestmark = pytest.mark.skipif(not OPENCL.shares_host, reason="for machines without a GPU")
 
@@ -94,7 +95,7 @@ async def test_the_loop_goes_on_while_the_driver_loads_and_closing_waits_for_it(
 
 def test_a_driver_that_fails_to_load_is_explained(monkeypatch, tmp_path):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    monkeypatch.setattr(discovery, "_ask_the_drivers", list)
+    monkeypatch.setattr(survey, "_ask_the_drivers", list)
     with td.BlockingScheduler() as s:
         with pytest.raises(td.UnsupportedError, match="no OpenCL driver has a device"):
             s.run(step, X, device="opencl")
@@ -103,7 +104,7 @@ def test_a_driver_that_fails_to_load_is_explained(monkeypatch, tmp_path):
 
 
 def test_a_gpu_is_opened_at_once_and_the_cpus_driver_takes_what_it_refuses(monkeypatch, tmp_path):
-    found = discovery.choose(None)
+    found = survey.choose(None)
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     monkeypatch.setattr(roster, "may_have_gpu", lambda: True)
     monkeypatch.setattr(opening, "survey", lambda *_: [found])  # once as the GPU, once as the CPU

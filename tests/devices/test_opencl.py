@@ -207,7 +207,7 @@ def treadle_devices(tmp_path, **environment):
     """The command's output, after checking that a default scheduler works there too."""
     script = (
         "import numpy as np, treadle as td, treadle.cli\n"
-        "import treadle.devices.opencl.probe_results as v\n"
+        "import treadle.devices.opencl.discovery.probe_results as v\n"
         "v.PROBE_SECONDS = 8\n"
         "treadle.cli.main(['devices'])\n"
         "with td.BlockingScheduler() as s:\n"

@@ -9,7 +9,7 @@ import pytest
 from onnx import TensorProto, helper
 
 import treadle as td
-from treadle.devices.opencl import programs, space
+from treadle.devices.opencl import buffer_space, program_cache
 
 NAME = "marker */ } #error <b>"
 X = np.arange(8, dtype=np.float32)
@@ -40,14 +40,14 @@ def run_all_named(s, name, number, folder):
 
 
 def test_names_and_values_never_become_source(monkeypatch, tmp_path):
-    built, build = [], programs.build_program
+    built, build = [], program_cache.build_program
 
     def spy(context, device, source, options):
         built.append(source + " ".join(options))
         return build(context, device, source, options)
 
-    monkeypatch.setattr(programs, "build_program", spy)
-    monkeypatch.setattr(programs.kernel_store, "load", lambda key: None)
+    monkeypatch.setattr(program_cache, "build_program", spy)
+    monkeypatch.setattr(program_cache.kernel_store, "load", lambda key: None)
     with td.BlockingScheduler([td.OpenCL()]) as s:
         run_all_named(s, NAME, 7919.5, tmp_path)
         first = built.copy()
@@ -79,6 +79,8 @@ def test_an_imported_arrays_events_are_flushed_on_their_own_queues(monkeypatch):
         command_queue=SimpleNamespace(flush=flush), command_execution_status=statuses.QUEUED
     )
     seen = []
-    monkeypatch.setattr(space, "doze_until", lambda e: seen.append(e.command_execution_status))
-    space._PendingEvents(SimpleNamespace(queue=None, events=[event])).begin(write=False)
+    monkeypatch.setattr(
+        buffer_space, "doze_until", lambda e: seen.append(e.command_execution_status)
+    )
+    buffer_space._PendingEvents(SimpleNamespace(queue=None, events=[event])).begin(write=False)
     assert seen == [statuses.COMPLETE]

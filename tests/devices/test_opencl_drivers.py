@@ -13,9 +13,10 @@ import pytest
 import treadle as td
 import treadle.cli
 from support.configurations import OPENCL, SEPARATE
-from treadle.devices.opencl import device, discovery, executables, probe, programs, space
+from treadle.devices.opencl import buffer_space, executables, program_cache
+from treadle.devices.opencl.discovery import opening, probe, survey
+from treadle.devices.opencl.discovery.probe_results import ProbeResult
 from treadle.devices.opencl.driver import cl
-from treadle.devices.opencl.probe_results import ProbeResult
 from treadle.devices.opencl.quirks import division, host_memory, unknown_cpu
 
 FLOATS = cl.device_fp_config
@@ -31,8 +32,8 @@ def twice(**sizes):
 
 def pretend(monkeypatch, **changes):
     """Changes what the generator is told about the device."""
-    target_of = device.target_of
-    monkeypatch.setattr(device, "target_of", lambda *a: attrs.evolve(target_of(*a), **changes))
+    target_of = opening.target_of
+    monkeypatch.setattr(opening, "target_of", lambda *a: attrs.evolve(target_of(*a), **changes))
 
 
 def cpu_driver(name, version, floats, extensions):
@@ -59,9 +60,9 @@ def test_drivers_are_ranked_by_what_they_can_do(monkeypatch):
         cpu_driver("old PoCL", "3.0", FLOATS.DENORM | EXACT, "cl_khr_fp64"),
         cpu_driver("new PoCL", "7.1", FLOATS.DENORM | EXACT, "cl_khr_fp64"),
     ]
-    found = [discovery.Found(each, (index, 0)) for index, each in enumerate(drivers)]
-    monkeypatch.setattr(discovery, "_ask_the_drivers", lambda: found)
-    assert discovery.list_devices() == found[::-1]
+    found = [survey.FoundDevice(each, (index, 0)) for index, each in enumerate(drivers)]
+    monkeypatch.setattr(survey, "_ask_the_drivers", lambda: found)
+    assert survey.list_devices() == found[::-1]
 
 
 @pytest.mark.parametrize(
@@ -83,7 +84,7 @@ def test_only_a_pocl_that_does_not_know_the_processor_is_told_its_name(version, 
 
 @pytest.mark.wheel_pocl
 def test_the_probe_tells_exact_division_from_rough(monkeypatch):
-    queue = cl.CommandQueue(discovery.context_of(discovery.choose(None)[0].device, "opencl:0"))
+    queue = cl.CommandQueue(survey.context_of(survey.choose(None)[0].device, "opencl:0"))
     assert probe.divides_exactly(queue, 16)
     monkeypatch.setattr(probe, "_DIVIDE", probe._DIVIDE.replace("/ 255.0f", "* (1 / 255.0f)"))
     assert not probe.divides_exactly(queue, 16)
@@ -92,18 +93,18 @@ def test_the_probe_tells_exact_division_from_rough(monkeypatch):
 @pytest.mark.wheel_pocl
 @pytest.mark.parametrize("is_exact", [True, False])
 def test_division_that_is_not_advertised_is_used_if_it_is_exact(monkeypatch, is_exact):
-    build = programs.build_program
+    build = program_cache.build_program
 
     def strict_build(context, on, code, options):
         assert not any("correctly-rounded" in each for each in options)
         return build(context, on, code, options)
 
-    monkeypatch.setattr(programs, "build_program", strict_build)
+    monkeypatch.setattr(program_cache, "build_program", strict_build)
     monkeypatch.setattr(cl.Device, "single_fp_config", FLOATS.DENORM)
-    monkeypatch.setattr(discovery.Found, "probe", lambda *_: ProbeResult(None, True, is_exact))
+    monkeypatch.setattr(survey.FoundDevice, "probe", lambda *_: ProbeResult(None, True, is_exact))
     x, scale = np.arange(256, dtype=np.float32), td.pipeline(lambda x: x / 255)
     with td.BlockingScheduler([td.OpenCL()]) as s:
-        assert not division.advertises_exact_division(discovery.choose(None)[0].device)
+        assert not division.advertises_exact_division(survey.choose(None)[0].device)
         if is_exact:
             assert np.array_equal(s.run(scale, x), x / 255)
         else:
@@ -113,7 +114,7 @@ def test_division_that_is_not_advertised_is_used_if_it_is_exact(monkeypatch, is_
 
 def test_devices_says_what_each_refuses(monkeypatch, capsys, tmp_path):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))  # the listing is remembered
-    monkeypatch.setattr(discovery.Found, "probe", lambda *_: ProbeResult(None))
+    monkeypatch.setattr(survey.FoundDevice, "probe", lambda *_: ProbeResult(None))
     pretend(monkeypatch, has_subnormals=False, has_float64=False, rounds_correctly=True)
     treadle.cli.main(["devices"])
     output = capsys.readouterr().out
@@ -132,7 +133,7 @@ def test_stress_leaves_out_work_that_a_device_refuses(monkeypatch, capsys):
 def test_a_discrete_card_that_sees_host_memory_does_not_share_it(monkeypatch, is_integrated):
     monkeypatch.setattr(host_memory, "is_cpu", lambda device: False)
     monkeypatch.setattr(cl.Device, "host_unified_memory", is_integrated)
-    monkeypatch.setattr(discovery.Found, "probe", lambda *_: ProbeResult(None, is_coherent=True))
+    monkeypatch.setattr(survey.FoundDevice, "probe", lambda *_: ProbeResult(None, is_coherent=True))
     with td.BlockingScheduler([td.OpenCL()]) as s:
         assert (td.MemorySource.MALLOC in s.devices[0].import_flags) == is_integrated
 
@@ -144,10 +145,10 @@ def driver_that_copies(monkeypatch):
     A discrete GPU's driver really does that. On a CPU, a stand-in does.
     """
     monkeypatch.setattr(host_memory, "has_host_memory", lambda device: True)
-    monkeypatch.setattr(discovery.Found, "probe", lambda *_: ProbeResult(None, is_coherent=True))
+    monkeypatch.setattr(survey.FoundDevice, "probe", lambda *_: ProbeResult(None, is_coherent=True))
     if not OPENCL.shares_host:
         return
-    wrap, map_buffer, copies = space.BufferSpace.wrap, cl.enqueue_map_buffer, {}
+    wrap, map_buffer, copies = buffer_space.BufferSpace.wrap, cl.enqueue_map_buffer, {}
 
     def wrap_a_copy(self, memory):
         buffer = wrap(self, copy := memory.copy())
@@ -162,7 +163,7 @@ def driver_that_copies(monkeypatch):
         return mapped
 
     monkeypatch.setattr(host_memory, "is_cpu", lambda device: False)
-    monkeypatch.setattr(space.BufferSpace, "wrap", wrap_a_copy)
+    monkeypatch.setattr(buffer_space.BufferSpace, "wrap", wrap_a_copy)
     monkeypatch.setattr(cl, "enqueue_map_buffer", copy_back)
 
 
@@ -267,7 +268,12 @@ def test_a_kernel_that_needs_many_registers_gets_a_smaller_group(hungry_kernels,
 
 
 def test_a_smaller_group_may_need_more_scratch_than_was_planned(hungry_kernels, monkeypatch):
-    generate, allocate, needs, allocated = executables.generate, space.BufferSpace.allocate, [], []
+    generate, allocate, needs, allocated = (
+        executables.generate,
+        buffer_space.BufferSpace.allocate,
+        [],
+        [],
+    )
 
     def spy(self, nbytes):
         allocated.append(nbytes)
@@ -283,7 +289,7 @@ def test_a_smaller_group_may_need_more_scratch_than_was_planned(hungry_kernels, 
     x = np.arange(1 << 18, dtype=np.int32)
     with td.BlockingScheduler([td.OpenCL()]) as s:
         monkeypatch.setattr(executables, "generate", frugal_at_first)
-        monkeypatch.setattr(space.BufferSpace, "allocate", spy)
+        monkeypatch.setattr(buffer_space.BufferSpace, "allocate", spy)
         assert [s.run(td.pipeline(np.sum), x) for _ in range(2)] == [x.sum()] * 2
     assert needs[-1] > 1 and allocated.count(needs[-1]) == 2
 
@@ -307,13 +313,13 @@ def test_a_device_without_float64_transposes_integers(monkeypatch, dtype):
 
 @pytest.mark.parametrize("is_cpu", [True, False])
 def test_a_kernels_arguments_fit_the_devices_limit(monkeypatch, is_cpu):
-    enqueue = programs.BuiltKernel.enqueue
+    enqueue = program_cache.BuiltKernel.enqueue
 
     def strict_enqueue(self, queue, numbers, buffers, *rest):
         assert sum(len(bytes(each)) for each in numbers[1::2]) + 8 * len(buffers[1::2]) <= 1024
         return enqueue(self, queue, numbers, buffers, *rest)
 
-    monkeypatch.setattr(programs.BuiltKernel, "enqueue", strict_enqueue)
+    monkeypatch.setattr(program_cache.BuiltKernel, "enqueue", strict_enqueue)
     pretend(monkeypatch, is_cpu=is_cpu, max_parameter_size=1024)
     whole = np.arange(6**6, dtype=np.int32).reshape((6,) * 6)
     arrays = [np.roll(whole, n).swapaxes(n % 5, 5)[(slice(0, 6, 2),) * 6] for n in range(23)]

@@ -12,7 +12,7 @@ import pytest
 import treadle as td
 from support.frontends import PATIENCE, eventually, on_every_frontend
 from support.queues import held_up
-from treadle.devices.opencl import executables, programs
+from treadle.devices.opencl import executables, program_cache
 from treadle.devices.opencl.driver import cl
 from treadle.devices.opencl.running import command_batch, in_flight, transfers
 from treadle.scheduler.placement import candidate
@@ -60,7 +60,7 @@ def spy_on(monkeypatch, owner, name):
 
 @pytest.fixture
 def launches(monkeypatch):
-    return spy_on(monkeypatch, programs.BuiltKernel, "enqueue")
+    return spy_on(monkeypatch, program_cache.BuiltKernel, "enqueue")
 
 
 def starved(queue):
@@ -115,7 +115,7 @@ async def test_numbers_are_set_only_when_their_bits_change(monkeypatch):
     x, times = np.ones(8, np.float32), td.pipeline(np.multiply)
     async with td.open_scheduler([td.OpenCL()]) as s:
         await s.run(times, x, 0.0)
-        settings = spy_on(monkeypatch, programs, "set_numbers")
+        settings = spy_on(monkeypatch, program_cache, "set_numbers")
         results = [await s.run(times, x, factor) for factor in (0.0, -0.0, -0.0, 0.0)]
     assert [np.signbit(each[0]) for each in results] == [False, True, True, False]
     assert len(settings) == 2

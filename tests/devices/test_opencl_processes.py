@@ -9,7 +9,8 @@ import pytest
 import treadle as td
 from support.processes import run_program
 from treadle.devices import kernel_store
-from treadle.devices.opencl import probe_results, programs
+from treadle.devices.opencl import program_cache
+from treadle.devices.opencl.discovery import probe_results
 from treadle.devices.opencl.quirks import pocl_folder
 
 X = np.arange(8, dtype=np.float32)
@@ -66,7 +67,7 @@ def constant(source):
 
 
 def test_a_binary_that_the_driver_rejects_is_built_anew(monkeypatch):
-    monkeypatch.setattr(programs, "binary_of", lambda program, device: b"")
+    monkeypatch.setattr(program_cache, "binary_of", lambda program, device: b"")
     load = kernel_store.load
     monkeypatch.setattr(kernel_store, "load", lambda key: b"junk" if "VALUE" in key else load(key))
     assert constant("#define VALUE 3") == 3

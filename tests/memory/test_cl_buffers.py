@@ -7,7 +7,7 @@ import pytest
 
 import treadle as td
 from support.memory import N, copies, double, ramp, read
-from treadle.devices.opencl.discovery import choose
+from treadle.devices.opencl.discovery.survey import choose
 
 CL_BUFFER = td.MemorySource.CL_BUFFER
 

@@ -12,8 +12,8 @@ import numpy as np
 import pytest
 
 import treadle as td
-from treadle.devices.opencl import programs
-from treadle.devices.opencl.discovery import context_of, list_devices
+from treadle.devices.opencl import program_cache
+from treadle.devices.opencl.discovery.survey import context_of, list_devices
 from treadle.devices.opencl.driver import cl
 from treadle.devices.opencl.running.command_batch import CommandBatch
 from treadle.memory.allocation.host_space import Pages
@@ -45,7 +45,7 @@ SITES = {
     "host allocation": (Pages, "of", lambda: td.OutOfMemoryError("injected")),
     "device allocation": (cl, "Buffer", driver_error),
     "pinning": (cl, "enqueue_map_buffer", driver_error),
-    "build": (programs, "build_program", driver_error),
+    "build": (program_cache, "build_program", driver_error),
     "upload": (CommandBatch, "upload", driver_error),
     "download": (CommandBatch, "download", driver_error),
     "launch": (cl, "enqueue_nd_range_kernel", driver_error),

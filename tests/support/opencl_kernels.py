@@ -10,7 +10,7 @@ from treadle.devices.codegen.printers.opencl import ENTRY, build_options, print_
 from treadle.devices.codegen.recipe import CallScalar, Pointer
 from treadle.devices.codegen.target import Target
 from treadle.devices.opencl import driver
-from treadle.devices.opencl.discovery import list_devices
+from treadle.devices.opencl.discovery.survey import list_devices
 from treadle.devices.opencl.quirks.pyopencl_private import build_program
 
 _LIMITS = {"compute_units": 2, "max_group_size": 256, "max_parameter_size": 1024}

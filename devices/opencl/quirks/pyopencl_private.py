@@ -51,7 +51,7 @@ def binary_of(program: Any, device: Any) -> bytes:
 
 @functools.cache
 def _get_program_info() -> Any | None:
-    """That of the loader which pyopencl is linked to. Windows doesn't find it this way."""
+    """`clGetProgramInfo`, from the loader that pyopencl is linked to. `None` on Windows."""
     function = getattr(ctypes.CDLL(cl._cl.__file__), "clGetProgramInfo", None)
     if function is not None:
         pointer = ctypes.c_void_p

@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 from ....memory.info import reach
 from ...codegen import recipe
 from ...commands import Launch, Place, Slots
+from ..buffer_space import BufferSpace
 from ..launches import GridLaunch
-from ..programs import BuiltKernel, Sizes
-from ..space import BufferSpace
+from ..program_cache import BuiltKernel, Sizes
 from .command_batch import CommandBatch, Label
 
 _pack_offset = struct.Struct("q").pack

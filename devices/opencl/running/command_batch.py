@@ -8,7 +8,7 @@ import numpy as np
 from ....runtime.metrics import Event, Kind, now
 from ...commands import Slots
 from ..driver import cl, driver_errors
-from ..programs import BuiltKernel, Sizes
+from ..program_cache import BuiltKernel, Sizes
 from ..quirks.waiting import spin_until
 from .hardware_queues import HardwareQueue, HardwareQueues
 

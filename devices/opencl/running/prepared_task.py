@@ -7,8 +7,8 @@ from ....memory.allocation.memory_space import View, is_dense
 from ....memory.info import TensorInfo
 from ...commands import Command, Launch, Slots, Transfer
 from ...copying import CHUNK_BYTES, chunks
+from ..buffer_space import BufferSpace
 from ..executables import GeneratedExecutable
-from ..space import BufferSpace
 from .bound_launches import BoundLaunches
 from .command_batch import CommandBatch, PreparedCommand
 from .transfers import Transfers

@@ -16,8 +16,8 @@ from ....workloads.ir.program import Launchable
 from ....workloads.passes.fusion import fuse
 from ...commands import Launch, Slots, Transfer
 from ...copying import copy_chunk, describe
+from ..buffer_space import BufferSpace
 from ..executables import GeneratedExecutable
-from ..space import BufferSpace
 from .bound_launches import BoundLaunches
 from .command_batch import CommandBatch, Label
 

@@ -7,9 +7,9 @@ from typing import Any
 from ....memory.allocation.memory_space import View
 from ....memory.foreign import address_of
 from ...commands import Launch, Slots
+from ..buffer_space import BufferSpace
 from ..executables import UserExecutable
-from ..programs import sort_arguments
-from ..space import BufferSpace
+from ..program_cache import sort_arguments
 from .command_batch import CommandBatch, Label
 
 _ALIGN: Label = ("copy", "copy", lambda: {"reason": "a user's kernel needs it aligned"})

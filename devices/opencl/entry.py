@@ -35,6 +35,7 @@ class OpenCL(DeviceEntry):
             raise ValidationError(f"unified must be None, False or True, not {self.unified!r}")
 
     def open(self, system: MemorySystem, earlier: Sequence[Device]) -> Device:
-        from .opening import open_entry  # pyopencl is slow to load, and a pool needs no driver
+        # Here, as pyopencl is slow to load and a pool needs no driver.
+        from .discovery.opening import open_matching
 
-        return open_entry(self, system, earlier)
+        return open_matching(self.match, self.queues, self.unified, system, earlier)

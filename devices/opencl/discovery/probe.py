@@ -9,11 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from .abilities import target_of
-from .discovery import list_devices
-from .driver import cl
+from ..abilities import target_of
+from ..driver import cl
+from ..quirks.pyopencl_private import build_program, create_kernel
 from .probe_results import ProbeResult, answer
-from .quirks.pyopencl_private import build_program, create_kernel
+from .survey import list_devices
 
 # A new name each time, or a cached build would hide that the driver can't make one.
 _NAME = f"advance_{uuid.uuid4().hex}"

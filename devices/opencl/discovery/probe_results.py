@@ -1,4 +1,4 @@
-"""Whether a device works, found out where a crash can't hurt and remembered for each driver."""
+"""Runs a device's probe in another process, and stores the result for its driver."""
 
 import contextlib
 import json
@@ -11,13 +11,13 @@ import time
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ...errors import DeviceError
-from .. import kernel_store
-from .installed import driver_environment
+from ....errors import DeviceError
+from ... import kernel_store
+from ..installed import driver_environment
 
 PROBE_SECONDS = 20
 _PROBE = Path(__file__).with_name("probe.py")
-# A failure may be the machine's bad moment, but a hang is too dear to meet at every start.
+# A failure may be transient, but waiting for a hung driver at every start would be too slow.
 _FAILURE_REMEMBERED_SECONDS = 600
 _ANSWER = "treadle's answer: "
 
@@ -88,8 +88,8 @@ def ask_script(module: str, arguments: tuple[object, ...], seconds: float) -> An
     if status == 0 and _ANSWER in output:
         return json.loads(output.partition(_ANSWER)[2].splitlines()[0])
     how = f"crashed ({signal.strsignal(-status)})" if status < 0 else "failed"
-    last_words = " ".join(errors.split())[-200:]
-    raise DeviceError(f"its probe {how}{': ' * bool(last_words)}{last_words}")
+    stderr_tail = " ".join(errors.split())[-200:]
+    raise DeviceError(f"its probe {how}{': ' * bool(stderr_tail)}{stderr_tail}")
 
 
 def answer(finding: Any) -> None:

@@ -4,9 +4,9 @@ import contextlib
 import sys
 from typing import Any
 
-from ...errors import DeviceError
-from ...memory.system import MemorySystem
-from ..device import Device
+from ....errors import DeviceError
+from ....memory.system import MemorySystem
+from ...device import Device
 from .on_demand import remember, summarise
 from .opening import open_working
 from .probe_results import answer

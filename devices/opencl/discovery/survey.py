@@ -6,19 +6,19 @@ import threading
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from ...errors import DeviceError
-from .abilities import target_of
-from .driver import cl, driver_errors, identity_of, is_cpu, label_of
-from .installed import Kinds
+from ....errors import DeviceError
+from ..abilities import target_of
+from ..driver import cl, driver_errors, identity_of, is_cpu, label_of
+from ..installed import Kinds
+from ..quirks.fork import claim_drivers
+from ..quirks.pocl_folder import private_pocl_folder
+from ..quirks.unknown_cpu import name_the_processor
 from .probe_results import ProbeResult, probe_result
-from .quirks.fork import claim_drivers
-from .quirks.pocl_folder import private_pocl_folder
-from .quirks.unknown_cpu import name_the_processor
 
 _listing = threading.Lock()  # the environment is changed meanwhile
 
 
-class Found(NamedTuple):
+class FoundDevice(NamedTuple):
     device: Any
     #: Its platform's position, and its own there.
     position: tuple[int, int]
@@ -31,8 +31,8 @@ class Found(NamedTuple):
         return probe_result(identity_of(self.device), self.position, fresh)
 
 
-def list_devices(kinds: Kinds = "all") -> list[Found]:
-    """Every device of those kinds, the most promising first."""
+def list_devices(kinds: Kinds = "all") -> list[FoundDevice]:
+    """Every device of those kinds, the best first."""
     claim_drivers()
     with _listing, private_pocl_folder():
         found = _ask_the_drivers()
@@ -42,12 +42,14 @@ def list_devices(kinds: Kinds = "all") -> list[Found]:
         found = [each for each in found if is_cpu(each.device) == (kinds == "cpus")]
     for each in found:
         name_the_processor(each.device)
-    return sorted(found, key=_promise, reverse=True)
+    return sorted(found, key=_rank, reverse=True)
 
 
-def survey(found: list[Found], fresh: bool = False) -> Iterator[tuple[Found, ProbeResult]]:
+def survey(
+    found: list[FoundDevice], fresh: bool = False
+) -> Iterator[tuple[FoundDevice, ProbeResult]]:
     """Tries each physical device under one driver after another, until one works."""
-    drivers: dict[str, Found] = {}
+    drivers: dict[str, FoundDevice] = {}
     for each in found:
         hardware = "the CPU" if is_cpu(each.device) else each.device.name
         other = drivers.get(hardware)
@@ -60,7 +62,7 @@ def survey(found: list[Found], fresh: bool = False) -> Iterator[tuple[Found, Pro
         yield each, result
 
 
-def choose(match: Any) -> tuple[Found, ProbeResult]:
+def choose(match: Any) -> tuple[FoundDevice, ProbeResult]:
     """The device for one `td.OpenCL` entry."""
     found = list_devices()
     if isinstance(match, str):
@@ -80,7 +82,7 @@ def choose(match: Any) -> tuple[Found, ProbeResult]:
 
 @functools.cache
 def context_of(device: Any, name: str) -> Any:
-    """It lasts as long as the process, as a GPU's takes a good part of a second to make.
+    """A context that lasts as long as the process, as a GPU's takes much of a second to make.
 
     Each name has its own: NVIDIA's driver runs the kernels of one context one at a time, whatever
     their queues, but shares the GPU between contexts.
@@ -89,13 +91,13 @@ def context_of(device: Any, name: str) -> Any:
         return cl.Context([device])
 
 
-def _ask_the_drivers() -> list[Found]:
+def _ask_the_drivers() -> list[FoundDevice]:
     try:
         platforms = cl.get_platforms()
     except cl.Error as error:
         raise DeviceError(f"no OpenCL driver is installed ({error})") from None
     return [
-        Found(device, (platform_index, device_index))
+        FoundDevice(device, (platform_index, device_index))
         for platform_index, platform in enumerate(platforms)
         for device_index, device in enumerate(_devices_of(platform))
     ]
@@ -108,7 +110,7 @@ def _devices_of(platform: Any) -> list[Any]:
         return []
 
 
-def _promise(found: Found) -> tuple[Any, ...]:
+def _rank(found: FoundDevice) -> tuple[Any, ...]:
     """GPUs first, then by what they can do. Versions only tell copies of one driver apart."""
     target = target_of(found.device)
     abilities = target.has_subnormals, target.rounds_correctly, target.has_float64

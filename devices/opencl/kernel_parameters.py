@@ -24,7 +24,7 @@ _TYPE = re.compile(r"([a-z]+?)(2|3|4|8|16)?\*?")
 _OPAQUE = re.compile(r"\b(image[123]d\w*|sampler)_t$")
 
 
-class Parameter(NamedTuple):
+class KernelParameter(NamedTuple):
     declaration: str
     is_buffer: bool
     #: `None` for a type of the kernel's own, such as a struct.
@@ -37,7 +37,7 @@ class Parameter(NamedTuple):
         return self.element.itemsize * self.lanes if self.element else 16
 
 
-class Signature:
+class KernelSignature:
     def __init__(self, kernel: Any) -> None:
         self.parameters = [_parameter(kernel, index) for index in range(kernel.num_args)]
         declarations = ", ".join(each.declaration for each in self.parameters)
@@ -49,7 +49,7 @@ class Signature:
             raise self._mismatch(f"it was given {len(arguments)} arguments, outputs included")
         return [self._fit(*pair) for pair in zip(self.parameters, arguments, strict=True)]
 
-    def _fit(self, parameter: Parameter, value: Any) -> Any:
+    def _fit(self, parameter: KernelParameter, value: Any) -> Any:
         element, declared = parameter.element, parameter.declaration
         if isinstance(value, View):
             if not parameter.is_buffer or not _may_point_at(element, value.info.dtype):
@@ -72,7 +72,7 @@ class Signature:
         return ValidationError(f"the kernel's signature is {self._text}, but {detail}")
 
 
-def _parameter(kernel: Any, index: int) -> Parameter:
+def _parameter(kernel: Any, index: int) -> KernelParameter:
     info, qualifiers = cl.kernel_arg_info, cl.kernel_arg_address_qualifier
     declared = kernel.get_arg_info(index, info.TYPE_NAME).rstrip("\0")
     space = kernel.get_arg_info(index, info.ADDRESS_QUALIFIER)
@@ -83,7 +83,7 @@ def _parameter(kernel: Any, index: int) -> Parameter:
         )
     match = _TYPE.fullmatch(declared.replace("unsigned ", "u").replace(" ", ""))
     lanes = int(match[2] or 1) if match else 1
-    return Parameter(
+    return KernelParameter(
         f"{declared} {kernel.get_arg_info(index, info.NAME)}",
         space in (qualifiers.GLOBAL, qualifiers.CONSTANT),
         _DTYPES.get(match[1]) if match else None,

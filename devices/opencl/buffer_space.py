@@ -153,7 +153,7 @@ class BufferSpace(DeviceSpace):
         return self.wrap(view.block.memory[view.offset + low : view.offset + high]), -low
 
     def wrap(self, memory: Array) -> Any:
-        """A buffer that is these very bytes of the host's."""
+        """A buffer that uses this host memory in place."""
         return cl.Buffer(self._context, _IN_PLACE[memory.flags.writeable], 0, memory)
 
     def sub_buffer(self, buffer: Any, offset: int, nbytes: int) -> Any | None:

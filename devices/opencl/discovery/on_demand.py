@@ -3,12 +3,12 @@
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
-from ...errors import DeviceError
-from ...memory.allocation.memory_space import MemorySpace
-from ...memory.kinds import MemorySource
-from ..device import Device
+from ....errors import DeviceError
+from ....memory.allocation.memory_space import MemorySpace
+from ....memory.kinds import MemorySource
+from ...device import Device
+from ..installed import Kinds, driver_files, may_have_driver
 from . import probe_results
-from .installed import Kinds, driver_files, may_have_driver
 
 
 class Unopened(Device):

@@ -90,7 +90,9 @@ class KernelSource(NamedTuple):
     warm_up: Callable[[BuiltKernel], object] | None = None
 
 
-class Programs:
+class ProgramCache:
+    """A device's built kernels, by source. They build on one thread of its own."""
+
     def __init__(self, name: str, context: Any, device: Any, metrics: Metrics) -> None:
         self._name = name
         self._context = context

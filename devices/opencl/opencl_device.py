@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from typing import Any
 
-from ...errors import DeviceError
 from ...memory.allocation.memory_space import JobContext, MemorySpace
 from ...memory.kinds import HOST_SOURCES, MemorySource
 from ...memory.system import MemorySystem
@@ -14,21 +13,19 @@ from ...workloads.ir.extern import Custom
 from ...workloads.ir.product_step import Product
 from ...workloads.ir.program import Launchable
 from ..codegen.generate import refusal
+from ..codegen.target import Target
 from ..commands import Command, Slots, Transfer
 from ..device import HOST_CORES, Device, Speed
-from .abilities import refused_work, target_of
-from .discovery import Found
-from .driver import driver_errors
+from .abilities import refused_work
+from .buffer_space import BufferSpace
+from .driver import driver_errors, label_of
 from .executables import GeneratedExecutable, Toolchain, UserExecutable
-from .options import OpenCL
-from .probe_results import ProbeResult
-from .programs import Programs
-from .quirks import host_memory, turnstile
+from .program_cache import ProgramCache
+from .quirks import turnstile
 from .running.hardware_queues import HardwareQueues
 from .running.in_flight import InFlightQueue
 from .running.prepared_task import PreparedTask
 from .running.transfers import Transfers
-from .space import BufferSpace
 
 _MOST_WORKERS = 14
 #: How much faster a CPU adds in a matrix product than in elementwise work.
@@ -41,23 +38,19 @@ class OpenCLDevice(Device):
     def __init__(
         self,
         name: str,
-        options: OpenCL,
         context: Any,
-        found: Found,
-        probed: ProbeResult,
+        device: Any,
+        target: Target,
         system: MemorySystem,
+        queues: int | None,
+        unified: bool,
     ) -> None:
-        device = found.device
-        can_share = probed.is_coherent and host_memory.has_host_memory(device)
-        if options.unified and not can_share:
-            raise DeviceError(f"unified=True, but {found.label} doesn't share the host's memory")
-        self._target = target = target_of(device, probed.divides_exactly)
-        unified = can_share if options.unified is None else options.unified
-        queue_count = options.queues or (2 if target.is_cpu else 4)
+        self._target = target
+        queue_count = queues or (2 if target.is_cpu else 4)
         # Ordinary memory reaches a GPU only as fast as threads can stage it.
         workers = queue_count if unified else max(min(usable_cores(), _MOST_WORKERS), queue_count)
         self.name = name
-        self.description = f"{found.label}, {'shared' if unified else 'separate'} memory"
+        self.description = f"{label_of(device)}, {'shared' if unified else 'separate'} memory"
         self.refused_work = refused_work(target)
         self.hardware = HOST_CORES if target.is_cpu else device.int_ptr
         self.chunks_in_flight = max(workers, 3)
@@ -65,8 +58,8 @@ class OpenCLDevice(Device):
         host_sources = HOST_SOURCES if unified else MemorySource.UNDEFINED
         self.import_flags = self.export_flags = host_sources | MemorySource.CL_BUFFER
         self._worker_count = workers
-        self._programs = Programs(name, context, device, system.metrics)
-        with driver_errors(f"opening {found.label}"):
+        self._programs = ProgramCache(name, context, device, system.metrics)
+        with driver_errors(f"opening {label_of(device)}"):
             self._queues = HardwareQueues(name, context, device, queue_count, system.metrics)
             self._buffers = BufferSpace(
                 name, context, device, unified, system, self._transfer, self._queues.may_free
