@@ -26,8 +26,8 @@ from ...codegen.ir.threads import (
 from ...codegen.target import Target
 from .layout import LINE, BoardWord, CommandWord, TeamWord
 
-#: In nanoseconds: how long helpers poll after their last work, as waking one takes 30 µs or more;
-_POLLING = 100_000
+#: In nanoseconds: how long helpers poll once they aren't wanted, as waking one takes 30 µs or more;
+_POLLING = 300_000
 #: how long one stays with a board while others are open;
 _HELPER_SLICE = 200_000
 #: and how long a caller leads at most, and a worker while other work is queued.
@@ -107,21 +107,22 @@ def helper_loop(target: Target) -> ir.Function:
     f = _Loop(target)
     f.team = team = f.arguments
     number, may_sleep = f.tile_range()
-    turn, worked_at = f.variable(number), f.variable(f.clock())
+    turn, wanted_at = f.variable(number), f.variable(f.clock())
     with f.forever():
         version = atomic_load(team + TeamWord.VERSION)
         f.break_if(atomic_load(team + TeamWord.IS_CLOSED) != 0)
         has_worked = _help_one_board(f, f.rank(number), turn)
-        with f.when(has_worked):
-            worked_at.set(f.clock())
-        with f.otherwise(), f.polling():
+        # A helper that others beat to the tiles stays awake, or its leader would have to wake it.
+        with f.when(has_worked | (f.rank(number) < atomic_load(team + TeamWord.WORTH_WAKING))):
+            wanted_at.set(f.clock())
+        with f.when(~has_worked), f.polling():
             f.break_if(atomic_load(team + TeamWord.VERSION) != version)
-            is_tired = f.clock() - worked_at.get() > _POLLING
+            is_tired = f.clock() - wanted_at.get() > _POLLING
             with f.when(is_tired | (f.rank(number) >= f.spare_cores())):
                 with f.when(may_sleep == 0):
                     f.return_()
                 _sleep(f, number)
-                worked_at.set(f.clock())
+                wanted_at.set(f.clock())
                 f.break_()
     with f.loop(0, f.load(team + TeamWord.THREADS)) as other:
         f.wake_if_asleep(other)
@@ -249,13 +250,14 @@ def _call_helpers(f: _Loop, command: Value) -> None:
         core = call_address(current_core, result=ir.I32).convert(ir.I64) & TeamWord.CORE_COUNT - 1
         helper = f.load(_words(f.load(f.team + TeamWord.HELPER_OF_CORE)) + core)
         store_release(f.team + TeamWord.DISPLACED, helper)
-    atomic_update("add", f.team + TeamWord.VERSION, 1)
     is_repeated = f.clock() - atomic_load(f.team + TeamWord.WANTED_AT) < _POLLING
     everyone, few = (
         f.load(command + CommandWord.THREADS) - 1,
         f.load(command + CommandWord.WORTH_WAKING),
     )
-    f.wake(ir.select(is_repeated, everyone, few))
+    store_release(f.team + TeamWord.WORTH_WAKING, wanted := ir.select(is_repeated, everyone, few))
+    atomic_update("add", f.team + TeamWord.VERSION, 1)
+    f.wake(wanted)
 
 
 def _help_one_board(f: _Loop, rank: Value, turn: ir.Variable) -> Value:
