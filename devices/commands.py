@@ -56,7 +56,31 @@ class Transfer(NamedTuple):
         return self._replace(source=move(self.source), target=move(self.target))
 
 
-Command: TypeAlias = Launch | Transfer
+class LoopStart(NamedTuple):
+    """Repeats the commands up to its `LoopEnd`, in one task, `counter >> shift & mask` times."""
+
+    #: An int64 on the host.
+    counter: Place
+    shift: int = 0
+    mask: int = -1
+
+    @property
+    def places(self) -> Sequence[Place]:
+        return (self.counter,)
+
+    def moved(self, move: Callable[[Place], Place]) -> "LoopStart":
+        return self._replace(counter=move(self.counter))
+
+
+class LoopEnd(NamedTuple):
+    #: Those whose contents must last from turn to turn.
+    places: tuple[Place, ...]
+
+    def moved(self, move: Callable[[Place], Place]) -> "LoopEnd":
+        return LoopEnd(tuple(map(move, self.places)))
+
+
+Command: TypeAlias = Launch | Transfer | LoopStart | LoopEnd
 
 
 class Copy(NamedTuple):

@@ -73,7 +73,7 @@ class Graph(Recordable, Generic[R]):
 
     def __reduce__(self) -> tuple[Any, ...]:
         call = self._call
-        parts = (_flatten(call.dataflow), call.tensors, call.scalars, call.assemble)
+        parts = (call.dataflow, call.tensors, call.scalars, call.assemble)
         return _unpickle, (self.name, self._layout, *parts)
 
     def _match(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
@@ -254,16 +254,19 @@ def _flatten(dataflow: Dataflow) -> _FlatDataflow:
     )
 
 
-def _unpickle(name: str, layout: Any, flat: _FlatDataflow, *rest: Any) -> Graph[Any]:
+def _unflatten(flat: _FlatDataflow) -> Dataflow:
     nodes: list[Node] = []
     for workload, operands in flat.nodes:
         nodes.append(apply(workload, *(nodes[operand] for operand in operands)))
-    dataflow = shared_dataflow(
+    return shared_dataflow(
         tuple(apply(Input(index, info)) for index, info in enumerate(flat.inputs)),
         tuple(nodes[output] for output in flat.outputs),
         tuple(Check(nodes[failed], error, message) for failed, error, message in flat.checks),
     )
-    return Graph(name, layout, Call(dataflow, *rest))
+
+
+def _unpickle(name: str, layout: Any, *call: Any) -> Graph[Any]:
+    return Graph(name, layout, Call(*call))
 
 
 def _operation_named(name: str) -> Operation:
@@ -271,5 +274,6 @@ def _operation_named(name: str) -> Operation:
     return next(operation for operation in operations if operation.name == name)
 
 
+copyreg.pickle(Dataflow, lambda dataflow: (_unflatten, (_flatten(dataflow),)))
 # Operations are compared by identity.
 copyreg.pickle(Operation, lambda operation: (_operation_named, (operation.name,)))

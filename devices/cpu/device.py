@@ -20,9 +20,10 @@ from ...runtime.workers import Workers
 from ...workloads.ir.extern import Custom
 from ...workloads.ir.product_step import Product
 from ...workloads.ir.program import Launchable
-from ..commands import Command, Launch, Slots
+from ..commands import Command, Launch, LoopEnd, LoopStart, Slots, Transfer
 from ..device import HOST_CORES, Executable, Speed
 from ..executor import HostExecutor, NamedJob
+from ..host_loops import HostLoops, has_loops
 from ..phase import NO_PHASE, Phase
 from ..phase_runner import PhaseRunner
 from .pool_settings import PoolSettings, SchedulerType
@@ -36,7 +37,7 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
-PreparedTask: TypeAlias = Sequence[Step]
+PreparedTask: TypeAlias = Sequence[Step] | HostLoops
 
 #: How much faster a core adds in a matrix product than in elementwise work.
 _PRODUCT_ADVANTAGE = 3
@@ -99,17 +100,27 @@ class CpuPool(HostExecutor):
         return self._compile(workload)
 
     def prepare(self, commands: Sequence[Command]) -> PreparedTask:
+        if has_loops(commands) and not all(map(_is_native, commands)):
+            return HostLoops(self, commands)
         steps: list[Step] = []
         for is_native, run in itertools.groupby(commands, _is_native):
             if is_native:
-                steps.append(self._native().prepare([each for each in run if type(each) is Launch]))
+                steps.append(
+                    self._native().prepare([each for each in run if not isinstance(each, Transfer)])
+                )
             else:
-                steps += [PythonStep(each, self._parts) for each in run]
+                steps += [
+                    PythonStep(each, self._parts)
+                    for each in run
+                    if isinstance(each, Launch | Transfer)
+                ]
         return steps
 
     def launch(
         self, task: PreparedTask, slots: Slots, job_context: JobContext, is_short: bool = False
     ) -> Completion[None]:
+        if isinstance(task, HostLoops):
+            return task.launch(slots, job_context)
         workers, late = self.workers, None
         if is_short and (
             job_context.is_with_caller or (workers.includes_caller() and not workers.has_backlog)
@@ -179,11 +190,13 @@ class CpuPool(HostExecutor):
 
 
 def _is_native(command: Command) -> bool:
-    return type(command) is Launch and type(command.executable) is not PythonExecutable
+    if isinstance(command, Launch):
+        return type(command.executable) is not PythonExecutable
+    return isinstance(command, LoopStart | LoopEnd)
 
 
 def _phases(
-    late: Generator[Phase] | None, steps: PreparedTask, slots: Slots, job_context: JobContext
+    late: Generator[Phase] | None, steps: Sequence[Step], slots: Slots, job_context: JobContext
 ) -> Generator[Phase]:
     """Once it has been advanced, closing it closes `late`, whose helpers are still at work."""
     if late is None:

@@ -13,7 +13,7 @@ from ...memory.info import Array
 from ...runtime.completion import DONE, Completion
 from ...runtime.metrics import now
 from ...workloads.ir.program import Launchable
-from ..commands import Command, Launch, Slots, Transfer
+from ..commands import Launch, Slots, Transfer
 from ..copying import copy_on_host
 from ..phase import Phase
 from .step import PoolParts
@@ -36,7 +36,7 @@ class PythonExecutable:
 
 
 class PythonStep:
-    def __init__(self, command: Command, pool: PoolParts) -> None:
+    def __init__(self, command: Launch | Transfer, pool: PoolParts) -> None:
         self._command, self._pool = command, pool
 
     def run(self, slots: Slots, job_context: JobContext) -> None:

@@ -16,6 +16,7 @@ from ..codegen.generate import refusal
 from ..codegen.target import Target
 from ..commands import Command, Slots, Transfer
 from ..device import HOST_CORES, Device, Speed
+from ..host_loops import HostLoops, has_loops
 from .abilities import refused_work
 from .buffer_space import BufferSpace
 from .driver import driver_errors, label_of
@@ -100,14 +101,22 @@ class OpenCLDevice(Device):
         known = self._executables.get(workload)
         return known or self._executables.put(workload, self._compile_anew(workload))
 
-    def prepare(self, commands: Sequence[Command]) -> PreparedTask:
+    def prepare(self, commands: Sequence[Command]) -> PreparedTask | HostLoops:
+        if has_loops(commands):
+            return HostLoops(self, commands)
         return PreparedTask(
             commands, self._buffers, self._transfers, self._worker_count, self._target.is_cpu
         )
 
     def launch(
-        self, task: PreparedTask, slots: Slots, job_context: JobContext, is_short: bool = False
+        self,
+        task: PreparedTask | HostLoops,
+        slots: Slots,
+        job_context: JobContext,
+        is_short: bool = False,
     ) -> Completion[None]:
+        if isinstance(task, HostLoops):
+            return task.launch(slots, job_context)
         return self._in_flight.launch(task, slots, job_context, is_short)
 
     def poll(self, job_context: JobContext) -> None:

@@ -13,9 +13,11 @@ from ...memory.allocation.budget import Budget
 from ...memory.info import Strides, TensorInfo, dense_strides, reach
 from ...memory.layout import element_strides
 from ...workloads.ir.dataflow import Dataflow
+from ...workloads.ir.loop import Repeat
 from ...workloads.ir.program import Program, Step
 from ...workloads.passes.fusion import fuse
 from .builder import Builder, Site, location_of, would_overwrite_gaps
+from .loops import add_loop, launched_by
 from .plan import Plan, Port
 from .tiling.chunked_step import add_streamed
 from .tiling.oversized import Oversized
@@ -165,7 +167,9 @@ class _Drafter:
         ]
         builder = Builder(self._site, program, ports, devices)
         for step, device in zip(program.steps, devices, strict=True):
-            if style.chunk_bytes is None:
+            if isinstance(step.workload, Repeat):
+                add_loop(builder, step, device)
+            elif style.chunk_bytes is None:
                 builder.add_whole(step, device)
             else:
                 add_streamed(builder, step, device, style.chunk_bytes, style.depth)
@@ -226,7 +230,8 @@ def _assign(program: Program, preference: Preference) -> tuple[list[Device], lis
             order = sorted(order, key=lambda device: device.estimate(workload))
         refusals: list[str] = []
         for device in order:
-            if (refusal := device.refusal(workload) or _too_large(program, step, device)) is None:
+            refusal = next(filter(None, map(device.refusal, launched_by(workload))), None)
+            if (refusal := refusal or _too_large(program, step, device)) is None:
                 devices.append(device)
                 break
             refusals.append(f"{device.name} can't run {workload.name}: {refusal}")

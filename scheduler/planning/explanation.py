@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 
 import attrs
 
-from ...devices.commands import Launch, Place, Transfer
+from ...devices.commands import Launch, LoopEnd, LoopStart, Place, Transfer
 from ...devices.device import Device
 from .plan import Plan
 
@@ -87,6 +87,11 @@ def _commands(plan: Plan, pool: Device | None) -> Iterator[str]:
             outputs = ", ".join(edge(place, device, downloaded) for place in command.outputs)
             name = command.executable.workload.name
             yield f"kernel {name} on {device.name}: {inputs} -> {outputs}"
+        elif isinstance(command, LoopStart):
+            share = "pair of turns" if command.shift else "odd turn" if command.mask > 0 else "turn"
+            yield f"for each {share} of a loop:"
+        elif isinstance(command, LoopEnd):
+            yield "end of the loop"
         else:
             source, target = command.source, command.target
             what = f"{_port(plan, min(source.slot, target.slot))}, {source.info.nbytes:,} bytes"

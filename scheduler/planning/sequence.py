@@ -3,11 +3,12 @@
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from ...devices.commands import Command, Launch, Place
+from ...devices.commands import Command, Launch, LoopEnd, LoopStart, Place, Transfer
 from ...devices.device import Device
 from ...memory.allocation.liveness import Allocation, LiveRange, plan_allocations
 from ...memory.allocation.memory_space import MemorySpace
 from ...memory.info import Strides, TensorInfo, dense_strides, reach
+from ...workloads.ir.loop import USUAL_TURNS
 from .plan import Task
 
 #: Work that is briefer than this gains less from overlapping than a task of its own costs.
@@ -49,7 +50,11 @@ class Sequencer:
 
     def seconds(self) -> float:
         latency = max((entry.device.speed.latency for entry in self.entries), default=0.0)
-        return latency + sum(_seconds(entry) for entry in self.entries)
+        total, depth = latency, 0
+        for entry in self.entries:
+            depth += isinstance(entry.command, LoopStart) - isinstance(entry.command, LoopEnd)
+            total += _seconds(entry) * USUAL_TURNS**depth
+        return total
 
     def copying_share(self) -> float:
         copying = sum(_seconds(each) for each in self.entries if type(each.command) is not Launch)
@@ -130,6 +135,8 @@ def _seconds(entry: _Entry) -> float:
     device, command = entry.device, entry.command
     if isinstance(command, Launch):
         return device.estimate(command.executable.workload)
+    if not isinstance(command, Transfer):
+        return 0.0
     return device.speed.command + command.source.info.nbytes / device.speed.copied_bytes_per_second
 
 

@@ -15,6 +15,7 @@ from .activations import (
 from .conv_and_pool import avg_pool2d, conv2d, max_pool2d
 from .conversions import cast, dequantize, quantize
 from .image_resize import resize
+from .loops import fori_loop
 from .normalizations import layer_norm, log_softmax, rms_norm, softmax
 
 __all__ = [
@@ -24,6 +25,7 @@ __all__ = [
     "dequantize",
     "elu",
     "erf",
+    "fori_loop",
     "gelu",
     "hard_sigmoid",
     "hard_swish",

@@ -123,6 +123,8 @@ class Fused:
     outputs: tuple[DType, ...]
     #: Whether the last dimension counts a split reduction's parts. Its length is never compiled in.
     joins_parts: bool = False
+    #: If not 0, the last input is one int64, and the stores move by so many elements times it.
+    shift: int = 0
 
     built_in = True
 
@@ -217,7 +219,9 @@ class Fused:
         # A single store depends on every reduction, so it comes in a row's last pass. A second
         # store might read the input after the first has overwritten it.
         store, *others = self.stores
-        if others or self.is_row_store(store) or self.inputs[input] != self.outputs[output]:
+        if others or self.shift or self.is_row_store(store):
+            return False
+        if self.inputs[input] != self.outputs[output]:
             return False
         in_place = Load(self.inputs[input], attrs.evolve(store.access, buffer=input))
         return all(load == in_place for load in self.loads if load.access.buffer == input)

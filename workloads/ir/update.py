@@ -23,16 +23,21 @@ class Update(Workload):
     steps: tuple[int, ...]
     #: Rises in the order in which the body wrote. It guides the schedule, and changes no result.
     sequence: int = 0
+    #: If given, the slice is all of one position along this axis, and a third operand says which.
+    axis: int | None = None
 
     def infer(self, *operands: TensorInfo) -> TensorInfo:
-        whole, part = operands
+        whole, part = operands[:2]
         if View(part.shape, self.starts, tuple(range(whole.ndim)), self.steps).infer(whole) != part:
             raise ValidationError(f"can't assign {part} to a slice of {whole}")
         return whole
 
     def evaluate(self, *operands: Array) -> Array:
         whole, part = np.array(operands[0]), operands[1]
-        spans = zip(self.starts, np.shape(part), self.steps, strict=True)
+        starts = list(self.starts)
+        if self.axis is not None:
+            starts[self.axis] = int(operands[2])
+        spans = zip(starts, np.shape(part), self.steps, strict=True)
         whole[tuple([slice(start, start + n * step, step) for start, n, step in spans])] = part
         return whole
 

@@ -77,7 +77,9 @@ def split_into_chunks(
     if not isinstance(workload, Fused | Product):
         return None
     kernel = workload if isinstance(workload, Fused) else workload.epilogue
-    # Only the data says which part of its input a gather needs.
+    # Only the data says where a shifted store goes, and which part of its input a gather needs.
+    if kernel.shift:
+        return None
     if any(each.displacement is not None and each.access.buffer in staged for each in kernel.loads):
         return None
     chunker = Chunker(workload, staged)

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Sequence
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -14,6 +15,16 @@ from ..reference.elementwise import CAST, UFUNCS, WHERE
 
 BOOL: DType = np.dtype(np.bool_)
 INT64: DType = np.dtype(np.int64)
+
+
+class Indexed(NamedTuple):
+    """The view at a computed position along an axis, which is an int64 in range."""
+
+    axis: int
+    position: Node
+
+
+ViewOp: TypeAlias = View | Reshape | Part | Indexed
 
 
 @functools.lru_cache(maxsize=4096)
@@ -41,7 +52,9 @@ def reshape(node: Node, shape: Sequence[int]) -> Node:
 
 
 @functools.lru_cache(maxsize=4096)
-def apply_view(node: Node, view_op: View | Reshape | Part) -> Node:
+def apply_view(node: Node, view_op: ViewOp) -> Node:
+    if isinstance(view_op, Indexed):
+        return take(node, view_op.position, view_op.axis)
     shape = node.info.shape
     if isinstance(view_op, Part):
         return apply(view_op, node)

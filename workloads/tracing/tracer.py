@@ -1,5 +1,7 @@
 """Tracers: what a body gets in place of arrays, and how they alias one another."""
 
+import weakref
+from contextvars import ContextVar
 from typing import Any, NamedTuple, NoReturn, cast
 
 import numpy as np
@@ -8,18 +10,21 @@ from ...errors import ValidationError
 from ...memory.info import DType, Shape, Tensor
 from ...runtime.pytree import kind_of
 from ..ir.dataflow import Constant, Node
-from ..ir.primitives import Part, Reshape, View
+from ..ir.primitives import Reshape, View
 from . import nodes
 from .recording import Recording, active, current
 from .view_writes import compose, overwrite
 
 _VIEW_OR_COPY = "it writes to memory that a reshape may or may not share, depending on the layout"
 
+#: For each loop whose body is being recorded, the arrays written so far and their nodes before.
+open_loops = ContextVar[tuple[list[Any], ...]]("treadle_open_loops", default=())
+
 
 class ViewSpec(NamedTuple):
     """How a view is derived from its parent array."""
 
-    view_op: View | Reshape | Part
+    view_op: nodes.ViewOp
     #: Whether it is certainly a view. False where NumPy may have made a copy instead.
     certain: bool = True
     read_only: bool = False
@@ -70,7 +75,7 @@ class Tracer:
         return f"<Tracer {self.node.info}>"
 
     def through(
-        self, view_op: View | Reshape | Part, *, certain: bool = True, read_only: bool = False
+        self, view_op: nodes.ViewOp, *, certain: bool = True, read_only: bool = False
     ) -> "Tracer":
         """Returns a view of this array. See `ViewSpec` for the options."""
         parent = Tracer(self.recording, self.node) if self.is_scalar else self
@@ -98,6 +103,8 @@ class Tracer:
             tracer = tracer.parent
         if type(tracer) is ReadOnlyTracer:
             _reject_write(tracer)
+        for written in open_loops.get()[-1:]:
+            written.append((weakref.ref(tracer), tracer.node))
         tracer.node = node
         recording.writes += 1
         for view, written in reversed(maybe_copies):

@@ -8,9 +8,7 @@ from . import nodes
 from .recording import Recording
 
 
-def overwrite(
-    recording: Recording, whole: Node, view_op: View | Reshape | Part, part: Node
-) -> Node:
+def overwrite(recording: Recording, whole: Node, view_op: nodes.ViewOp, part: Node) -> Node:
     """`whole`, with the elements that `view_op` selects replaced by `part`. None may repeat."""
     if isinstance(view_op, Reshape):
         return nodes.reshape(part, whole.info.shape)
@@ -19,6 +17,11 @@ def overwrite(
         return apply(Elementwise(COMPLEX, whole.info.dtype), *parts)
     if part.info.size == 0:
         return whole
+    if isinstance(view_op, nodes.Indexed):
+        axis, shape, rank = view_op.axis, whole.info.shape, whole.info.ndim
+        part = nodes.reshape(part, (*shape[:axis], 1, *shape[axis + 1 :]))
+        update = Update((0,) * rank, (1,) * rank, recording.writes, axis)
+        return apply(update, whole, part, view_op.position)
     part, starts, steps = _align(view_op, part)
     if part.info.size == whole.info.size:
         return part

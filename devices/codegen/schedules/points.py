@@ -52,6 +52,7 @@ class Layouts:
         self.kernel, self.space = kernel, space
         self._sizes: dict[Hashable, Value] = {}
         self._anchors: dict[Hashable, list[int]] = {}
+        self._shifted = self._shifted_output() if space.fused.shift else None
 
     def size(self, key: Hashable, value: int) -> Value:
         """An argument, which is made only the first time that its `key` is seen."""
@@ -104,7 +105,17 @@ class Layouts:
         # By buffer, so that the text is the same whether or not several lie in one operand.
         if isinstance(target, Load):
             return self.kernel.pointer(operands.inputs[buffer], target.dtype, buffer)
+        if self._shifted is not None:
+            return self._shifted
         return self.kernel.pointer(operands.outputs[buffer], fused.outputs[buffer], buffer)
+
+    def _shifted_output(self) -> Value:
+        kernel, fused, operands = self.kernel, self.space.fused, self.space.operands
+        stride, shift = kernel.size(fused.shift), kernel.variable(kernel.as_index(0))
+        position = kernel.pointer(operands.inputs[-1], fused.inputs[-1])
+        with kernel.when(stride != 0):  # A warm-up passes zeros, and no memory.
+            shift.set(kernel.as_index(kernel.load(position)) * stride)
+        return kernel.pointer(operands.outputs[0], fused.outputs[0], 0) + shift.get()
 
 
 def _key(owner: Hashable) -> Hashable:

@@ -14,7 +14,7 @@ from ...codegen.generate import generate
 from ...codegen.host import host_target
 from ...codegen.printers.llvm import print_llvm
 from ...codegen.target import Target
-from ...commands import Launch
+from ...commands import Launch, LoopEnd, LoopStart
 from ..compiler import MachineCode, load_code
 from ..step import PoolParts
 from .command_list import CommandList, CompiledLaunch, PrintedLaunch
@@ -77,13 +77,15 @@ class NativeBackend:
             self._builder.call(self._build, source, label).forward_to(fresh)
         return build
 
-    def prepare(self, steps: Sequence[Launch]) -> NativeStep:
+    def prepare(self, steps: Sequence[Launch | LoopStart | LoopEnd]) -> NativeStep:
         """Their executables have been built."""
-        launches = [
-            CompiledLaunch(step, launch, code)
-            for step in steps
-            for launch, code in zip(step.executable.launches, step.executable.code, strict=True)
-        ]
+        launches: list[CompiledLaunch | LoopStart | LoopEnd] = []
+        for step in steps:
+            if isinstance(step, Launch):
+                pairs = zip(step.executable.launches, step.executable.code, strict=True)
+                launches += [CompiledLaunch(step, launch, code) for launch, code in pairs]
+            else:
+                launches.append(step)
         commands = CommandList(launches, self.target.compute_units)
         if commands.threads > 1:
             self.team.prepare_helpers(0 if self._pool.executor else commands.threads - 1)

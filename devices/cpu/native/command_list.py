@@ -8,7 +8,7 @@ import numpy as np
 
 from ....errors import UnsupportedError
 from ...codegen import recipe
-from ...commands import Launch
+from ...commands import Launch, LoopEnd, LoopStart
 from ..compiler import MachineCode
 from .layout import BoardWord, CommandWord
 
@@ -16,6 +16,7 @@ from .layout import BoardWord, CommandWord
 _POLLING_SHARE, _SLEEPING_SHARE = 2.5e-6, 25e-6
 #: The work in one claim. Priorities and cancellation act between claims.
 _LEAST_CLAIM, _MOST_CLAIM = 2e-6, 100e-6
+_LOOP_SECONDS = 0.001
 
 
 class PrintedLaunch(NamedTuple):
@@ -41,16 +42,25 @@ class CommandList:
     #: The position of the first command.
     FIRST = 1
 
-    def __init__(self, launches: Sequence[CompiledLaunch], threads: int) -> None:
+    def __init__(
+        self, commands: Sequence[CompiledLaunch | LoopStart | LoopEnd], threads: int
+    ) -> None:
+        launches = [each for each in commands if isinstance(each, CompiledLaunch)]
         self.step_count = len({id(each.step) for each in launches})
-        self.slots = tuple({place.slot: None for each in launches for place in each.step.places})
+        steps = [each.step if isinstance(each, CompiledLaunch) else each for each in commands]
+        self.slots = tuple({place.slot: None for step in steps for place in step.places})
         #: By the position of its command. This keeps the code loaded, too.
         self.launches: dict[int, CompiledLaunch] = {}
-        seconds = sum(each.launch.seconds for each in launches)
-        words = [0]
+        # A loop may take any time.
+        extra = _LOOP_SECONDS if len(launches) < len(commands) else 0.0
+        seconds = sum(each.launch.seconds for each in launches) + extra
+        words, starts = [0], list[int]()
         #: The most threads that any launch can use, and about how long they take for them all.
-        self.threads, self.seconds = 1, 0.0
-        for each in launches:
+        self.threads, self.seconds = 1, extra
+        for each in commands:
+            if not isinstance(each, CompiledLaunch):
+                _add_jump(words, starts, each)
+                continue
             header = _header(each, threads, seconds)
             self.launches[len(words)] = each
             self.threads = max(self.threads, header[CommandWord.THREADS])
@@ -60,6 +70,24 @@ class CommandList:
                 words += _binding(argument, each.step)
             seconds -= each.launch.seconds
         self.words = np.array([len(words), *words[1:]], np.int64)
+
+
+def _add_jump(words: list[int], starts: list[int], command: LoopStart | LoopEnd) -> None:
+    """`starts` has the position of each loop that is open."""
+    header = [0] * CommandWord.HEADER
+    if isinstance(command, LoopEnd):
+        start = starts.pop()
+        header[CommandWord.DEPTH] = len(starts)
+        header[CommandWord.TARGET] = start + CommandWord.HEADER + 2
+        words += header
+        words[start + CommandWord.TARGET] = len(words)
+        return
+    if len(starts) == BoardWord.MAX_DEPTH:
+        raise UnsupportedError(f"loops can be nested at most {BoardWord.MAX_DEPTH} deep")
+    header[CommandWord.DEPTH], header[CommandWord.ARGUMENT_COUNT] = len(starts), 1
+    header[CommandWord.SHIFT], header[CommandWord.MASK] = command.shift, command.mask
+    starts.append(len(words))
+    words += [*header, command.counter.slot, command.counter.offset]
 
 
 def _header(compiled: CompiledLaunch, threads: int, seconds_left: float) -> list[int]:

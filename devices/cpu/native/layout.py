@@ -47,6 +47,8 @@ class BoardWord:
     IS_STEPPED, IS_INTERRUPTED, IS_STOPPED = 4, 5, 6
     #: Where in the list the current command is, or 0 if none is left, and whether that has begun.
     CURSOR, HAS_BEGUN = LINE, LINE + 1
+    #: For each loop that the cursor is in, outermost first, the turns that are left.
+    TURNS, MAX_DEPTH = LINE + 2, LINE - 2
 
     #: A copy of the current command's header.
     COMMAND = 2 * LINE
@@ -70,6 +72,10 @@ class CommandWord:
     WORTH_WAKING = 5
     ARGUMENT_COUNT = 6
     HEADER = 7
+
+    #: With no function, it is a loop's start, whose argument is the counter, or its end. A start
+    #: jumps to the target if no turn is left, and an end if one is.
+    DEPTH, TARGET, SHIFT, MASK = range(1, 5)
 
     #: A source is this, or a slot's number, or this minus one minus a scalar's.
     CONSTANT = -1

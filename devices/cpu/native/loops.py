@@ -74,23 +74,30 @@ def leader_loop(target: Target) -> ir.Function:
         cursor = ir.greater(f.load(board + BoardWord.CURSOR), 1)
         f.store(board + BoardWord.CURSOR, cursor)
         command = commands + cursor
-        is_shared = (f.load(command + CommandWord.THREADS) > 1) & (bit != 0)
-        with f.when(f.load(board + BoardWord.HAS_BEGUN) == 0):
+        following = f.variable(
+            cursor + CommandWord.HEADER + 2 * f.load(command + CommandWord.ARGUMENT_COUNT)
+        )
+        with f.when(f.load(command + CommandWord.FUNCTION) == 0):
             _fill_arguments(f, board, command, items + 1, scalar_count)
-            _deal(f, board, command)
-        with f.when(is_shared):
-            atomic_update("or", open_boards, bit)
-            _call_helpers(f, command)
-        f.claim_all(board, f.as_index(0), between_claims)
-        with f.polling():
-            f.break_if(atomic_load(board + BoardWord.UNFINISHED) == 0)
-            return_if_due()
-        with f.when(is_shared):
-            for priority in Priority:  # it may have been promoted meanwhile
-                with f.when(atomic_load(team + TeamWord.OPEN + priority) & bit != 0):
-                    atomic_update("and", team + TeamWord.OPEN + priority, ~bit)
-            store_release(team + TeamWord.WANTED_AT, f.clock())
-        cursor += CommandWord.HEADER + 2 * f.load(command + CommandWord.ARGUMENT_COUNT)
+            _count_turn(f, board, command, following)
+        with f.otherwise():
+            is_shared = (f.load(command + CommandWord.THREADS) > 1) & (bit != 0)
+            with f.when(f.load(board + BoardWord.HAS_BEGUN) == 0):
+                _fill_arguments(f, board, command, items + 1, scalar_count)
+                _deal(f, board, command)
+            with f.when(is_shared):
+                atomic_update("or", open_boards, bit)
+                _call_helpers(f, command)
+            f.claim_all(board, f.as_index(0), between_claims)
+            with f.polling():
+                f.break_if(atomic_load(board + BoardWord.UNFINISHED) == 0)
+                return_if_due()
+            with f.when(is_shared):
+                for priority in Priority:  # it may have been promoted meanwhile
+                    with f.when(atomic_load(team + TeamWord.OPEN + priority) & bit != 0):
+                        atomic_update("and", team + TeamWord.OPEN + priority, ~bit)
+                store_release(team + TeamWord.WANTED_AT, f.clock())
+        cursor = following.get()
         has_ended = (cursor == f.load(commands)) | (atomic_load(board + BoardWord.IS_STOPPED) != 0)
         f.store(board + BoardWord.HAS_BEGUN, f.as_index(0))
         f.store(board + BoardWord.CURSOR, ir.select(has_ended, 0, cursor))
@@ -231,6 +238,19 @@ def _fill_arguments(
             at = ir.select(source >= 0, scalar_count + source, CommandWord.CONSTANT - 1 - source)
             word.set(word.get() + f.load(_words(f.load(values + at)) + _PAYLOAD))
         f.store(board + BoardWord.ARGUMENTS + position, word.get())
+
+
+def _count_turn(f: _Loop, board: Value, command: Value, following: ir.Variable) -> None:
+    turns = board + BoardWord.TURNS + f.load(command + CommandWord.DEPTH)
+    is_start = f.load(command + CommandWord.ARGUMENT_COUNT) != 0
+    with f.when(is_start):
+        count = f.load(_words(f.load(board + BoardWord.ARGUMENTS)))
+        shift, mask = (f.load(command + at) for at in (CommandWord.SHIFT, CommandWord.MASK))
+        f.store(turns, count >> shift & mask)
+    with f.otherwise():
+        f.store(turns, f.load(turns) - 1)
+    with f.when(ir.select(is_start, f.load(turns) == 0, f.load(turns) != 0)):
+        following.set(f.load(command + CommandWord.TARGET))
 
 
 def _deal(f: _Loop, board: Value, command: Value) -> None:

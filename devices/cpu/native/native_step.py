@@ -85,9 +85,9 @@ class _Execution:
             words[BoardWord.IS_STEPPED] = 0
             if not is_timed:
                 return
-            launch = step.commands.launches[cursor].step
-            name = launch.executable.workload.name
-            metrics.report_since(start, name, step.pool.name, "compute", launch.describe())
+            if compiled := step.commands.launches.get(cursor):
+                name, launch = compiled.step.executable.workload.name, compiled.step
+                metrics.report_since(start, name, step.pool.name, "compute", launch.describe())
             if words[BoardWord.CURSOR] in (0, cursor) or now() - began > _STEPPING_SECONDS:
                 return
 

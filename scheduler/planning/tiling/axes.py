@@ -172,7 +172,7 @@ def _operand_axes(node: Node, axis: int) -> Sequence[Axis]:
         case Concatenate(along) | CumSum(along) if along != axis:
             return [axis] * len(shapes)
         case Update() if shapes[1][axis] == shape[axis]:
-            return [axis, axis]
+            return [axis, axis, None][: len(shapes)]
         case MatMul() if axis >= len(shape) - 2:
             return [None, axis] if axis == len(shape) - 1 else [axis, None]
         case MatMul():

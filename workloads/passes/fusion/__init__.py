@@ -9,9 +9,11 @@ from collections.abc import Sequence
 
 from ....memory.info import Strides
 from ...ir.dataflow import Dataflow
+from ...ir.loop import Repeat
 from ...ir.program import Program, Step
 from ..complex_pairs import as_complex, as_pairs
 from .canonical import canonical
+from .hoisting import repeat_of
 from .lowering import lower
 from .merging import merge
 from .overwrites import Overwrite, resolve_overwrites
@@ -19,22 +21,28 @@ from .sharing import share_aliases, share_versions
 
 
 def fuse(
-    dataflow: Dataflow, layouts: tuple[Strides | None, ...], aliases: Sequence[tuple[int, int]] = ()
+    dataflow: Dataflow,
+    layouts: tuple[Strides | None, ...],
+    aliases: Sequence[tuple[int, int]] = (),
+    *,
+    is_body: bool = False,
 ) -> Program:
     """Compiles a dataflow into a program.
 
     `layouts` has the element strides, or `None` for C order, of each input, then each root.
     `aliases` pairs inputs with the roots that are the same memory, numbered in that order too.
+    In a loop's body, they are the same memory only where the program has them `updated`.
     """
-    buffers, steps = lower(*as_pairs(dataflow, layouts))
+    buffers, steps = lower(*as_pairs(dataflow, layouts), _fuse_body)
     steps = merge(steps, first_intermediate=len(layouts))
     overwrites, updated = any(isinstance(step, Overwrite) for step in steps), frozenset[int]()
+    alike = {given: result for given, result in aliases if layouts[given] == layouts[result]}
     counts = len(dataflow.inputs), len(layouts)
-    steps, firsts = resolve_overwrites(steps, buffers, *counts, dict(aliases))
+    steps, firsts = resolve_overwrites(steps, buffers, *counts, alike)
     steps = [canonical(step) for step in steps]
-    if overwrites:
+    if overwrites or is_body:
         steps = share_versions(steps, firsts, len(layouts))
-        steps, updated = share_aliases(steps, buffers, dict(aliases), stages=True)
+        steps, updated = share_aliases(steps, buffers, alike, stages=not is_body)
 
     # Merging has left some intermediates unused.
     used = {buffer for step in steps for buffer in (*step.inputs, *step.outputs)}
@@ -51,3 +59,9 @@ def fuse(
         overwrites=overwrites,
         updated=updated,
     )
+
+
+def _fuse_body(body: Dataflow) -> Repeat:
+    inputs, outputs = len(body.inputs), len(body.outputs)
+    aliases = [(number, inputs + number) for number in range(outputs)]
+    return repeat_of(fuse(body, (None,) * (inputs + outputs), aliases, is_body=True))

@@ -2,10 +2,12 @@
 
 from collections.abc import Sequence
 
+from ....errors import ValidationError
 from ....memory.info import Strides, TensorInfo, dense_strides
 from ...ir.dataflow import Dataflow, Node
 from ...ir.extern import Custom, Result
 from ...ir.fused_step import AffineAccess
+from ...ir.loop import ESCAPED, Carried, Loop
 from ...ir.primitives import Input, Reshape, View
 from ...ir.program import Buffer
 from .index_maps import Index, Layout, Space
@@ -25,10 +27,12 @@ class BufferAssignment:
         for node in order:
             if isinstance(node.workload, Input) and layouts[node.workload.index] is None:
                 self._locations[node] = node.workload.index
-            elif isinstance(node.workload, Custom):
+            elif isinstance(node.workload, Custom | Loop):
                 shaped.update(node.operands)
             elif isinstance(node.workload, Result):
                 shaped.add(node)
+            elif isinstance(node.workload, Carried):
+                raise ValidationError(ESCAPED)
 
         #: The output buffer that a node should be stored in, so that no copy is needed.
         self._offers: dict[Node, int] = {}

@@ -13,7 +13,7 @@ from .lowering import PRODUCT
 
 def canonical(step: Step) -> Step:
     """The step with its dimensions sorted and coalesced, and its buffers numbered from 0."""
-    if isinstance(step.workload, Fused):
+    if isinstance(step.workload, Fused) and not step.workload.shift:
         return _canonical_kernel(step.workload)
     if isinstance(step.workload, Product):
         return _canonical_product(step.workload)

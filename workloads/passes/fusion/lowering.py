@@ -7,7 +7,7 @@ node is then either inlined into each of them, or stored by a step of its own an
 import math
 import operator
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
 import numpy as np
@@ -26,6 +26,7 @@ from ...ir.fused_step import (
     Store,
     Value,
 )
+from ...ir.loop import Loop, Repeat
 from ...ir.primitives import (
     Concatenate,
     CumSum,
@@ -51,7 +52,7 @@ from .buffer_assignment import BufferAssignment
 from .index_maps import Index, Layout
 from .kernel_builder import KernelBuilder
 from .materialization import expiries, is_worth_storing, weigh
-from .overwrites import Overwrite, Version, around
+from .overwrites import Overwrite, Version, around, everything, shifted_copy
 
 #: The buffer from which an epilogue loads its product, until the step's buffers are numbered.
 PRODUCT = -2
@@ -62,7 +63,9 @@ _INT64 = np.dtype(np.int64)
 Uses: TypeAlias = dict[tuple[KernelBuilder, Index], list[int]]
 
 
-def lower(dataflow: Dataflow, layouts: Sequence[Strides | None]) -> tuple[list[Buffer], list[Step]]:
+def lower(
+    dataflow: Dataflow, layouts: Sequence[Strides | None], fuse_body: Callable[[Dataflow], Repeat]
+) -> tuple[list[Buffer], list[Step]]:
     """Lowers a dataflow to buffers and steps. Accesses use the program's buffer numbers."""
     order, deadlines = in_writing_order(dataflow.roots)
     locations = BufferAssignment(dataflow, order, layouts)
@@ -75,7 +78,10 @@ def lower(dataflow: Dataflow, layouts: Sequence[Strides | None]) -> tuple[list[B
         if node.info.size:
             for buffer in reversed(deliveries.get(node, ())):
                 sweep.copy(node, locations.whole(buffer))
-        sweep.visit(node)
+        if isinstance(node.workload, Loop):
+            sweep.repeat(node, fuse_body(node.workload.body))
+        else:
+            sweep.visit(node)
     return locations.buffers, sweep.finish()
 
 
@@ -139,6 +145,16 @@ class _Sweep:
                 builder.fill(slots, Load(node.info.dtype, AffineAccess(location, *index)))
         if node.info.size:
             self._store(node, AffineAccess(location, 0, dense_strides(node.info.shape)))
+
+    def repeat(self, node: Node, repeat: Repeat) -> None:
+        count, *operands = map(self._locations.of, node.operands)
+        needed, size = self._results.pop(node, {}), repeat.body.output_count
+        versions = [
+            Version(old, needed.get(at) or self._locations.add(each.info), everything(each.info))
+            for at, (old, each) in enumerate(zip(operands[:size], node.operands[1:], strict=False))
+        ]
+        step = Step(repeat, (count, *operands[size:]), tuple(each.new for each in versions))
+        self._steps.append(Overwrite.of(step, *versions))
 
     def _finished(self, builder: KernelBuilder) -> Step:
         step, version = step_of(builder.finish()), self._versions.get(builder)
@@ -308,7 +324,13 @@ class _Sweep:
         return True
 
     def _update(self, node: Node, update: Update, target: AffineAccess) -> None:
-        whole, part = node.operands
+        whole, part, *position = node.operands
+        if update.axis is not None:
+            old, *inputs = map(self._locations.dense, (whole, part, *position))
+            step = Step(shifted_copy(node.info, update.axis), tuple(inputs), (target.buffer,))
+            version = Version(old, target.buffer, everything(node.info))
+            self._steps.append(Overwrite.of(step, version))
+            return
         offset = sum(map(operator.mul, update.starts, target.strides))
         strides = tuple(map(operator.mul, update.steps, target.strides))
         builder = self.copy(part, AffineAccess(target.buffer, offset, strides))

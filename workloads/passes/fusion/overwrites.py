@@ -4,6 +4,7 @@ Lowering gives every version of a tensor a buffer of its own. Here a new version
 one's buffer if nothing reads that any more.
 """
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
@@ -74,6 +75,16 @@ def copy_step(dtype: DType, shape: Shape, source: AffineAccess, target: AffineAc
     return Step(kernel, (source.buffer,), (target.buffer,))
 
 
+def shifted_copy(whole: TensorInfo, axis: int) -> Fused:
+    """The canonical kernel that stores a dense slice at the position in its second input."""
+    shape, dtype = whole.shape, whole.dtype
+    outer, inner = math.prod(shape[:axis]), math.prod(shape[axis + 1 :])
+    walks = [(outer, inner, inner * shape[axis]), (inner, 1, 1)]
+    lengths, reading, writing = zip(*([x for x in walks if x[0] > 1] or walks[1:]), strict=True)
+    load, store = Load(dtype, AffineAccess(0, 0, reading)), Store(0, AffineAccess(0, 0, writing))
+    return Fused(lengths, 0, (load,), (store,), (dtype, np.dtype(np.int64)), (dtype,), shift=inner)
+
+
 def resolve_overwrites(
     steps: Sequence[Step],
     buffers: list[Buffer],
@@ -127,7 +138,7 @@ def _made_safe(
     kernel = step.workload
     if old not in step.inputs:
         return steps
-    if not isinstance(kernel, Fused):
+    if not isinstance(kernel, Fused) or kernel.shift:
         return None
     ((value, target),) = [(store.value, store.access) for store in kernel.stores]
     if not any(_hazards(kernel, old, target)):
@@ -153,15 +164,15 @@ def _hazards(kernel: Fused, old: int, target: AffineAccess) -> Iterator[bool]:
         if load.displacement is not None:
             yield True
         elif (access.offset, access.strides) != (target.offset, target.strides):
-            yield _may_meet(kernel.shape, access, target)
+            yield may_meet(*(Layout(kernel.shape, x.offset, x.strides) for x in (access, target)))
 
 
-def _may_meet(shape: Shape, one: AffineAccess, other: AffineAccess) -> bool:
-    """NumPy decides, from arrays that are never read."""
-    end = max(each.offset + reach(shape, each.strides)[1] for each in (one, other))
+def may_meet(one: Layout, other: Layout, most_work: int = _MOST_WORK) -> bool:
+    """Whether two parts of a buffer may share an element. These arrays are never read."""
+    end = max(each.offset + reach(each.shape, each.strides)[1] for each in (one, other))
     line = as_strided(np.empty(1, np.uint8), (end,), (1,))
-    first, second = (as_strided(line[x.offset :], shape, x.strides) for x in (one, other))
+    first, second = (as_strided(line[x.offset :], x.shape, x.strides) for x in (one, other))
     try:
-        return np.shares_memory(first, second, max_work=_MOST_WORK)  # pyright: ignore
+        return np.shares_memory(first, second, max_work=most_work)  # pyright: ignore
     except np.exceptions.TooHardError:
         return True

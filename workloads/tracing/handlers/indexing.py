@@ -16,7 +16,7 @@ from ...reference.dtypes import extremes
 from .. import nodes
 from ..recording import current
 from ..registry import implements
-from ..tracer import ReadOnlyTracer, Tracer, as_tracer, fresh, node_of
+from ..tracer import ReadOnlyTracer, Tracer, as_tracer, fresh, node_of, open_loops
 from .boolean_masks import Selection
 from .ufuncs import require, store
 
@@ -89,8 +89,30 @@ def _require_mask_fits(mask: Any, shape: Shape, axis: int) -> None:
         raise IndexError(f"a mask of shape {mask.shape} doesn't match {shape} at axis {axis}")
 
 
+def _at_positions(x: Tracer, key: Any) -> tuple[Tracer, tuple[Any, ...]] | None:
+    """In a loop's body, the view at the traced integers of a basic key, and the rest of the key."""
+    items: list[Any] = list(key) if kind_of(key) is tuple else [key]
+    traced = [at for at, item in enumerate(items) if isinstance(item, Tracer) and item.is_scalar]
+    if not (traced and open_loops.get()):
+        return None
+    entries, arrays = _parse(key)
+    if list(arrays) != traced:
+        return None
+    _slicing(x.shape, *entries)
+    takes_axis = [entry is not None and entry is not ... for entry in entries]
+    spare = x.ndim - sum(takes_axis)
+    for at in reversed(traced):
+        axis = sum(takes_axis[:at]) + spare * (... in entries[:at])
+        position = node_of(_in_range(arrays[at], x.shape[axis], axis))
+        x = x.through(nodes.Indexed(axis, position))
+        del items[at]
+    return x, tuple(items)
+
+
 @implements(np.ndarray.__getitem__)
 def get_item(x: Tracer, key: Any) -> Tracer:
+    if found := _at_positions(x, key):
+        return get_item(*found)
     entries, arrays = _parse(key)
     view_op, landings = _slicing(x.shape, *entries)
     if not arrays:
@@ -260,6 +282,9 @@ def _set_in_each_row(old: Node, columns: Any, value: Node) -> Node:
 def set_item(x: Tracer, key: Any, value: Any) -> None:
     if x.is_scalar:
         raise TypeError("a NumPy scalar doesn't support item assignment")
+    if found := _at_positions(x, key):
+        set_item(*found, value)
+        return
     entries, arrays = _parse(key)
     view_op, landings = _slicing(x.shape, *entries)
     target = x.through(view_op)

@@ -10,6 +10,7 @@ from ....runtime.pytree import kind_of
 from ...ir.dataflow import Check, Node
 from ...reference.elementwise import UFUNCS
 from .. import nodes
+from ..numbers import NumberTracer, adapted
 from ..promotion import COMPARISONS, SCALAR_TYPES, Operand, promotes_as, resolve
 from ..recording import Recording, current
 from ..refusals import MISTAKES, BadType, as_validation_error
@@ -32,6 +33,8 @@ def call(
         elif kind in SCALAR_TYPES:
             operands.append(kind)
             numbers.append(value)
+        elif kind is NumberTracer:
+            return call(recording, ufunc, adapted(ufunc, values), dtype)
         elif kind is complex:
             operands.append(node_of(promoted(value, values)))
         else:
