@@ -88,7 +88,7 @@ def test_any_interleaving_is_as_if_in_order(arrays, crowd, rng):
         for begin in log.leave(step, wrote=step.has_begun and not failure, failure=failure):
             begin()
 
-    with mock.patch.object(access_log, "_CROWD", crowd):
+    with mock.patch.object(access_log, "_MERGE_THRESHOLD", crowd):
         while len(entered) < 30 or live:
             if len(entered) < 30 and (not live or rng.random() < 0.7):
                 step = Step(*(rng.choices(arrays, k=rng.randint(0, 2)) for _ in range(2)))
@@ -137,3 +137,11 @@ def test_predecessors_inherit_priority():
         log.enter(step)
     assert (first.priority, second.priority) == (Priority.HIGH, Priority.HIGH)
     assert apart.priority == Priority.LOW
+
+
+def test_a_writer_waits_for_every_one_of_many_readers():
+    log, writer = AccessLog(), Step(writes=[MEMORY[:1]])
+    readers = [Step(reads=[MEMORY]) for _ in range(1000)]
+    assert all(log.enter(reader) for reader in readers) and not log.enter(writer)
+    assert not any(log.leave(reader, wrote=True) for reader in reversed(readers[1:]))
+    assert log.leave(readers[0], wrote=True) == [writer.begin]
