@@ -1,7 +1,7 @@
 """Functions that hold the GIL, in worker processes, against `ProcessPoolExecutor`.
 
-Both run under asyncio with a worker for each core, and are kept full. Meanwhile a task that sleeps
-for a millisecond at a time measures how late the loop wakes it.
+Both run under asyncio with a worker for each core, for some concurrent callers. Meanwhile a task
+that sleeps for a millisecond at a time measures how late the loop wakes it.
 """
 
 import argparse
@@ -69,13 +69,15 @@ async def compare(name, rivals, callers, seconds, rounds=3):
 
 async def main(seconds):
     cores, loop = usable_cores(), asyncio.get_running_loop()
+    large = np.ones(1 << 23)
     cases = [
         ("an empty loop", count, 0, 1),
         ("an empty loop", count, 0, 4 * cores),
         ("2,000 steps", count, 2_000, 4 * cores),
         ("20,000 steps", count, 20_000, 4 * cores),
         ("200,000 steps", count, 200_000, 4 * cores),
-        ("20,000 steps, 64 MiB in and out", count_and_negate, np.ones(1 << 23), min(cores, 4)),
+        ("20,000 steps, 64 MiB in and out", count_and_negate, large, 1),
+        ("20,000 steps, 64 MiB in and out", count_and_negate, large, min(cores, 4)),
     ]
     print(describe_machine())
     print_header(

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Protocol
 
 import attrs
 
-from ..memory.allocation.memory_space import JobContext, MemorySpace
+from ..memory.allocation.memory_space import JobContext, MemorySpace, View
 from ..memory.kinds import MemorySource
 from ..memory.system import MemorySystem
 from ..runtime.completion import Completion
@@ -77,6 +77,9 @@ class Device(abc.ABC):
     def reaches(self, space: MemorySpace) -> bool:
         """Whether it computes on memory there without a copy."""
         return space is self.space
+
+    def uses_in_place(self, view: View) -> bool:
+        return self.reaches(view.block.space)
 
     def owns(self, space: MemorySpace) -> bool:
         """Whether copies to and from that space are this device's to make."""

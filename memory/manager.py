@@ -10,7 +10,7 @@ from ..errors import MemoryImportError, UnsupportedError, ValidationError
 from ..runtime.completion import spawn
 from ..runtime.metrics import now
 from . import sources
-from .allocation.memory_space import HOUSEKEEPING, Borrowed, MemorySpace, View
+from .allocation.memory_space import HOUSEKEEPING, Borrowed, View
 from .extent import Extent
 from .handle import BaseHandle
 from .handle_access import HandleAccess
@@ -30,7 +30,7 @@ class Importer(Protocol):
     @property
     def name(self) -> str: ...
 
-    def reaches(self, space: MemorySpace) -> bool: ...
+    def uses_in_place(self, view: View) -> bool: ...
 
 
 class WorkingMemoryManager(Generic[Handle]):
@@ -152,7 +152,7 @@ _NOT_ALLOCATABLE = UNAVAILABLE | {
 
 def _check_in_place(view: View, devices: Sequence[Importer]) -> None:
     reason = misfit(view)
-    if reason is None and not any(device.reaches(view.block.space) for device in devices):
+    if reason is None and not any(device.uses_in_place(view) for device in devices):
         names = " or ".join(device.name for device in devices)
         reason = f"it is in {view.block.space.name} memory, which is separate from that of {names}"
     if reason is not None:

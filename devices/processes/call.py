@@ -11,11 +11,12 @@ from ...memory.foreign import Span, address_of
 from ...memory.info import Array, is_array
 from ...memory.sources.descriptor import Descriptor
 from ...memory.sources.producers import is_producer, memory_of
+from ...memory.sources.shared import SharedFile, file_behind
 from ...runtime import pytree
 from ...runtime.metrics import Metrics
-from . import changes, pickling
+from . import changes, functions, pickling
 from .messages import MOST_FILES, Placement, Reply
-from .segments import Segments, dense_copy, retire, shared_span
+from .segments import Segments, dense_copy, retire
 
 #: A smaller result is copied out of its segment, as users keep those by the thousand.
 _SMALLEST_KEPT = 1 << 20
@@ -53,9 +54,10 @@ class Call:
             containers, leaves = _parts_of((*args, *kwargs.values()))
             self._known = [*containers, *leaves]
             self._place_written(leaves, written)
-        # `_known` goes last, as pickling the rest adds to it.
-        task = function, args, kwargs, containers, self._pickled, self._known
         try:
+            data = functions.pickled(function)
+            # `_known` goes last, as pickling the rest adds to it.
+            task = data or function, args, kwargs, containers, self._pickled, self._known
             return pickling.dumps(task, self._attach, keeps_read_only=True)
         except MemoryError:
             raise
@@ -73,7 +75,7 @@ class Call:
             granted.append(len(self._results) < MOST_FILES and self._segments.has_room_for(nbytes))
             if granted[-1]:
                 self._results.append(self._segments.allocate(nbytes))
-        return granted, [_span(each).descriptor.fileno() for each in self._results]
+        return granted, [_file_of(each).descriptor.fileno() for each in self._results]
 
     def unpack(self, reply: Reply) -> Any:
         """Repeats the function's changes on the arguments, and returns or raises what it did."""
@@ -102,7 +104,7 @@ class Call:
 
     def retire_segments(self) -> None:
         """For a call whose worker was lost, with whatever processes that had started."""
-        for file in (*self.files, *(_span(each).descriptor for each in self._results)):
+        for file in (*self.files, *(_file_of(each).descriptor for each in self._results)):
             retire(file)
 
     def _place_written(self, leaves: list[Any], written: Sequence[Any]) -> None:
@@ -116,7 +118,7 @@ class Call:
         arrays = list(filter(is_array, leaves))
         if not (targets := [each for each in arrays if each.flags.writeable]):
             return
-        private = [each for each in arrays if pickling.is_plain(each) and not shared_span(each)]
+        private = [each for each in arrays if pickling.is_plain(each) and not file_behind(each)]
         for group, low, high in _overlapping(private):
             if len(group) > 1 and any(each.flags.writeable for each in group):
                 self._stage_together(group, low, high)
@@ -148,21 +150,20 @@ class Call:
             return None
         if (known := self._attached.get(id(obj))) is not None:
             return known[0]
-        span = shared_span(obj) if pickling.is_plain(obj) else None
+        shared = file_behind(obj) if pickling.is_plain(obj) else None
         has_room = len(self.files) < MOST_FILES
-        if span is not None and (has_room or span.descriptor in self.files):
-            return self._add(obj, obj)
+        if shared is not None and (has_room or shared.descriptor in self.files):
+            return self._add(obj, obj, shared)
         if has_room and pickling.is_large(obj) and self._segments.has_room_for(obj.nbytes):
             self._metrics.count_copy(obj.nbytes)
             return self._add(obj, dense_copy(obj, self._segments.allocate(obj.nbytes)))
         return None
 
-    def _add(self, array: Array, twin: Array) -> int:
-        span, index = _span(twin), len(self.arrays)
-        assert span.origin is not None
-        if span.descriptor not in self.files:
-            self.files.append(span.descriptor)
-        file, offset = self.files.index(span.descriptor), address_of(twin) - span.origin.address
+    def _add(self, array: Array, twin: Array, shared: SharedFile | None = None) -> int:
+        descriptor, offset = shared or _file_of(twin)
+        if descriptor not in self.files:
+            self.files.append(descriptor)
+        file, index = self.files.index(descriptor), len(self.arrays)
         self.arrays.append(
             Placement(file, offset, twin.shape, twin.dtype, twin.strides, array.flags.writeable)
         )
@@ -187,10 +188,10 @@ class Call:
         self._metrics.count_copy(copy.nbytes)
 
 
-def _span(array: Array) -> Span:
-    span = shared_span(array)
-    assert span is not None
-    return span
+def _file_of(segment: Array) -> SharedFile:
+    shared = file_behind(segment)
+    assert shared is not None
+    return shared
 
 
 def _parts_of(tree: Any) -> tuple[list[Any], list[Any]]:

@@ -7,7 +7,9 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 
 from ...errors import ClosedError, UnsupportedError
+from ...memory.allocation.memory_space import View
 from ...memory.kinds import MemorySource
+from ...memory.sources.shared import file_behind
 from ...memory.system import MemorySystem
 from ...runtime.limits import usable_cores
 from ...runtime.workers import Workers
@@ -51,6 +53,9 @@ class ProcessPool(HostExecutor):
         written: Sequence[Any],
     ) -> T:
         return (self._dispatcher or self._load()).call(job, function, args, kwargs, written)
+
+    def uses_in_place(self, view: View) -> bool:
+        return view.block.space is self.space and file_behind(view.block.memory) is not None
 
     def refusal(self, workload: Launchable) -> str | None:
         return _ONLY_FUNCTIONS

@@ -10,6 +10,7 @@ from ...memory.system import MemorySystem
 from ...runtime.completion import Completion
 from ...runtime.limits import usable_cores
 from ...runtime.metrics import now
+from ...runtime.pytree import kind_of
 from ..executor import NamedJob
 from .call import Call
 from .messages import Reply, Request
@@ -104,18 +105,16 @@ class Dispatcher:
         reply, was_unread = None, False
         try:
             try:
-                files = [each.fileno() for each in call.files]
-                worker.channel.send(
-                    Request(call.name, worker.new_paths(), task, call.arrays), files
-                )
+                request = Request(call.name, worker.new_path(), task, call.arrays)
+                worker.channel.send(tuple(request), [each.fileno() for each in call.files])
                 answer, _ = worker.channel.receive()
             except ConnectionError:
                 was_unread = True
                 raise
-            if not isinstance(answer, Reply):
+            if kind_of(answer) is list:
                 worker.channel.send(*call.make_room(answer))
                 answer, _ = worker.channel.receive()
-            reply = answer
+            reply = Reply(*answer)
         except (EOFError, ConnectionError):
             pass
         finally:

@@ -1,7 +1,8 @@
 """What a scheduler and a worker process say to each other, and the socket that carries it.
 
-The scheduler sends a `Request`, and the worker a `Reply`. In between, a worker with large results
-sends a list of their sizes, and is told for each whether a segment comes with the answer.
+The scheduler sends a `Request`, and the worker a `Reply`, as plain tuples, which pickle faster.
+In between, a worker with large results sends a list of their sizes, and is told for each whether a
+segment comes with the answer.
 """
 
 import array
@@ -38,8 +39,8 @@ class Placement(NamedTuple):
 
 class Request(NamedTuple):
     name: str
-    #: The working directory and `sys.path`, if they have changed.
-    paths: tuple[str, list[str]] | None
+    #: `sys.path`, if it has changed.
+    path: list[str] | None
     #: The pickle that `Call.pack` makes, and its attachments.
     task: bytes
     arrays: list[Placement]

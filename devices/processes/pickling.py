@@ -1,8 +1,10 @@
 """Pickles with attachments: objects that travel beside the pickle, or that the reader has."""
 
+import functools
 import io
 import marshal
 import pickle
+import sys
 from collections.abc import Callable, Sequence
 from types import CodeType, ModuleType
 from typing import Any, NoReturn
@@ -68,7 +70,7 @@ class _Pickler(cloudpickle.Pickler):
             # NumPy's own pickle keeps the flag for some layouts and dtypes only.
             return _with_flag, (obj.copy("K"), not self._keeps_read_only)
         if kind is CodeType:  # cloudpickle would drop the name of its file, which tracebacks need
-            return marshal.loads, (marshal.dumps(obj),)
+            return _load_code, (marshal.dumps(obj),)
         if kind is memoryview:  # cloudpickle would make bytes of it
             return memoryview, (np.asarray(obj),)
         return super().reducer_override(obj)  # pyright: ignore
@@ -84,11 +86,27 @@ class _Unpickler(pickle.Unpickler):
         return self._attachments.__getitem__ if found is attachment else found
 
 
+@functools.lru_cache(256)
+def _load_code(data: bytes) -> CodeType:
+    """Each call gets the same object, and so what the interpreter has learnt from running it."""
+    return marshal.loads(data)
+
+
 def _with_flag(array: Array, writable: bool) -> Array:
     if writable:
         return array.copy("K")
     array.flags.writeable = False
     return array
+
+
+def importable(name: str | None) -> ModuleType | None:
+    """The module of that name, if its functions and classes are pickled by their names."""
+    if name is None or name == "__main__":
+        return None
+    by_value: set[str] = cloudpickle.list_registry_pickle_by_value()  # pyright: ignore
+    if by_value and any(f"{name}.".startswith(f"{each}.") for each in by_value):
+        return None
+    return sys.modules.get(name)
 
 
 def pickle_by_value(module: ModuleType) -> None:

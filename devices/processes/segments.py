@@ -28,12 +28,6 @@ _reusable: set[weakref.ref[descriptor.Descriptor]] = set()
 os.register_at_fork(before=_reusable.clear)
 
 
-def shared_span(array: Array) -> Span | None:
-    """The mapping that an array lies in, if there is a descriptor for it."""
-    owner = owner_of(array)
-    return owner if isinstance(owner, Span) and owner.descriptor is not None else None
-
-
 def retire(file: descriptor.Descriptor) -> None:
     """Keeps a segment from being used again, as another process may still look at it."""
     _reusable.discard(weakref.ref(file))
@@ -74,8 +68,9 @@ class Segments(Pool[Span]):
 
     def _create_segment(self, nbytes: int) -> Span:
         self._system.host.check_fits(nbytes)
-        span = shared_span(descriptor.allocate(self._system, nbytes, SEGMENT_NAME).block.memory)
-        assert span is not None
+        borrowed = descriptor.allocate(self._system, nbytes, SEGMENT_NAME)
+        span = owner_of(borrowed.block.memory)
+        assert isinstance(span, Span)
         _open.add(span.descriptor)
         _reusable.add(weakref.ref(span.descriptor, _reusable.discard))
         return span

@@ -44,7 +44,7 @@ def main(fd: int, parent: int) -> None:
         while True:
             while mappings and not channel.wait(LINGER):
                 mappings.trim()
-            channel.send(_serve(channel, mappings))
+            channel.send(tuple(_serve(channel, mappings, parent)))
             mappings.trim()
     channel.socket.detach()  # it stays open until exit handlers have run
 
@@ -74,16 +74,15 @@ class _Answer:
         self._known: dict[int, int] = {}
         self._known_count = 0
         try:
-            if request.paths is not None:
-                directory, sys.path[:] = request.paths
-                os.chdir(directory)
             arrays = [loans[each.file].array(each) for each in request.arrays]
-            task = pickling.loads(request.task, arrays)
+            function, *rest = pickling.loads(request.task, arrays)
+            if type(function) is bytes:
+                function = pickling.loads(function, ())
         except Exception as error:
             self.missing = error.name if isinstance(error, ModuleNotFoundError) else None
             self._fail(f"a worker process can't load {request.name} or its arguments", error, error)
         else:
-            self._call(request.name, *task)
+            self._call(request.name, function, *rest)
 
     def _call(
         self,
@@ -135,19 +134,28 @@ class _Answer:
         return self._known_count + len(self.arrays) - 1
 
 
-def _serve(channel: Channel, mappings: Mappings) -> Reply:
-    request, files = channel.receive()
-    start = now()
+def _serve(channel: Channel, mappings: Mappings, parent: int) -> Reply:
+    fields, files = channel.receive()
+    request, start = Request(*fields), now()
+    if request.path is not None:
+        sys.path[:] = request.path
+    with contextlib.suppress(OSError):  # asking there would cost the scheduler a turn at the GIL
+        os.chdir(f"/proc/{parent}/cwd")
     loans = [_Loan(mappings.map(fd)) for fd in files]
     answer = _Answer(request, loans)
     arrays = _hand_over(answer.arrays, channel, mappings) if answer.arrays else []
+    answer.arrays.clear()
+    return Reply(answer.outcome, arrays, _retained(loans) if loans else [], start, answer.missing)
+
+
+def _retained(loans: list[_Loan]) -> list[int]:
+    """Lets go of the loans, and gives the indices of those that the function has kept."""
     references = list(map(weakref.ref, loans))
-    del loans, answer.arrays
+    loans.clear()
     for generation in 1, 2:
         if any(each() for each in references):  # perhaps only by a cycle
             gc.collect(generation)
-    retained = [index for index, each in enumerate(references) if each()]
-    return Reply(answer.outcome, arrays, retained, start, answer.missing)
+    return [index for index, each in enumerate(references) if each()]
 
 
 def _hand_over(

@@ -28,7 +28,7 @@ class Worker:
     def __init__(self, library_threads: int) -> None:
         """The process lives no longer than the calling thread."""
         self.has_replied = False
-        self._paths: tuple[str, list[str]] | None = None
+        self._path: list[str] | None = None
         self._lock = threading.Lock()
         is_limited = any(name in os.environ for name in _THREAD_SETTINGS)
         limits = dict.fromkeys(() if is_limited else _THREAD_SETTINGS, str(library_threads))
@@ -43,23 +43,19 @@ class Worker:
                         stdin=subprocess.DEVNULL,
                         env=os.environ | limits,
                         pass_fds=[theirs.fileno()],
-                        start_new_session=True,  # out of the reach of a terminal's Ctrl-C
+                        process_group=0,  # out of the reach of a terminal's Ctrl-C
                     )
                 on_failure.pop_all()
         except OSError as error:
             raise DeviceError(f"can't start a worker process: {error}") from error
         self.channel = Channel(ours)
 
-    def new_paths(self) -> tuple[str, list[str]] | None:
-        """The working directory and `sys.path`, unless the worker has been given these."""
-        try:
-            paths = os.getcwd(), sys.path
-        except FileNotFoundError:  # the directory was removed
+    def new_path(self) -> list[str] | None:
+        """`sys.path`, unless the worker has been given it as it is."""
+        if sys.path == self._path:
             return None
-        if paths == self._paths:
-            return None
-        self._paths = paths[0], list(sys.path)
-        return self._paths
+        self._path = list(sys.path)
+        return self._path
 
     def ask_to_exit(self) -> None:
         with contextlib.suppress(OSError):

@@ -27,7 +27,7 @@ def borrow_array(system: MemorySystem, array: Any, source: MemorySource | None) 
     borrowed = borrowed._replace(export=export_behind(array))
     filename, mode = getattr(array, "filename", None), getattr(array, "mode", None)
     if filename and mode != "c" and source is not MemorySource.MALLOC:  # a memmap shows its file
-        reopen = functools.partial(_reopen, filename, memory)
+        reopen = functools.partial(reopen_memmap, filename, memory)
         return borrowed._replace(source=MemorySource.SHARED, reopen=reopen)
     return borrowed
 
@@ -48,7 +48,7 @@ def _from_buffer(obj: Any) -> Array | None:
     return np.asarray(buffer)
 
 
-def _reopen(filename: str, memory: Array) -> tuple[int, int]:
+def reopen_memmap(filename: str, memory: Array) -> tuple[int, int]:
     try:
         fd = os.open(filename, os.O_RDWR if memory.flags.writeable else os.O_RDONLY)
     except OSError as error:

@@ -153,9 +153,24 @@ def test_a_handle_is_copied_unless_it_is_shared(s, run, source):
 def test_a_read_only_file_is_mapped_by_the_worker(s, run, tmp_path):
     (tmp_path / "data").write_bytes(bytes(range(8)))
     with open(tmp_path / "data", "rb") as file, s.memory.import_(file, offset=5) as handle:
+        assert s.memory.can_import(file, device="process")
+        assert not s.memory.can_import(np.ones(2), device="process")
         before = s.stats().copies
         assert run(np.ndarray.tolist, handle) == [5, 6, 7]
         assert s.stats().copies == before
+
+
+@pytest.mark.parametrize("mode", ["r+", "c", "removed"])
+def test_a_memmap_goes_by_descriptor_if_its_file_shows_its_bytes(s, run, tmp_path, mode):
+    (path := tmp_path / "data").write_bytes(bytes(10_000))
+    part = np.memmap(path, mode="r+" if mode == "removed" else mode, offset=5000)[10:14]
+    part[0] = 5
+    if mode == "removed":
+        path.unlink()
+    before = s.stats().copies
+    run(add_one, part, writes=[part])
+    assert part.tolist() == [6, 1, 1, 1]
+    assert (s.stats().copies == before) == (mode == "r+")
 
 
 def test_a_large_array_is_copied_once_each_way_and_a_result_goes_back_as_it_is(s, run):
@@ -304,3 +319,13 @@ def test_what_cannot_travel_is_named_and_costs_no_worker(run, work, args, messag
     with pytest.raises(td.ValidationError, match=message):
         run(work, *args)
     assert run(os.getpid) == worker
+
+
+def test_a_function_sees_its_globals_and_cells_as_they_are_at_each_call(run):
+    script = {"__name__": "__main__"}
+    exec("def inner(): return setting\ndef outer(): return [inner() for _ in 'x'][0]", script)
+    table = [1]
+    for script["setting"] in 1, 1.0, True, 0.0, -0.0, (1, table), np.sin, np.cos:
+        for table[0] in 2, 3:
+            setting = script["setting"]
+            assert repr(run(script["outer"])) == repr(run(lambda: setting)) == repr(setting)  # noqa: B023
