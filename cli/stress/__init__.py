@@ -21,7 +21,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--seconds", type=float, help=f"start no program after this ({_DEFAULT_SECONDS:g})")
     add("--operations", type=int, metavar="N", help="stop after this many operations")
     add("--seed", type=int, help="of the first program (by default, a random one)")
-    add("--device", help="cpu, opencl, or a name from `treadle devices` (by default, all)")
+    add("--device", help="cpu, process, opencl, or a name in `treadle devices` (by default, all)")
     add("--json", action="store_true", help="print the report as JSON")
 
 

@@ -4,6 +4,7 @@ import contextlib
 import gc
 import os
 from collections import Counter
+from collections.abc import Sequence
 from pathlib import Path
 
 import trio
@@ -17,15 +18,19 @@ _PATIENCE_SECONDS = 1.0
 
 
 def held(scheduler: Scheduler) -> Counter[str]:
+    return files(_OURS) + Counter(bytes=scheduler.stats().bytes_in_use)
+
+
+def files(marks: Sequence[str]) -> Counter[str]:
+    """The descriptors and mappings of files whose names have one of these in them."""
     opened: list[str] = []
     for fd in os.listdir("/proc/self/fd"):
         with contextlib.suppress(FileNotFoundError):
             opened.append(os.readlink(f"/proc/self/fd/{fd}"))
-    mapped = Path("/proc/self/maps").read_text()
+    mapped = Path("/proc/self/maps").read_text().splitlines()
     return Counter(
-        descriptors=sum(any(mark in name for mark in _OURS) for name in opened),
-        mappings=sum(map(mapped.count, (f"/{FILE_PREFIX}", *_OURS[1:]))),
-        bytes=scheduler.stats().bytes_in_use,
+        descriptors=sum(any(mark in name for mark in marks) for name in opened),
+        mappings=sum(any(mark in line for mark in marks) for line in mapped),
     )
 
 

@@ -2,7 +2,9 @@
 
 import contextlib
 import mmap
+import os
 import random
+import signal
 from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Any, Literal, NamedTuple
@@ -11,7 +13,7 @@ import numpy as np
 import trio
 
 from ...devices.device import Device
-from ...errors import ClosedError, JobCancelled
+from ...errors import ClosedError, DeviceError, JobCancelled
 from ...memory.handle import ITensorHandle
 from ...memory.info import Array, TensorInfo
 from ...memory.kinds import MemorySource
@@ -31,6 +33,7 @@ _DTYPES = ["u1", "i2", "f4", "i8"]
 # Rows, and bytes in a row. The second fills the limit by spilling, and the last must stream.
 _SIZES = [(5, 56)] * 4 + [(24, 328)] * 3 + [(72, 1000)]
 _MODES: list[Literal["r", "w", "rw"]] = ["r", "w", "rw"]
+_PROCESS = "process"
 _MOST_OPERANDS = 24
 _MOST_JOBS = 96
 # Far beyond what one operation takes, even if it waits for builds on a slow board.
@@ -42,7 +45,8 @@ class _Submitted(NamedTuple):
     cell: Cell
     #: Its result, if it has one of its own.
     expected: Array | None
-    is_cancelled: bool
+    #: The error that it may end with, as it is cancelled or its worker is killed.
+    excused: type[Exception] | None = None
 
 
 class Program:
@@ -50,8 +54,9 @@ class Program:
         self, scheduler: Scheduler, devices: Sequence[Device], seed: int, report: Report
     ) -> None:
         self._scheduler = scheduler
-        self._names = [device.name for device in devices]
+        self._names = [device.name for device in devices if device.is_automatic]
         self._rng = rng = random.Random(seed)
+        self._uses_processes = any(device.name == _PROCESS for device in devices)
         self._report = report
         dtype, (rows, row_bytes) = np.dtype(rng.choice(_DTYPES)), rng.choice(_SIZES)
         if dtype.kind == "f" and any(device.refused_work for device in devices):
@@ -83,6 +88,8 @@ class Program:
             self._let_owner_write: 2 * waits,
             self._close: 2 * waits,
         }
+        if self._uses_processes:
+            weights |= {self._mix_in_process: 10, self._kill: 0.1}
         async with contextlib.AsyncExitStack() as owners:
             await stock.open(owners)
             for chosen in rng.choices(list(weights), list(weights.values()), k=operations):
@@ -120,16 +127,41 @@ class Program:
             # An output that overlaps an input takes working memory of its full size.
             others = [each for each in self._stock.operands if each.arena is not out.arena]
             a, b = self._rng.choices(others or [out], k=2)
-        return await self._submit(work.mix, [a, b, self._scalar()], device, out, cancel)
+        mix = work.mix_plainly if device == _PROCESS else work.mix
+        return await self._submit(mix, [a, b, self._scalar()], device, out, cancel)
 
     async def _mix_in_place(self, device: str) -> Cell:
         target, other = self._rng.choices(self._stock.operands, k=2)
         scalar, cell = self._scalar(), target.cell(device)
         arguments = target.value, other.value, scalar
-        job = await self._scheduler.submit(work.mix_in_place, *arguments, writes=[target.value])
+        job = await self._scheduler.submit(
+            work.mix_in_place,
+            *arguments,
+            writes=[target.value],
+            device=device if device == _PROCESS else None,
+        )
         work.mix_in_place(target.twin, other.twin, scalar)
         target.arena.suspect = cell
-        self._note(_Submitted(job, cell, None, False), [target, other])
+        self._note(_Submitted(job, cell, None), [target, other])
+        return cell
+
+    async def _mix_in_process(self, device: str) -> Cell:
+        steps = [self._mix_into, self._mix_in_place, self._cancel]
+        return await self._rng.choices(steps, [10, 10, 1])[0](_PROCESS)
+
+    async def _kill(self, device: str) -> Cell:
+        """Kills a worker process, among the jobs of the others or while all are idle."""
+        target = self._rng.choice(self._stock.operands)
+        cell, value = target.cell(_PROCESS), target.value
+        if self._rng.random() < 0.3:
+            await self._collect(keep=0)
+            os.kill(await self._scheduler.run(os.getpid, device=_PROCESS), signal.SIGKILL)
+            return cell
+        job = await self._scheduler.submit(
+            work.die_while_writing, value, writes=[value], device=_PROCESS
+        )
+        self._note(_Submitted(job, cell, None, DeviceError), [target])
+        await self._submit(work.copy, [self._stock.random_tensor()], device, target)
         return cell
 
     async def _chain(self, device: str) -> Cell:
@@ -206,7 +238,8 @@ class Program:
         )
         with np.errstate(all="ignore"):
             expected = pipeline(*twins)
-        self._note(_Submitted(job, cell, None if out else expected, cancel), operands)
+        excused = JobCancelled if cancel else None
+        self._note(_Submitted(job, cell, None if out else expected, excused), operands)
         if out is not None:
             out.twin[...], out.arena.suspect = expected, cell
         if cancel:
@@ -222,11 +255,11 @@ class Program:
 
     async def _collect(self, keep: int) -> None:
         while len(self._submitted) > keep:
-            job, cell, expected, is_cancelled = self._submitted.popleft()
+            job, cell, expected, excused = self._submitted.popleft()
             try:
                 result = await job.result()
             except Exception as error:
-                if is_cancelled and isinstance(error, JobCancelled):
+                if type(error) is excused:
                     continue
                 raise Mismatch(f"a job raised {error!r}", cell) from error
             if expected is not None:

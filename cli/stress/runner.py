@@ -10,6 +10,8 @@ from typing import NamedTuple
 
 from ...devices.cpu.options import Cpu
 from ...devices.opencl.entry import OpenCL
+from ...devices.processes.options import Processes
+from ...devices.processes.segments import SEGMENT_NAME
 from ...errors import ValidationError
 from ...memory.kinds import MemorySource
 from ...scheduler.api import Scheduler, open_scheduler
@@ -19,6 +21,7 @@ from .program import TIGHT_LIMIT, Program
 from .report import Fault, Report
 
 PROGRAM_LENGTH = 500
+_WORKERS = 2
 
 
 class Request(NamedTuple):
@@ -36,7 +39,7 @@ class _Leak(Exception):
 
 async def stress(request: Request, progress: Callable[[Report], object]) -> Report:
     entries, tests_pool = await _devices_under_test(request.device)
-    threads = set(threading.enumerate())
+    threads, segments = set(threading.enumerate()), leaks.files([SEGMENT_NAME])
     report = Report(request.seed, {})
     seed, length, start = request.seed, 0, time.perf_counter()
     try:
@@ -46,13 +49,17 @@ async def stress(request: Request, progress: Callable[[Report], object]) -> Repo
             report.devices = {each.name: each.description for each in roomy.devices[tested]}
             for seed in itertools.count(request.seed):
                 length = int(min(PROGRAM_LENGTH, request.operations - report.operations))
-                await _run_program(tight if seed % 2 else roomy, tested, seed, length, report)
+                # A killed worker process takes longer to replace than a whole program takes.
+                used = tested if request.device or seed % 5 == 0 else slice(-1)
+                await _run_program(tight if seed % 2 else roomy, used, seed, length, report)
                 report.seconds = time.perf_counter() - start
                 progress(report)
                 if report.operations >= request.operations or report.seconds >= request.seconds:
                     break
         if left := set(threading.enumerate()) - threads:
             raise _Leak(Counter(threads=len(left)))
+        if excess := leaks.files([SEGMENT_NAME]) - segments:
+            raise _Leak(excess)
     except Exception as error:
         if isinstance(error, Mismatch):
             report.cells[error.cell].failures += 1
@@ -74,14 +81,18 @@ async def _run_program(
         raise _Leak(excess)
 
 
-async def _devices_under_test(wanted: str | None) -> tuple[Sequence[Cpu | OpenCL], bool]:
+async def _devices_under_test(
+    wanted: str | None,
+) -> tuple[Sequence[Cpu | OpenCL | Processes], bool]:
     """The entries to open, and whether the pool is under test.
 
     A device that shares the host's memory is opened again as if it didn't, to test its transfers.
     """
     if wanted == "cpu":
         return [Cpu()], True
-    entries: list[Cpu | OpenCL] = [Cpu()]
+    if wanted == "process":
+        return [Cpu(), Processes(_WORKERS)], True
+    entries: list[Cpu | OpenCL | Processes] = [Cpu()]
     async with open_scheduler() as scheduler:
         devices = scheduler.devices
     for device in devices[1:]:
@@ -93,4 +104,4 @@ async def _devices_under_test(wanted: str | None) -> tuple[Sequence[Cpu | OpenCL
     if wanted is not None and len(entries) == 1:
         known = ", ".join(device.name for device in devices)
         raise ValidationError(f"--device {wanted} is none of this machine's devices: {known}")
-    return entries, wanted is None
+    return (entries, False) if wanted else ([*entries, Processes(_WORKERS)], True)

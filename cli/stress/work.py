@@ -1,5 +1,7 @@
 """What stress jobs compute. It is exact on every device, and makes no NaN from any bits."""
 
+import signal
+
 import numpy as np
 
 from ...memory.info import Array
@@ -22,6 +24,16 @@ def count_wins(a: Array, b: Array) -> Array:
     return np.cumsum(a > b, axis=1, dtype=np.uint8).astype(a.dtype)
 
 
-def mix_in_place(target: Array, other: Array, fallback: np.generic) -> None:
+def mix_plainly(a: Array, b: Array, fallback: np.generic) -> Array:
     with np.errstate(all="ignore"):
-        target[...] = mix(other, target, fallback)
+        return mix(a, b, fallback)
+
+
+def mix_in_place(target: Array, other: Array, fallback: np.generic) -> None:
+    target[...] = mix_plainly(other, target, fallback)
+
+
+def die_while_writing(target: Array) -> None:
+    """For a worker process, which it kills as the kernel does when memory runs out."""
+    target[::2] = 0
+    signal.raise_signal(signal.SIGKILL)

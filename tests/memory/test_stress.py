@@ -7,6 +7,7 @@ import pytest
 
 from treadle.cli import main
 from treadle.cli.stress import leaks
+from treadle.cli.stress.program import Program
 from treadle.memory.allocation.memory_space import Block
 from treadle.memory.kinds import MemorySource
 from treadle.memory.ordering.access_log import AccessLog
@@ -37,6 +38,15 @@ def test_it_passes_on_every_device(capsys):
     assert main(["stress", "--seed", "1", "--operations", "60"]) == 0
     printed = capsys.readouterr().out
     assert "opencl:0" in printed and "separate memory" in printed and "no wrong byte" in printed
+
+
+def test_it_passes_while_worker_processes_are_killed(stress, monkeypatch):
+    killed, kill = [], Program._kill
+    monkeypatch.setattr(Program, "_kill", lambda *args: killed.append(1) or kill(*args))
+    report = stress("treadle stress --device process --seed 0 --operations 700")
+    assert report["failure"] is None and killed
+    handling = {cell["handling"] for cell in report["cells"] if cell["device"] == "process"}
+    assert handling >= {"in place", "copied"}
 
 
 @pytest.mark.parametrize("option", ["--device=nowhere", "--seconds=0", "--operations=-1"])
