@@ -14,6 +14,8 @@ from .layout import BoardWord, CommandWord
 
 #: A thread repays joining in with so many seconds of work if it is polling, and if it is asleep.
 _POLLING_SHARE, _SLEEPING_SHARE = 2.5e-6, 25e-6
+#: The same in a loop, where each thread finds its share of the data in its own cache again.
+_LOOPING_SHARE = 0.7e-6
 #: The work in one claim. Priorities and cancellation act between claims.
 _LEAST_CLAIM, _MOST_CLAIM = 2e-6, 100e-6
 _LOOP_SECONDS = 0.001
@@ -61,7 +63,7 @@ class CommandList:
             if not isinstance(each, CompiledLaunch):
                 _add_jump(words, starts, each)
                 continue
-            header = _header(each, threads, seconds)
+            header = _header(each, threads, seconds, _LOOPING_SHARE if starts else _POLLING_SHARE)
             self.launches[len(words)] = each
             self.threads = max(self.threads, header[CommandWord.THREADS])
             self.seconds += each.launch.seconds / header[CommandWord.THREADS]
@@ -90,12 +92,12 @@ def _add_jump(words: list[int], starts: list[int], command: LoopStart | LoopEnd)
     words += [*header, command.counter.slot, command.counter.offset]
 
 
-def _header(compiled: CompiledLaunch, threads: int, seconds_left: float) -> list[int]:
+def _header(compiled: CompiledLaunch, threads: int, seconds_left: float, share: float) -> list[int]:
     launch = compiled.launch
     if len(launch.arguments) > BoardWord.MAX_ARGUMENTS or launch.tiles >= 1 << 31:
         raise UnsupportedError(f"{compiled.step.executable.workload.name} is too large a kernel")
     tile = max(launch.seconds, 1e-9) / launch.tiles
-    threads = max(1, min(threads, launch.tiles, int(launch.seconds / _POLLING_SHARE)))
+    threads = max(1, min(threads, launch.tiles, int(launch.seconds / share)))
     most = min(math.ceil(_MOST_CLAIM / tile), launch.tiles)
     header = [0] * CommandWord.HEADER
     header[CommandWord.FUNCTION] = compiled.code.address
