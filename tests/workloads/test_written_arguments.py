@@ -49,6 +49,7 @@ def untouched(a, b):
 LAYOUTS = {
     "dense": lambda x: x.copy(),
     "transposed": lambda x: np.asfortranarray(x),
+    "with gaps": lambda x: np.repeat(x, 2, axis=1)[:, ::2],
     "big-endian": lambda x: x.astype(">f4"),
 }
 
@@ -57,7 +58,7 @@ LAYOUTS = {
 @pytest.mark.parametrize(
     ("body", "layout"),
     [(each, "dense") for each in (whole, swapped, relaxed, swept, untouched)]
-    + [(swept, "transposed"), (swept, "big-endian")],
+    + [(swept, "transposed"), (swept, "with gaps"), (swept, "big-endian")],
 )
 def test_arguments_end_up_as_in_numpy(scheduler, configuration, body, layout):
     expected = sample((6, 8)), sample((6, 8), seed=1)
@@ -136,11 +137,19 @@ def test_a_failed_check_poisons_what_was_written(scheduler, configuration):
                 each.result()
 
 
-def test_writes_keep_within_a_memory_limit(configuration):
-    def body(a):
-        a[:, 0] = a[:, 1]
-        a[:, 1:] *= 2
+def by_columns(a):
+    a[:, 0] = a[:, 1]
+    a[:, 1:] *= 2
 
+
+def by_boxes(a):
+    a[1:-1, 1:-1] *= 2
+    a[::2, 1::3] += a[1::2, :-1:3]
+    a[0] = a[-1]
+
+
+@pytest.mark.parametrize("body", [by_columns, by_boxes])
+def test_writes_keep_within_a_memory_limit(configuration, body):
     x, expected = sample((4096, 64)), sample((4096, 64))
     with td.BlockingScheduler(configuration.devices, memory_limit=x.nbytes // 4) as s:
         s.run(td.pipeline(body), x, writes=[x], device=configuration.device)

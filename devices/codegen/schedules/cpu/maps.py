@@ -2,6 +2,7 @@
 
 from .....memory.info import Strides
 from .....workloads.ir.fused_step import AffineAccess, Load, Position
+from .....workloads.ir.geometry import ceil_divide
 from ... import ir
 from ...ir import Value
 from ...recipe import Launch
@@ -37,7 +38,7 @@ def schedule_map(layouts: Layouts) -> Launch:
     else:
         width = even_step(length, min(points, _STAGED_COLUMNS) if columns else points, LINE_BYTES)
         width = length if is_joined else width
-        height = even_step(tiling.lines, points // min(width, length), joined)
+        height = even_step(tiling.lines, ceil_divide(points, min(width, length)), joined)
     stage, known = Stage(layouts, _STAGED_COLUMNS), [*columns, *transposer.loads]
     run = Run(layouts, [store.value for store in stores], known, _STAGED_COLUMNS * is_joined)
     caches = Caches(layouts, min(width, length), lines=joined)

@@ -20,8 +20,11 @@ _SHORTEST_TILE_SECONDS, _LONGEST_TILE_SECONDS = 1e-6, 50e-6
 
 
 def tiles_wanted(seconds: float, target: Target) -> int:
-    each = seconds / (_TILES_EACH * target.compute_units)
-    return max(1, round(seconds / min(max(each, _SHORTEST_TILE_SECONDS), _LONGEST_TILE_SECONDS)))
+    """If there are more than cores, each core gets as many."""
+    cores = target.compute_units
+    each = seconds / (_TILES_EACH * cores)
+    count = max(1, round(seconds / min(max(each, _SHORTEST_TILE_SECONDS), _LONGEST_TILE_SECONDS)))
+    return count if count < cores else count - count % cores
 
 
 def even_step(length: int, most: int, multiple: int = 1) -> int:
