@@ -13,6 +13,7 @@ import trio
 import treadle as td
 from support.configurations import OPENCL, SEPARATE
 from support.frontends import PATIENCE, Gate, eventually
+from treadle.devices.opencl.driver import cl
 from treadle.devices.opencl.quirks import turnstile
 
 on_opencl = pytest.mark.parametrize("configuration", [OPENCL, SEPARATE], ids=lambda c: c.name)
@@ -45,6 +46,21 @@ async def rounds_for(s, seconds):
     start = time.perf_counter()
     await s.run(spin, SEED, 10_000_000, device="opencl:0")
     return int(10_000_000 * seconds / (time.perf_counter() - start))
+
+
+async def enqueued(s, *call):
+    """A job on the first device, once the driver has its kernel."""
+    launch, events = cl.enqueue_nd_range_kernel, []
+
+    def noting(*arguments):
+        events.append(launch(*arguments))
+        return events[-1]
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(cl, "enqueue_nd_range_kernel", noting)
+        job = await s.submit(*call, device="opencl:0")
+        await eventually(lambda: events)
+    return job
 
 
 @on_opencl
@@ -98,9 +114,8 @@ async def test_a_short_job_passes_a_long_kernel_which_costs_our_threads_little(c
     entries = configuration.devices[1:] * (1 if OPENCL.shares_host else 2)
     async with td.open_scheduler(entries) as s:
         await s.run(scale, x, 2, device=s.devices[-1])
-        long = await s.submit(spin, SEED, await rounds_for(s, 1.0), device="opencl:0")
+        long = await enqueued(s, spin, SEED, await rounds_for(s, 1.0))
         start, spent = time.perf_counter(), _our_cpu_seconds()
-        await trio.sleep(0.02)
         await s.run(scale, x, 2, device=s.devices[-1])
         assert not long.done
         await long.wait()
@@ -116,12 +131,11 @@ async def test_a_kernels_first_launch_in_a_size_overlaps_no_other_size(monkeypat
         await s.run(sized, SEED, 1)
         rounds = await rounds_for(s, 0.2)
         with s.profile() as profile:
-            long = await s.submit(sized, SEED, rounds)
-            await trio.sleep(0.02)
+            long = await enqueued(s, sized, SEED, rounds)
             await s.run(sized, np.ones(2, np.uint32), 1)
             await long.wait()
     first, second = (event for event in profile.events if event.kind == "compute")
-    assert first.end <= second.start + 1e-3  # each chain's clock is matched to the host's alone
+    assert first.end <= second.start + 1e-3  # each batch's clock is matched to the host's alone
 
 
 async def test_a_new_size_is_not_overtaken_at_the_turnstile():
@@ -143,7 +157,8 @@ async def test_a_new_size_is_not_overtaken_at_the_turnstile():
 
 
 def _our_cpu_seconds():
-    clocks = [time.pthread_getcpuclockid(each.ident) for each in threading.enumerate()]
+    started = [each.ident for each in threading.enumerate() if each.ident is not None]
+    clocks = map(time.pthread_getcpuclockid, started)
     return sum(map(time.clock_gettime, clocks))
 
 

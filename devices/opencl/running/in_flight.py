@@ -23,7 +23,7 @@ _POLL_SECONDS = 0.001
 #: Whoever ends a job starts those that waited for it, which an event loop can't do for a crowd.
 _FEW_FOLLOWERS = 16
 #: With nothing in flight, the drain thread looks this often and this many times before it sleeps.
-_IDLE_SECONDS, _IDLE_LOOKS = 0.0005, 20
+_IDLE_SECONDS, _IDLE_LOOKS = 0.001, 10
 #: The drain thread is woken for each short batch once it has had to retire this many in a row.
 _MISSED_POLLS = 2
 #: A task's next batch queues behind this many others, so that small jobs pass a large one.
