@@ -29,6 +29,7 @@ from support.recipes import Runner, case_of, launches_of, workloads_of
 from treadle.devices.codegen.generate import refusal
 from treadle.workloads.ir import primitives as p
 from treadle.workloads.ir.dataflow import apply
+from treadle.workloads.ir.update import Update
 from treadle.workloads.passes.chunking import split_into_chunks
 from treadle.workloads.passes.fusion.thresholds import MAX_COLUMN_LENGTH
 
@@ -117,6 +118,15 @@ def test_stores_in_short_runs_leave_their_gaps(is_cpu):
     for length in 64, 131:
         check(is_cpu, build, whole_numbers((40, length)))
     check(is_cpu, build, whole_numbers((40, 515), U1))
+
+
+@pytest.mark.parametrize("axis", [0, 1])
+def test_a_store_at_a_computed_position(is_cpu, axis):
+    def build(x, part, position):
+        return [apply(Update((0, 0), (1, 1), axis=axis), x, part, position)]
+
+    x = whole_numbers((70, 131))
+    check(is_cpu, build, x, x.take([0], axis) + 8, np.array(33))
 
 
 def test_channels_first_with_statistics(is_cpu):

@@ -111,10 +111,11 @@ class Layouts:
 
     def _shifted_output(self) -> Value:
         kernel, fused, operands = self.kernel, self.space.fused, self.space.operands
-        stride, shift = kernel.size(fused.shift), kernel.variable(kernel.as_index(0))
+        stride = kernel.number(np.int64(fused.shift))
+        shift = kernel.variable(kernel.constant(0, stride.type))
         position = kernel.pointer(operands.inputs[-1], fused.inputs[-1])
         with kernel.when(stride != 0):  # A warm-up passes zeros, and no memory.
-            shift.set(kernel.as_index(kernel.load(position)) * stride)
+            shift.set(kernel.load(position) * stride)
         return kernel.pointer(operands.outputs[0], fused.outputs[0], 0) + shift.get()
 
 
