@@ -4,9 +4,11 @@ The model replays the calls one at a time, in the order in which they took their
 for bytes that a failed job may have left in any state. `TREADLE_PROGRAMS` sets how many to try.
 
 Most programs run with no threads: the pool's workers, its builder and three other devices are
-stepped by hand. The rest run under trio, on the pool's own threads.
+stepped by hand. The rest run under trio: on the pool's own threads, or with worker processes that
+are killed at random.
 """
 
+import contextlib
 import functools
 import os
 import random
@@ -14,6 +16,7 @@ from collections import Counter
 
 import attrs
 import numpy as np
+import psutil
 import pytest
 import trio
 import trio.testing
@@ -70,6 +73,8 @@ class Call:
 class Program:
     """`start` makes a task of a coroutine, and `queue` has what can be stepped."""
 
+    pipeline_share = 0.85
+
     def __init__(self, core, rng, start, queue):
         self.core, self.s, self.rng, self.start = core, td.Scheduler(core), rng, start
         self.queue, self.calls, self.tasks, self.closing = queue, [], [], []
@@ -114,6 +119,12 @@ class Program:
     def _some(self, items):
         return [self.rng.choice(items)] if items else []
 
+    def devices_for(self, work):
+        return [None, None, *self.s.devices] if work is blend_pipeline else [None]
+
+    async def pause(self):
+        await trio.lowlevel.checkpoint()
+
     def submit(self, work=None):
         rng, group = self.rng, self.rng.randrange(2)
         out = self._part(group) if rng.random() < 0.6 else None
@@ -121,8 +132,8 @@ class Program:
         earlier = [c for c in self.calls if c.job and not c.out and c.inputs[1][1] in PARTS[group]]
         if earlier and rng.random() < 0.5:
             call.inputs[0] = rng.choice(earlier)
-        work = work or (blend_pipeline if rng.random() < 0.85 else blend)
-        devices = [None, None, *self.s.devices] if work is blend_pipeline else [None]
+        work = work or (blend_pipeline if rng.random() < self.pipeline_share else blend)
+        devices = self.devices_for(work)
         options = {"device": rng.choice(devices), "priority": rng.choice(list(td.Priority))}
         method = self.s.run if rng.random() < 0.3 else self.s.submit
 
@@ -235,6 +246,24 @@ class Program:
         assert (self.s.stats().bytes_in_use, self.s.stats().jobs_pending) == (0, 0)
 
 
+class ProcessProgram(Program):
+    pipeline_share = 0.3
+
+    def devices_for(self, work):
+        return [None] if work is blend_pipeline else [None, "process", "process", "process"]
+
+    async def pause(self):
+        await trio.sleep(self.rng.random() / 2000)  # for kills to land at any point of a call
+
+    def fail(self):
+        super().fail()
+        workers = psutil.Process().children()
+        for worker in self._some(workers) if self.rng.random() < 0.5 else ():
+            with contextlib.suppress(psutil.NoSuchProcess):
+                if "treadle.devices.processes" in " ".join(worker.cmdline()):
+                    worker.kill()
+
+
 def assert_agrees(actual, expected):
     assert ((actual == expected) | np.isnan(expected)).all(), f"{actual}, not {expected}"
 
@@ -302,8 +331,7 @@ def test_stepped_by_hand(monkeypatch, assert_all_paths_were_taken):
     assert_all_paths_were_taken()
 
 
-@pytest.mark.timeout(300 + PROGRAMS // 10)
-async def test_under_trio_on_the_pools_threads(nursery, assert_all_paths_were_taken):
+async def run_under_trio(nursery, kind, devices, settings):
     def start(coroutine):
         async def task():
             try:
@@ -315,14 +343,14 @@ async def test_under_trio_on_the_pools_threads(nursery, assert_all_paths_were_ta
         nursery.start_soon(task)
         return outcome
 
-    for limit, max_jobs, seeds in schedulers(PROGRAMS // 4):
-        core = Core(TrioFrontend(), [td.Cpu(threads=2)], limit, max_jobs)
+    for limit, max_jobs, seeds in settings:
+        core = Core(TrioFrontend(), devices, limit, max_jobs)
         try:
             for seed in seeds:
-                program = Program(core, random.Random(seed), start, [])
+                program = kind(core, random.Random(seed), start, [])
                 for _ in range(ACTIONS):
                     program.act()
-                    await trio.lowlevel.checkpoint()
+                    await program.pause()
                     assert_within(program.s, limit, max_jobs)
                 for _ in program.endings():
                     await trio.testing.wait_all_tasks_blocked()
@@ -336,4 +364,16 @@ async def test_under_trio_on_the_pools_threads(nursery, assert_all_paths_were_ta
         finally:
             program.run_dry()
             await core.close(after_error=True)
+
+
+@pytest.mark.timeout(300 + PROGRAMS // 10)
+async def test_under_trio_on_the_pools_threads(nursery, assert_all_paths_were_taken):
+    await run_under_trio(nursery, Program, [td.Cpu(threads=2)], schedulers(PROGRAMS // 4))
     assert_all_paths_were_taken()
+
+
+@pytest.mark.timeout(300 + PROGRAMS // 10)
+async def test_under_trio_while_worker_processes_are_killed(nursery):
+    """A scheduler has few programs, as each worker that is killed takes a while to replace."""
+    settings = [(limit, jobs, seeds[:5]) for limit, jobs, seeds in schedulers(PROGRAMS // 6)]
+    await run_under_trio(nursery, ProcessProgram, [td.Cpu(threads=2), td.Processes(2)], settings)
