@@ -50,16 +50,16 @@ class Call:
         written: Sequence[Any],
     ) -> bytes:
         containers: list[Any] = []
-        if kwargs or not pytree.ATOMS.issuperset(map(type, args)):
-            containers, leaves = _parts_of((*args, *kwargs.values()))
-            self._known = [*containers, *leaves]
-            self._place_written(leaves, written)
         try:
+            if kwargs or not pytree.ATOMS.issuperset(map(type, args)):
+                containers, leaves = _parts_of((*args, *kwargs.values()))
+                self._known = [*containers, *leaves]
+                self._place_written(leaves, written)
             data = functions.pickled(function)
             # `_known` goes last, as pickling the rest adds to it.
             task = data or function, args, kwargs, containers, self._pickled, self._known
             return pickling.dumps(task, self._attach, keeps_read_only=True)
-        except MemoryError:
+        except (MemoryError, ValidationError):
             raise
         except Exception as error:
             raise ValidationError(
@@ -195,13 +195,17 @@ def _file_of(segment: Array) -> SharedFile:
 
 
 def _parts_of(tree: Any) -> tuple[list[Any], list[Any]]:
-    """A tree's mutable containers, and its leaves."""
+    """The mutable containers and the leaves that a tree's pickle has."""
     containers: list[Any] = []
     leaves: dict[int, Any] = {}
     walk = pytree.Walk(
         lambda leaf: leaves.setdefault(id(leaf), leaf), lambda each: bool(containers.append(each))
     )
     walk.map(tree)
+    if any(pickling.chooses_its_state(pytree.kind_of(each)) for each, _ in walk.mapped.values()):
+        kept = pickling.ids_in(tree)
+        containers = [each for each in containers if id(each) in kept]
+        leaves = {key: leaf for key, leaf in leaves.items() if key in kept}
     return containers, list(leaves.values())
 
 
@@ -222,7 +226,7 @@ def _overlapping(arrays: list[Array]) -> Iterator[tuple[list[Array], int, int]]:
 def _culprit(args: Sequence[Any], kwargs: dict[str, Any]) -> str:
     for key, value in (*enumerate(args, 1), *kwargs.items()):
         try:
-            pickling.dumps(value, lambda obj: 0 if pickling.is_plain(obj) else None, False)
+            pickling.ids_in(value)
         except Exception:
             return f"its argument {key!r}, a {type(value).__name__},"
     return "the function, or something that it refers to,"

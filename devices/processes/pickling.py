@@ -5,8 +5,8 @@ import io
 import marshal
 import pickle
 import sys
-from collections.abc import Callable, Sequence
-from types import CodeType, ModuleType
+from collections.abc import Callable, Container, Sequence
+from types import CodeType, FunctionType, ModuleType
 from typing import Any, NoReturn
 
 import cloudpickle  # pyright: ignore[reportMissingTypeStubs]
@@ -47,6 +47,20 @@ def dumps(value: Any, attach: Callable[[Any], int | None], keeps_read_only: bool
     file = io.BytesIO()
     _Pickler(file, attach, keeps_read_only).dump(value)  # pyright: ignore[reportUnknownMemberType]
     return file.getvalue()
+
+
+def ids_in(value: Any) -> Container[int]:
+    """The ids of the objects that its pickle would have. No plain array's bytes are read."""
+    pickler: Any = _Pickler(io.BytesIO(), lambda obj: 0 if is_plain(obj) else None, False)
+    pickler.dump(value)
+    return pickler.memo.copy()
+
+
+@functools.lru_cache(1024)
+def chooses_its_state(kind: Any) -> bool:
+    """Whether a class has code of its own for pickling, which may leave attributes out."""
+    hooks = "__getstate__", "__reduce__", "__reduce_ex__"
+    return any(isinstance(getattr(kind, name, None), FunctionType) for name in hooks)
 
 
 def loads(data: bytes, attachments: Sequence[Any]) -> Any:

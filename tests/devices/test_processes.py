@@ -235,6 +235,21 @@ def test_changes_to_containers_come_back(run, is_named):
     assert totals == Totals(1, {"b"})
 
 
+@dataclasses.dataclass
+class Guarded:
+    items: list
+    locks: list
+
+    def __getstate__(self):
+        return {"items": self.items, "locks": []}
+
+
+def test_what_a_container_leaves_out_of_its_pickle_stays_here(run):
+    guarded = Guarded([], [lock := threading.Lock()])
+    run(lambda each: each.items.append(len(each.locks)), guarded)
+    assert guarded == Guarded([0], [lock])
+
+
 def test_jobs_that_change_different_parts_of_a_container_keep_each_others_changes():
     table = {"first": 0.5, "log": []}
 
