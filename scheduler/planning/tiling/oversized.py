@@ -102,12 +102,18 @@ class Oversized:
         for reduction in itertools.islice(reductions, _MOST_PASSES):
             head = Dataflow(dataflow.inputs, (reduction,))
             for tiling in reduction_tilings(head):
+                fitting = None
                 for parts in self._tiles(tiling, ports, self.plan_steps(head, ports)):
                     is_stacked = isinstance(reduction.workload, Reduce)
                     if is_stacked and len(parts) * reduction.info.nbytes > self.tile_bytes:
                         break
                     if all(self.fits(plan) for plan, _ in parts):
-                        return reduction, parts
+                        fitting = parts
+                        # Passes share their allocations, so those that just fit alone may not.
+                        if all(plan.total_bytes <= 2 * self.tile_bytes for plan, _ in parts):
+                            break
+                if fitting is not None:
+                    return reduction, fitting
         return None
 
 
