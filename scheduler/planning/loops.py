@@ -6,12 +6,16 @@ import numpy as np
 
 from ...devices.commands import LoopEnd, LoopStart, Place, Transfer
 from ...devices.device import Device
+from ...memory.info import TensorInfo
 from ...workloads.ir.fused_step import AffineAccess, Fused, Load, Store
 from ...workloads.ir.loop import Repeat
 from ...workloads.ir.program import Launchable, Program, Step
 from .builder import Builder
 
 _BYTE = np.dtype(np.uint8)
+#: A CPU holds up a load behind a store at the same offset in another page, so a state's second
+#: buffer starts so many bytes into its memory.
+_STAGGER = 2560
 
 
 def launched_by(workload: Launchable) -> Iterator[Launchable]:
@@ -46,7 +50,7 @@ def _add(
         on_device, count = count, sequence.new_place(builder.site.host, count.info)
         builder.transfer(Transfer(on_device, count, "the host counts a loop's turns"), device, ())
     spare = [
-        place if buffer in body.updated else sequence.new_place(device.space, place.info)
+        place if buffer in body.updated else _twin(builder, device, place)
         for buffer, place in enumerate(state, body.input_count)
     ]
     end = LoopEnd((count, *fixed, *state, *spare))
@@ -65,6 +69,12 @@ def _add(
             if source is not target and source.info.size:
                 builder.launch(_copy(source.info.nbytes), device, [source], [target], after=())
     sequence.add(device, end, ())
+
+
+def _twin(builder: Builder, device: Device, like: Place) -> Place:
+    offset = _STAGGER if like.info.nbytes > 8 * _STAGGER else 0
+    memory = builder.sequence.new_place(device.space, TensorInfo(offset + like.info.nbytes, _BYTE))
+    return like._replace(slot=memory.slot, space=memory.space, offset=offset)
 
 
 def _add_turn(builder: Builder, device: Device, body: Program, ports: list[Place]) -> None:

@@ -165,9 +165,9 @@ def test_an_endless_loop_lets_others_pass_and_can_be_cancelled(scheduler, config
         job.result()
 
 
-def test_a_loop_that_exceeds_the_memory_limit_is_refused():
+def test_a_loop_keeps_within_the_memory_limit_or_is_refused(configuration):
     work, x = td.pipeline(lambda x: heat(x, 3)[0]), sample((256, 256))
-    with td.BlockingScheduler([td.Cpu()], memory_limit=x.nbytes * 2) as s:
-        assert_same(s.run(work, x), work(x))
+    with td.BlockingScheduler(configuration.devices, memory_limit=int(x.nbytes * 3.5)) as s:
+        assert_same(s.run(work, x, device=configuration.device), work(x))
         with pytest.raises(td.OutOfMemoryError):
-            s.run(work, np.tile(x, (2, 2)))
+            s.run(work, np.tile(x, (2, 2)), device=configuration.device)

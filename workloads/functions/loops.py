@@ -60,7 +60,7 @@ def _private(leaves: Sequence[Any], own: Sequence[Any]) -> list[Any]:
     for leaf in leaves:
         is_shared = is_array(leaf) and id(leaf) not in free
         free.discard(id(leaf))
-        private.append(np.array(leaf) if is_shared else leaf)
+        private.append(leaf.copy() if is_shared else leaf)
     return private
 
 
