@@ -164,7 +164,8 @@ def _hazards(kernel: Fused, old: int, target: AffineAccess) -> Iterator[bool]:
         if load.displacement is not None:
             yield True
         elif (access.offset, access.strides) != (target.offset, target.strides):
-            yield may_meet(*(Layout(kernel.shape, x.offset, x.strides) for x in (access, target)))
+            read, stored = (Layout(kernel.shape, x.offset, x.strides) for x in (access, target))
+            yield may_meet(read, stored)
 
 
 def may_meet(one: Layout, other: Layout, most_work: int = _MOST_WORK) -> bool:
