@@ -29,8 +29,9 @@ from .scheduler.api import Scheduler, Stats, open_scheduler
 from .scheduler.blocking import BlockingHandle, BlockingJob, BlockingScheduler
 from .scheduler.jobs.job import Job
 from .scheduler.profile import Profile
-from .scheduler.streaming.mapping import Outcome
 from .scheduler.streaming.rows import Each
+from .scheduler.streaming.stage import Stage
+from .scheduler.streaming.stream import Outcome
 from .workloads.custom import workload
 from .workloads.functions import (
     avg_pool2d,
@@ -91,6 +92,7 @@ __all__ = [
     "Profile",
     "Scheduler",
     "SchedulerType",
+    "Stage",
     "Stats",
     "Strategy",
     "TensorInfo",

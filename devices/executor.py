@@ -16,6 +16,8 @@ T = TypeVar("T")
 
 
 class NamedJob(JobContext, Protocol):
+    started_at: float | None
+
     @property
     def name(self) -> str: ...
 

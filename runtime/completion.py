@@ -108,7 +108,7 @@ def all_of(completions: Sequence[Completion[Any]]) -> Completion[None]:
     return joined
 
 
-class Bell:
+class Notifier:
     """A reusable notification for one waiter, like a condition variable.
 
     The waiter takes `next()` first, then checks its condition, and waits only if that is false.
@@ -124,7 +124,7 @@ class Bell:
             self._next = Completion[None]()
         return self._next
 
-    def ring(self) -> None:
+    def notify(self) -> None:
         if not self._next.done:
             self._next.finish()
 

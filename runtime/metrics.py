@@ -39,6 +39,8 @@ class Metrics:
         self.copies = 0
         self.bytes_copied = 0
         self.listeners: tuple[Callable[[Event], object], ...] = ()
+        #: Each is told the work's name and the size of every batch. It changes by atomic calls.
+        self.batch_listeners: list[Callable[[str, int], object]] = []
         self._lock = threading.Lock()
 
     def count_launch(self, count: int = 1) -> None:
@@ -53,6 +55,10 @@ class Metrics:
         with self._lock:
             self.copies += 1
             self.bytes_copied += nbytes
+
+    def count_batch(self, name: str, size: int) -> None:
+        for listener in self.batch_listeners.copy():
+            listener(name, size)
 
     def listen(self, listener: Callable[[Event], object]) -> None:
         with self._lock:

@@ -5,7 +5,7 @@ from typing import Any
 
 from ..errors import Busy
 from ..memory.system import MemorySystem, raise_own_map_conflict
-from ..runtime.completion import Completion
+from ..runtime.completion import DONE, Completion
 from ..runtime.priority import Priority, ShareQueue
 
 
@@ -31,25 +31,34 @@ class Admission:
             return True
 
     async def take(self, priority: Priority, wait: bool) -> None:
+        granted = self.request(priority, wait)
+        try:
+            if self._system.open_maps and not granted.done:
+                self.check_can_wait()
+            await self._system.waiter.wait(granted)
+        except BaseException:
+            self.withdraw(granted, priority)
+            raise
+
+    def request(self, priority: Priority, wait: bool) -> Completion[None]:
+        """Done once the caller has a slot. One who gives up must `withdraw`."""
         self._system.check_open()
         if not wait:
             raise Busy(f"all {self._option}={self._slots} slots are taken, and wait=False")
-        if self._system.open_maps:
-            stuck = self._system.held_up_by_own_maps()
-            if len(stuck.intersection(self.pending.copy())) >= self._slots:
-                raise_own_map_conflict()
         granted = Completion[None]()
         with self._lock:
             self._taken += 1
             if self._taken - self._waiting_count <= self._slots:
-                return
+                return DONE
             self._waiting_count += 1
             self._waiting.push(granted, priority)
-        try:
-            await self._system.waiter.wait(granted)
-        except BaseException:
-            self._withdraw(granted, priority)
-            raise
+        return granted
+
+    def check_can_wait(self) -> None:
+        """Raises if every slot is held by a job that waits for the calling task's maps."""
+        stuck = self._system.held_up_by_own_maps()
+        if len(stuck.intersection(self.pending.copy())) >= self._slots:
+            raise_own_map_conflict()
 
     def leave(self, job_state: object = None) -> None:
         """Frees a slot, or hands it straight to someone who waits."""
@@ -76,7 +85,7 @@ class Admission:
                 each.finish()
         return drained
 
-    def _withdraw(self, granted: Completion[None], priority: Priority) -> None:
+    def withdraw(self, granted: Completion[None], priority: Priority) -> None:
         with self._lock:
             if was_waiting := self._waiting.remove(granted, priority):
                 self._waiting_count -= 1

@@ -1,7 +1,7 @@
 """The scheduler, as users of trio and asyncio see it."""
 
 import contextlib
-from collections.abc import AsyncGenerator, AsyncIterable, Callable, Iterable, Sequence
+from collections.abc import AsyncGenerator, AsyncIterable, Callable, Hashable, Iterable, Sequence
 from contextlib import AbstractAsyncContextManager
 from typing import Any, Literal, TypeVar, Unpack, overload
 
@@ -26,7 +26,9 @@ from .options import JobOptions, parse_options
 from .planning.explanation import Explanation
 from .profile import Profile
 from .streaming.batching import Batched
-from .streaming.mapping import Outcome, Stream, open_stream
+from .streaming.collation import Collate
+from .streaming.stage import Stages
+from .streaming.stream import Outcome, Overflow, Stream, open_stream
 from .submission import run, submit
 
 T = TypeVar("T")
@@ -86,6 +88,10 @@ class SchedulerBase:
         return f"<{type(self).__name__} on {names}>"
 
 
+def core_of(scheduler: SchedulerBase) -> Core:
+    return scheduler._core  # pyright: ignore[reportPrivateUsage]
+
+
 class Scheduler(SchedulerBase):
     """Get one from `open_scheduler`. Any task of the loop that opened it may use it."""
 
@@ -116,23 +122,27 @@ class Scheduler(SchedulerBase):
     @overload
     def map(
         self,
-        work: Callable[[Any], T] | Sequence[Callable[[Any], Any]],
+        work: Stages[T],
         items: Iterable[Any] | AsyncIterable[Any],
         *,
         ordered: bool = ...,
         outcomes: Literal[False] = ...,
         ahead: int | None = ...,
+        overflow: Overflow = ...,
+        progress: bool = ...,
         **options: Unpack[JobOptions],
     ) -> AbstractAsyncContextManager[Stream[T]]: ...
     @overload
     def map(
         self,
-        work: Callable[[Any], T] | Sequence[Callable[[Any], Any]],
+        work: Stages[T],
         items: Iterable[Any] | AsyncIterable[Any],
         *,
         ordered: bool = ...,
         outcomes: Literal[True],
         ahead: int | None = ...,
+        overflow: Overflow = ...,
+        progress: bool = ...,
         **options: Unpack[JobOptions],
     ) -> AbstractAsyncContextManager[Stream[Outcome[T]]]: ...
     def map(
@@ -143,15 +153,27 @@ class Scheduler(SchedulerBase):
         ordered: bool = True,
         outcomes: bool = False,
         ahead: int | None = None,
+        overflow: Overflow = "wait",
+        progress: bool = False,
         **options: Unpack[JobOptions],
     ) -> AbstractAsyncContextManager[Stream[Any]]:
         """Streams items through `work`, or through a list of stages, `ahead` items at a time.
 
         Use it as `async with scheduler.map(...) as results: async for result in results: ...`.
         A failure ends the stream, unless `outcomes` is true. Leaving the block cancels the rest.
+        With `overflow="drop-oldest"` the source never waits: the oldest waiting item makes room.
         """
-        parsed = parse_options(options, self._core.planner)
-        return open_stream(self._core, work, items, parsed, ordered, outcomes, ahead)
+        return open_stream(
+            self._core,
+            work,
+            items,
+            options,
+            ordered=ordered,
+            outcomes=outcomes,
+            ahead=ahead,
+            overflow=overflow,
+            progress=progress,
+        )
 
     def batched(
         self,
@@ -160,6 +182,8 @@ class Scheduler(SchedulerBase):
         max_size: int = 32,
         max_delay: float = 0.002,
         max_waiting: int | None = None,
+        collate: Collate | None = None,
+        key: Callable[..., Hashable] | None = None,
         **options: Unpack[JobOptions],
     ) -> Batched[T]:
         """An async callable that runs concurrent calls of one shape as one job.
@@ -168,9 +192,21 @@ class Scheduler(SchedulerBase):
         or its entry of a `td.Each`. Recorded work that mixes rows runs for each caller alone.
         A batch starts when it has `max_size` calls, or `max_delay` seconds after its first. Beyond
         `max_waiting` unanswered calls, more wait for room, or raise `Busy` with `wait=False`.
+
+        `collate` takes the list of the calls' argument tuples and returns the work's, in place of
+        stacking. Only calls with an equal `key(*args)` share a batch.
         """
         parsed = parse_options(options, self._core.planner)
-        return Batched(self._core, work, parsed, max_size, max_delay, max_waiting)
+        return Batched(
+            self._core,
+            work,
+            parsed,
+            max_size=max_size,
+            max_delay=max_delay,
+            max_waiting=max_waiting,
+            collate=collate,
+            key=key,
+        )
 
     async def explain(
         self, work: Callable[..., Any], /, *args: Any, **options: Unpack[JobOptions]

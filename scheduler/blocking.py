@@ -7,7 +7,7 @@ import functools
 import threading
 import warnings
 import weakref
-from collections.abc import Callable, Coroutine, Generator, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Hashable, Iterable, Iterator, Sequence
 from contextlib import AbstractAsyncContextManager, AbstractContextManager
 from typing import Any, Generic, Literal, Self, TypeVar, Unpack, overload
 
@@ -21,11 +21,15 @@ from ..memory.manager import WorkingMemoryManager
 from ..runtime.completion import all_of
 from .api import DEFAULT_MAX_JOBS, Scheduler, SchedulerBase, open_core
 from .core import Core
-from .frontends.on_threads import ThreadFrontend, complete, interruptible
+from .frontends.on_threads import ThreadFrontend, complete
 from .jobs.job import BaseJob, state_of
 from .options import JobOptions, parse_options
 from .planning.explanation import Explanation
-from .streaming.mapping import Outcome, Stream
+from .streaming.batching import BlockingBatched
+from .streaming.collation import Collate
+from .streaming.stage import Stages
+from .streaming.stats import StreamStats
+from .streaming.stream import Outcome, Overflow, Stream
 from .submission import run
 
 T = TypeVar("T")
@@ -73,6 +77,27 @@ class BlockingHandle(BaseHandle):
         self.close()
 
 
+class BlockingStream(Iterator[T]):
+    """A `Stream` whose waits block."""
+
+    def __init__(self, stream: Stream[T]) -> None:
+        self._stream = stream
+
+    @property
+    def dropped(self) -> int:
+        return self._stream.dropped
+
+    @property
+    def stats(self) -> StreamStats:
+        return self._stream.stats
+
+    def __next__(self) -> T:
+        try:
+            return complete(anext(self._stream))
+        except StopAsyncIteration:
+            raise StopIteration from None
+
+
 class BlockingScheduler(SchedulerBase):
     """`Scheduler` for code without an event loop. Any thread may use it, except its own workers.
 
@@ -106,30 +131,33 @@ class BlockingScheduler(SchedulerBase):
     @overload
     def map(
         self,
-        work: Callable[[Any], T] | Sequence[Callable[[Any], Any]],
+        work: Stages[T],
         items: Iterable[Any],
         *,
         ordered: bool = ...,
         outcomes: Literal[False] = ...,
         ahead: int | None = ...,
+        overflow: Overflow = ...,
+        progress: bool = ...,
         **options: Unpack[JobOptions],
-    ) -> AbstractContextManager[Iterator[T]]: ...
+    ) -> AbstractContextManager[BlockingStream[T]]: ...
     @overload
     def map(
         self,
-        work: Callable[[Any], T] | Sequence[Callable[[Any], Any]],
+        work: Stages[T],
         items: Iterable[Any],
         *,
         ordered: bool = ...,
         outcomes: Literal[True],
         ahead: int | None = ...,
+        overflow: Overflow = ...,
+        progress: bool = ...,
         **options: Unpack[JobOptions],
-    ) -> AbstractContextManager[Iterator[Outcome[T]]]: ...
+    ) -> AbstractContextManager[BlockingStream[Outcome[T]]]: ...
     @contextlib.contextmanager
-    def map(self, work: Any, items: Any, **options: Any) -> Generator[Iterator[Any]]:
-        items = interruptible(items) if hasattr(items, "__iter__") else items
+    def map(self, work: Any, items: Any, **options: Any) -> Generator[BlockingStream[Any]]:
         with _entered(self._scheduler.map(work, items, **options)) as stream:
-            yield _Results(stream)
+            yield BlockingStream(stream)
 
     def batched(
         self,
@@ -138,16 +166,20 @@ class BlockingScheduler(SchedulerBase):
         max_size: int = 32,
         max_delay: float = 0.002,
         max_waiting: int | None = None,
+        collate: Collate | None = None,
+        key: Callable[..., Hashable] | None = None,
         **options: Unpack[JobOptions],
-    ) -> Callable[..., T]:
+    ) -> BlockingBatched[T]:
         call = self._scheduler.batched(
-            work, max_size=max_size, max_delay=max_delay, max_waiting=max_waiting, **options
+            work,
+            max_size=max_size,
+            max_delay=max_delay,
+            max_waiting=max_waiting,
+            collate=collate,
+            key=key,
+            **options,
         )
-        return functools.partial(self._call_and_wait, call)
-
-    def _call_and_wait(self, call: Callable[..., Coroutine[Any, Any, T]], *args: Any) -> T:
-        """A method, so that whoever holds the batched callable keeps the scheduler open."""
-        return complete(call(*args))
+        return BlockingBatched(call, self)
 
     def explain(
         self, work: Callable[..., Any], /, *args: Any, **options: Unpack[JobOptions]
@@ -184,17 +216,6 @@ def _close_dropped(core: Core) -> None:
     _thread.start_new_thread(threading.Thread(target=close, name="treadle", daemon=True).start, ())
     message = "a td.BlockingScheduler was never closed: use it in a `with` block, or call close()"
     warnings.warn(message, ResourceWarning, stacklevel=3)
-
-
-class _Results(Iterator[T]):
-    def __init__(self, stream: Stream[T]) -> None:
-        self._stream = stream
-
-    def __next__(self) -> T:
-        try:
-            return complete(anext(self._stream))
-        except StopAsyncIteration:
-            raise StopIteration from None
 
 
 @contextlib.contextmanager

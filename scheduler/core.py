@@ -21,6 +21,7 @@ from .jobs.function_job import FunctionJob
 from .jobs.pipeline_job import PipelineJob
 from .jobs.state import JobState, cancel_together
 from .leaves import ATOMS
+from .observation import Observer, observe
 from .options import Options
 from .services import Services
 
@@ -41,6 +42,8 @@ class Core(Services):
         self.default_options = Options(self.planner.choice(None))
         #: An entry for each caller whose work ended within `run`, while other tasks have a turn.
         self.pausing: list[None] = []
+        #: Each is told of every job. Any thread may add or remove one, by one atomic call.
+        self.observers: list[Observer] = []
         self._closing, self._closed = Completion[None](), Completion[None]()
         atexit.register(self._stop_at_exit)
 
@@ -63,6 +66,8 @@ class Core(Services):
             self.admission.leave()
             raise
         self.admission.pending.add(job_state)
+        if self.observers:
+            observe(job_state, options, self.observers)
         if not job_state.is_in_log:
             job_state.begin()
             return job_state

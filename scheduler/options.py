@@ -57,8 +57,7 @@ def parse_options(given: Mapping[str, Any], planner: Planner) -> Options:
                 f" To pass a keyword to the work, use functools.partial(work, {name}=...)"
             )
     priority, wait = given.get("priority", _MEDIUM), given.get("wait", True)
-    if not isinstance(priority, Priority):
-        raise ValidationError(f"priority must be td.Priority.HIGH, MEDIUM or LOW, not {priority!r}")
+    check_priority(priority)
     if not isinstance(wait, bool):
         raise ValidationError(f"wait must be True or False, not {wait!r}")
     after = _several(given["after"]) if "after" in given else ()
@@ -67,6 +66,12 @@ def parse_options(given: Mapping[str, Any], planner: Planner) -> Options:
     names_others = bool(after or writes or out is not None)
     choice = planner.choice(given.get("device"))
     return Options(choice, priority, wait, after, out, writes, names_others)
+
+
+def check_priority(priority: Any) -> Priority:
+    if not isinstance(priority, Priority):
+        raise ValidationError(f"priority must be td.Priority.HIGH, MEDIUM or LOW, not {priority!r}")
+    return priority
 
 
 def _several(value: Any) -> Sequence[Any]:

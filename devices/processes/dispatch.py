@@ -104,6 +104,10 @@ class Dispatcher:
         job.watch(cancellation := _Cancellation(worker))
         reply, was_unread = None, False
         try:
+            if not worker.has_replied:  # its start counts as a wait, and against no timeout
+                job.started_at, was_unread = None, True
+                worker.channel.receive()
+                job.started_at, was_unread = now(), False
             try:
                 request = Request(call.name, worker.new_path(), task, call.arrays)
                 worker.channel.send(tuple(request), [each.fileno() for each in call.files])

@@ -41,6 +41,7 @@ def main(fd: int, parent: int) -> None:
     os.register_at_fork(after_in_child=channel.socket.close)
     gc.freeze()
     with contextlib.suppress(EOFError, ConnectionError):
+        channel.send(())  # it is ready
         while True:
             while mappings and not channel.wait(LINGER):
                 mappings.trim()

@@ -4,13 +4,13 @@ import abc
 import threading
 import time
 from collections import deque
-from collections.abc import Awaitable, Callable, Hashable
-from contextlib import AbstractAsyncContextManager
+from collections.abc import Callable, Hashable
 from typing import Any
 
 from ...runtime.completion import Completion
 from ...runtime.metrics import now
 from ...runtime.workers import any_worker_is_active
+from .task import Task
 
 # A task that submits without pause lets the others run this often. Doing so every time would cost
 # more than the submission, as each pass through the loop also hands the GIL to a worker.
@@ -57,8 +57,8 @@ class Frontend(abc.ABC):
         await self.pause()
 
     @abc.abstractmethod
-    def background(self, task: Callable[[], Awaitable[None]]) -> AbstractAsyncContextManager[None]:
-        """Runs a task, which must raise no error, during the block, and cancels it at the end."""
+    def start(self, task: Task) -> None:
+        """Any thread may call."""
 
 
 class LoopFrontend(Frontend):

@@ -4,16 +4,18 @@ import asyncio
 import contextlib
 import functools
 import sys
-from collections.abc import AsyncGenerator, Awaitable, Callable, Hashable
+from collections.abc import Callable, Hashable
 from typing import Any
 
-from ...runtime.completion import Completion, carry_on
+from ...runtime.completion import Completion
 from .frontend import LoopFrontend
+from .task import Task
 
 
 class AsyncioFrontend(LoopFrontend):
     def __init__(self) -> None:
         self._loop = asyncio.get_running_loop()
+        self._tasks: set[asyncio.Task[None]] = set()  # the loop holds them only weakly
         super().__init__(self._loop.call_soon_threadsafe)
 
     async def wait(
@@ -54,16 +56,14 @@ class AsyncioFrontend(LoopFrontend):
     async def pause(self) -> None:
         await asyncio.sleep(0)
 
-    @contextlib.asynccontextmanager
-    async def background(self, task: Callable[[], Awaitable[None]]) -> AsyncGenerator[None]:
-        ended = Completion[None]()
-        running = asyncio.ensure_future(task())
-        running.add_done_callback(lambda _: ended.finish())
-        try:
-            yield
-        finally:
-            running.cancel()
-            await self.wait(ended, carry_on)
+    def start(self, task: Task) -> None:
+        self.post(functools.partial(self._spawn, task))
+
+    def _spawn(self, task: Task) -> None:
+        run = task.run(lambda: self.post(running.cancel), asyncio.CancelledError)
+        running: asyncio.Task[None] = asyncio.Task(run, name=task.name, context=task.context)
+        self._tasks.add(running)
+        running.add_done_callback(self._tasks.discard)
 
 
 def _wake(future: asyncio.Future[None]) -> None:

@@ -3,15 +3,14 @@
 import importlib
 import signal
 import threading
-from collections.abc import Awaitable, Callable, Coroutine, Hashable, Iterable, Iterator
-from contextlib import AbstractAsyncContextManager
+from collections.abc import Callable, Coroutine, Hashable, Iterable, Iterator
 from queue import Empty, SimpleQueue
 from types import FrameType
 from typing import Any, TypeVar
 
-from ...errors import ValidationError
 from ...runtime.completion import Completion
 from .frontend import Frontend
+from .task import Task
 
 T = TypeVar("T")
 
@@ -45,7 +44,17 @@ class _CtrlC(threading.local):
             handler(signal.SIGINT, None)
 
 
+class _Cancelled(BaseException):
+    """Raised by the next wait of a `Task` that has been cancelled."""
+
+
+class _CurrentTask(threading.local):
+    #: Done once the `Task` on this thread is cancelled, and dropped when that has been raised.
+    cancellation: Completion[None] | None = None
+
+
 _ctrl_c = _CtrlC()
+_task = _CurrentTask()
 
 
 class ThreadFrontend(Frontend):
@@ -71,10 +80,15 @@ class ThreadFrontend(Frontend):
     def current_task(self) -> Hashable:
         return threading.get_ident()
 
-    def background(self, task: Callable[[], Awaitable[None]]) -> AbstractAsyncContextManager[None]:
-        raise ValidationError(
-            "items must be an ordinary iterable: an async one needs an event loop"
-        )
+    def start(self, task: Task) -> None:
+        threading.Thread(
+            None, task.context.run, "treadle task", [_serve, task], daemon=True
+        ).start()
+
+
+def _serve(task: Task) -> None:
+    _task.cancellation = cancellation = Completion[None]()
+    _run(task.run(cancellation.finish, _Cancelled))
 
 
 def _block(completion: Completion[Any], seconds: float | None) -> None:
@@ -83,8 +97,11 @@ def _block(completion: Completion[Any], seconds: float | None) -> None:
     def wake() -> None:
         waking.put(None)
 
+    cancellation = _task.cancellation
     try:
         completion.on_done(wake)
+        if cancellation is not None:
+            cancellation.on_done(wake)
         if not _ctrl_c.is_pending:
             waking.get(timeout=seconds)
     except Empty:
@@ -92,6 +109,9 @@ def _block(completion: Completion[Any], seconds: float | None) -> None:
     finally:
         _ctrl_c.waking = None
         completion.forget(wake)
+    if cancellation is not None and not cancellation.forget(wake):
+        _task.cancellation = None
+        raise _Cancelled
     _ctrl_c.deliver(_ctrl_c.handler)
 
 

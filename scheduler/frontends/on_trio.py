@@ -1,8 +1,7 @@
 """Waiting under trio."""
 
-import contextlib
 import functools
-from collections.abc import AsyncGenerator, Awaitable, Callable, Hashable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import trio
@@ -10,6 +9,7 @@ from trio.lowlevel import Abort, RaiseCancelT, current_task, reschedule, wait_ta
 
 from ...runtime.completion import Completion
 from .frontend import LoopFrontend
+from .task import Task
 
 
 class TrioFrontend(LoopFrontend):
@@ -55,16 +55,10 @@ class TrioFrontend(LoopFrontend):
     raise_if_cancelled: Any = staticmethod(trio.lowlevel.checkpoint_if_cancelled)
     pause: Any = staticmethod(trio.lowlevel.cancel_shielded_checkpoint)
 
-    @contextlib.asynccontextmanager
-    async def background(self, task: Callable[[], Awaitable[None]]) -> AsyncGenerator[None]:
-        error = None
-        async with trio.open_nursery() as nursery:
-            nursery.start_soon(task)
-            try:
-                yield
-            except BaseException as raised:  # the nursery would wrap it in a group
-                error = raised
-            nursery.cancel_scope.shield = True
-            nursery.cancel_scope.cancel()
-        if error is not None:
-            raise error
+    def start(self, task: Task) -> None:
+        spawn = trio.lowlevel.spawn_system_task
+        self.post(lambda: spawn(self._run, task, name=task.name, context=task.context))
+
+    async def _run(self, task: Task) -> None:
+        with trio.CancelScope() as scope:
+            await task.run(functools.partial(self.post, scope.cancel), trio.Cancelled)

@@ -53,6 +53,7 @@ async def execute(
         results = workspace.results(operands, reservation)
         return results
     finally:
+        job.started_at, job.ran_on = workspace.started_at or job.started_at, plan.devices
         if assignment is not None:
             placement.complete(assignment, workspace.started_at, now(), results is not None)
         elif results is not None and workspace.started_at is not None:

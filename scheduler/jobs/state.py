@@ -3,7 +3,7 @@
 import functools
 import threading
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
 from ...devices.device import Device
 from ...errors import JobCancelled
@@ -11,6 +11,7 @@ from ...memory.allocation.memory_space import Abandonable, Stoppable
 from ...memory.ordering.access_log import Access
 from ...memory.ordering.shared_error import Failure, clear_locals
 from ...runtime.completion import DONE, Completion, call_flat
+from ...runtime.metrics import now
 from ...runtime.priority import Priority
 from ..services import Services
 
@@ -19,6 +20,10 @@ T = TypeVar("T")
 # Guards the making of a job's completion, what it watches and who depends on it, for every job.
 _lock = threading.Lock()
 _CLAIMED: list[None] = []
+
+
+class Releasable(Protocol):
+    def release(self) -> None: ...
 
 
 class JobState(Access):
@@ -47,7 +52,9 @@ class JobState(Access):
         "out",
         "out_at_submit",
         "preview",
+        "ran_on",
         "received",
+        "started_at",
         "value",
     )
 
@@ -62,14 +69,17 @@ class JobState(Access):
         self.is_with_caller = self.is_awaited = False
         #: The device to blame if it fails now.
         self.culprit: Device | None = None
+        #: When its work began, and the devices of the plan that it followed.
+        self.started_at: float | None = None
+        self.ran_on: Sequence[Device] = ()
         #: The jobs that it depends on, by argument or `after`; and those that wait on it so.
         self.needs: Sequence[JobState] = ()
         self.dependents: set[JobState] | None = None
         #: The option as it was given, and a copy that the caller can't refill.
         self.out: Any = None
         self.out_at_submit: Any = None
-        #: They keep the buffers under its arrays open.
-        self.exports: Sequence[memoryview] = ()
+        #: Released as it settles: what keeps the buffers under its arrays open, and observations.
+        self.exports: Sequence[Releasable] = ()
         #: Stand-ins for its outputs, arranged like them, if their types are known beforehand.
         self.preview: Any = None
         #: Its result as dependents get it, with tensors that stay on a device `Held`.
@@ -142,6 +152,7 @@ class JobState(Access):
         if self.claim():
             is_clear = not (self.needs or self.poisoned or self.is_cancelled)
             if is_clear or (failure := self.obstacle()) is None:
+                self.started_at = now()
                 self.run()
             else:
                 self.settle(failure)

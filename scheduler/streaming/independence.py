@@ -8,11 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from ...memory.info import Array
+from ...memory.info import Array, is_array
 from ...runtime.cache import Cache
 from ...workloads.ir.dataflow import Call, Constant, Dataflow, in_order
 from ...workloads.ir.primitives import Iota, Reduce, Scalar
 from ...workloads.pipeline import Recordable
+from ..leaves import leaves_of, map_leaves
 from ..planning.tiling.axes import row_axes
 
 logger = logging.getLogger("treadle")
@@ -34,16 +35,16 @@ class RowGuard:
         """Whether the work has been seen to mix the rows of calls with this key."""
         return key in self._mixed
 
-    def guarded(self, key: Hashable, count: int) -> Any:
+    def guarded(self, key: Hashable, count: int, size: int) -> Any:
         """The work, made to raise `MixedRows` as it is recorded.
 
-        Its last `count` arguments are the stacked ones. A plain function is opaque, and trusted.
+        Its last `count` arguments are those of `size` calls. A plain function has to be trusted.
         """
         work = self._work
         is_partial = type(work) is functools.partial
         if not isinstance(inner := work.func if is_partial else work, Recordable):
             return work
-        checked = _Checked(inner, functools.partial(self._record, inner, key, count))
+        checked = _Checked(inner, functools.partial(self._record, inner, key, count, size))
         return functools.partial(checked, *work.args, **work.keywords) if is_partial else checked
 
     def _record(
@@ -51,20 +52,25 @@ class RowGuard:
         work: Recordable,
         key: Hashable,
         count: int,
+        size: int,
         args: tuple[Any, ...],
         kwargs: dict[str, Any],
     ) -> Call:
-        bound, stacked = args[:-count], args[-count:]
+        bound, joined = args[:-count], args[-count:]
+        stacked = [x for x in leaves_of(joined) if is_array(x) and x.shape[:1] == (size,)]
+
+        def first_row(leaf: Any) -> Any:
+            return leaf[:1] if any(leaf is array for array in stacked) else leaf
 
         def record_one_row() -> Call | None:
             try:
-                return work.record((*bound, *(array[:1] for array in stacked)), kwargs)
+                return work.record((*bound, *map_leaves(joined, first_row)), kwargs)
             except Exception:  # such as a graph that was traced for full batches
                 return None
 
         call = work.record(args, kwargs)
         if call.dataflow not in self._independent:
-            if not _are_rows_independent(call, stacked, record_one_row):
+            if not (stacked and _are_rows_independent(call, stacked, record_one_row)):
                 logger.info("%s may mix the rows of a batch, so its calls run apart", work.name)
                 self._mixed.put(key, True)
                 raise MixedRows

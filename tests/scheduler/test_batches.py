@@ -266,3 +266,60 @@ def test_the_delay_is_on_the_loops_clock():
                 assert s.stats().launches == launches
 
     trio.run(main, clock=(clock := trio.testing.MockClock()))
+
+
+def pad(calls):
+    rows = np.zeros((len(calls), max(len(x) for (x,) in calls)))
+    for row, (x,) in zip(rows, calls, strict=True):
+        row[: len(x)] = x
+    return ({"rows": rows},)
+
+
+@on_every_frontend
+async def test_collate_pads_ragged_calls_and_keeps_callers_apart(open_scheduler):
+    inputs = [np.ones(n) for n in (1, 2, 3, 4)]
+    async with open_scheduler(POOL) as s:
+        options = {"collate": pad, "max_size": 4, "max_delay": 30}
+        total = s.batched(td.pipeline(lambda batch: batch["rows"].sum(1)), **options)
+        assert await gather(total, inputs) == [1, 2, 3, 4] and s.stats().launches == 1
+        mixing = td.pipeline(lambda batch: batch["rows"].sum(1) - batch["rows"].sum())
+        assert await gather(s.batched(mixing, **options), inputs) == [0, 0, 0, 0]
+
+
+@on_every_frontend
+async def test_calls_share_a_batch_by_key_and_a_bad_one_fails_alone(open_scheduler):
+    def collate(calls):
+        return ([text + "!" if text != "bad" else 1 / 0 for (text,) in calls],)
+
+    async with open_scheduler(POOL) as s:
+        options = {"collate": collate, "key": len, "max_size": 2, "max_delay": 30}
+        call = s.batched(lambda texts: td.Each((each, len(texts)) for each in texts), **options)
+        *found, bad = await gather(call, ["a", "bb", "c", "dd", "yes", "bad"])
+        assert found == [("a!", 2), ("bb!", 2), ("c!", 2), ("dd!", 2), ("yes!", 1)]
+        assert isinstance(bad, ZeroDivisionError)
+        for options, message in [({"collate": list}, "a tuple"), ({"key": lambda x: []}, "hash")]:
+            with pytest.raises(td.ValidationError, match=message):
+                await s.batched(abs, max_size=1, **options)(1)
+
+
+@pytest.mark.parametrize("max_jobs", [1, 100])
+async def test_a_batch_has_the_priority_of_its_most_urgent_call(max_jobs):
+    gate, order = Gate(), []
+    async with (
+        td.open_scheduler([td.Cpu(threads=1)], max_jobs=max_jobs) as s,
+        trio.open_nursery() as nursery,
+    ):
+        call = s.batched(
+            lambda x: order.append("batch"), max_size=2, max_delay=0 if max_jobs == 1 else 30
+        )
+        await s.submit(gate)
+        await gate.entered()
+        for _ in range(3):
+            nursery.start_soon(s.run, order.append, "other")
+        for priority in (td.Priority.LOW, td.Priority.HIGH):
+            nursery.start_soon(functools.partial(call, 1, priority=priority))
+            await trio.testing.wait_all_tasks_blocked()
+        gate.open()
+        with pytest.raises(td.ValidationError, match="priority must be"):
+            await call(1, priority=2)
+    assert order == ["batch", "other", "other", "other"]

@@ -6,6 +6,7 @@ import inspect
 import threading
 
 import anyio
+import attrs
 import pytest
 
 import treadle as td
@@ -103,17 +104,35 @@ class _Scheduler:
         return _Job(await _in_thread(self._scheduler.submit, *args, **options))
 
     def batched(self, *args, **options):
-        return functools.partial(_in_thread, self._scheduler.batched(*args, **options))
+        return _Batched(self._scheduler.batched(*args, **options))
 
     @contextlib.asynccontextmanager
-    async def map(self, *args, **options):
-        async with _entered(self._scheduler.map(*args, **options)) as results:
+    async def map(self, work, *args, **options):
+        work = list(map(_unwrap_stage, work)) if type(work) is list else _unwrap_stage(work)
+        async with _entered(self._scheduler.map(work, *args, **options)) as results:
             yield _Results(results)
+
+
+class _Batched:
+    def __init__(self, batched):
+        self.batched = batched
+
+    def __call__(self, *args, **options):
+        return _in_thread(self.batched, *args, **options)
+
+
+def _unwrap_stage(stage):
+    if isinstance(stage, td.Stage):
+        return attrs.evolve(stage, work=_unwrap_stage(stage.work))
+    return stage.batched if isinstance(stage, _Batched) else stage
 
 
 class _Results:
     def __init__(self, results):
         self._results = results
+
+    def __getattr__(self, name):
+        return getattr(self._results, name)
 
     def __aiter__(self):
         return self

@@ -1,0 +1,199 @@
+"""`td.Stage`, and the stages of one stream with their options checked and resolved."""
+
+import functools
+import inspect
+import itertools
+from collections import Counter
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
+from typing import Any, TypeAlias, TypeVar, cast
+
+import attrs
+import numpy as np
+
+from ...devices.device import Device
+from ...errors import ValidationError
+from ...memory.ordering.region import Region, any_overlap
+from ...runtime.pytree import kind_of
+from ...runtime.validation import check_count, check_seconds
+from ...workloads.tracing.captures import Captures
+from ..core import Core, check_function, is_recordable, unwrap_partial
+from ..jobs.arguments import Arguments
+from ..options import parse_options
+from .batching import Batched, BlockingBatched, name_of
+from .limiter import Limiter
+from .stats import StageCounters
+
+_HOLD_THEIR_ELEMENTS: Any = (np.ndarray, list, tuple, range)
+
+
+@attrs.frozen(eq=False)
+class Stage:
+    """A stage of `map`, with options. `work` may also be async, or the result of `batched`."""
+
+    work: Callable[..., Any]
+    #: The most items that are in it at once.
+    concurrency: int | None = attrs.field(default=None, kw_only=True)
+    #: Whether it takes items one at a time in the stream's order, so that it may keep state.
+    ordered: bool = attrs.field(default=False, kw_only=True)
+    #: Those arguments, bound with `functools.partial`, that it changes. It implies `ordered`.
+    writes: Any = attrs.field(default=None, kw_only=True)
+    #: How many more times an item is tried after a failure.
+    retries: int = attrs.field(default=0, kw_only=True)
+    #: The seconds after its start at which an attempt is cancelled, and fails with `TimeoutError`.
+    timeout: float | None = attrs.field(default=None, kw_only=True)
+    #: Whether each element of what it returns or yields goes on as an item.
+    flatten: bool = attrs.field(default=False, kw_only=True)
+    device: str | Device | Sequence[str | Device] | None = attrs.field(default=None, kw_only=True)
+    #: For `Outcome.stage` and the stream's `stats`. By default, the work's.
+    name: str | None = attrs.field(default=None, kw_only=True)
+
+    def __attrs_post_init__(self) -> None:
+        if not callable(self.work):
+            check_function(self.work)
+        if self.concurrency is not None:
+            check_count("concurrency", self.concurrency)
+        check_count("retries", self.retries, least=0)
+        if self.timeout is not None and not check_seconds("timeout", self.timeout):
+            raise ValidationError("timeout must be more than 0 seconds, or None")
+        for option, kind in (("ordered", bool), ("flatten", bool), ("name", str | None)):
+            if not isinstance(value := getattr(self, option), kind):
+                wanted = "True or False" if kind is bool else "a string"
+                raise ValidationError(f"{option} must be {wanted}, not {value!r}")
+
+
+T = TypeVar("T")
+#: What `map` takes as its work.
+Stages: TypeAlias = (
+    Callable[[Any], Awaitable[T]]
+    | Callable[[Any], T]
+    | Stage
+    | Sequence[Callable[[Any], Any] | Stage]
+)
+
+
+class BoundStage:
+    """A stage of one stream. Only its limiter and its counters change, and they guard that."""
+
+    def __init__(self, core: Core, stage: Stage, given: Mapping[str, Any], name: str) -> None:
+        function, args, keywords = unwrap_partial(stage.work, ())
+        if kind_of(function) is BlockingBatched and function.batched.core is core:
+            function = function.batched
+        batched: Batched[Any] | None = function if kind_of(function) is Batched else None
+        #: Whether it runs as a task, not as a job.
+        self.is_async = _is_async(function)
+        self.is_recordable = is_recordable(function)
+        self.name = name
+        self.retries, self.timeout, self.flatten = stage.retries, stage.timeout, stage.flatten
+        self.options = parse_options({**given, "writes": stage.writes}, core.planner)
+        self._check(core, stage, is_batched=batched is not None)
+        if stage.flatten and not self.is_recordable:
+            function = _listing(function, self.is_async)
+        self.work: Any = (
+            functools.partial(function, *args, **keywords) if args or keywords else function
+        )
+        is_ordered = stage.ordered or bool(self.options.writes)
+        limit = 1 if is_ordered else stage.concurrency
+        #: An item takes its turn here before the stage, and gives that of `releases` back after it.
+        self.limiter = self.releases = Limiter(limit, is_ordered) if limit else None
+        #: Whether it reads its argument later than a job's place in the order can cover.
+        self.needs_own_copy = bool(stage.retries or batched)
+        #: Whether its results stay on their device.
+        self.keeps = False
+        #: The items that it adds to the default `ahead`: two batches, so that one fills meanwhile.
+        self.width = stage.concurrency or (2 * batched.max_size if batched else 0)
+        executor = self.options.choice.executor or core.pool
+        workers = None if self.is_async or executor is None else executor.workers.count
+        self.counters = StageCounters(name, min(filter(None, (limit, workers)), default=None))
+
+    def regions(self, core: Core) -> tuple[list[Region], list[Region]]:
+        """What it reads and writes apart from the items."""
+        function, args, keywords = unwrap_partial(self.work, ())
+        reads, writes = Arguments(core.system, args, keywords, self.options).regions()
+        return [*reads, *Captures([function]).regions()], writes
+
+    def _check(self, core: Core, stage: Stage, is_batched: bool) -> None:
+        problem, writes = None, self.options.writes
+        if (stage.ordered or writes) and stage.concurrency not in (None, 1):
+            problem = "takes items one at a time, so it can't have a concurrency above 1"
+        elif writes and stage.retries:
+            problem = "can't have both writes and retries: a failure leaves its arrays half written"
+        elif self.is_async and (writes or stage.device is not None):
+            problem = "is async or batched, so writes and device go to the jobs that it starts"
+        elif self.is_async and not is_batched and core.frontend.thread is None:
+            problem = "is async, which needs an event loop: use td.open_scheduler"
+        if problem:
+            raise ValidationError(f"the stage {self.name} {problem}")
+
+
+def bind_stages(core: Core, work: Any, given: Mapping[str, Any]) -> list[BoundStage]:
+    """`given` has the job options of the `map`."""
+    parse_options(given, core.planner).check_suits_many_jobs("map")
+    works = cast("Sequence[Any]", work) if isinstance(work, list | tuple) else [work]
+    if not works:
+        raise ValidationError("work must have at least one stage")
+    stages = [each if isinstance(each, Stage) else Stage(each) for each in works]
+    has_pipeline = any(is_recordable(stage.work) for stage in stages)
+    bound: list[BoundStage] = []
+    for stage, name in zip(stages, _names(stages), strict=True):
+        device: Any = stage.device
+        # The map's `device=` is about its pipelines: among them, a plain function means the pool.
+        if device is None and (is_recordable(stage.work) or not has_pipeline):
+            device = given.get("device")
+        bound.append(BoundStage(core, stage, {**given, "device": device}, name))
+    for stage, following in itertools.pairwise(bound):
+        stage.keeps = stage.is_recordable and following.is_recordable
+    return bound
+
+
+def order_shared_state(core: Core, stages: Sequence[BoundStage]) -> None:
+    """Gives one limiter to the stages from the first to the last that touch what one writes.
+
+    An item then passes them all before the next enters, as it would in a plain loop.
+    """
+    if not any(stage.options.writes for stage in stages):
+        return
+    regions = [stage.regions(core) for stage in stages]
+    first = last = 0
+    for index, (reads, writes) in enumerate(regions):
+        for later, (later_reads, later_writes) in enumerate(regions[index:], index):
+            if any_overlap(writes, later_reads) or any_overlap(reads, later_writes):
+                last = max(last, later)
+        if last <= index:
+            if first < index:
+                for stage in stages[first : index + 1]:
+                    stage.limiter = stage.releases = None
+                stages[first].limiter = stages[index].releases = Limiter(1, is_ordered=True)
+                # A job that took its place early would hold up the later stages of the item ahead.
+                stages[first].needs_own_copy = True
+            first = index + 1
+
+
+def _names(stages: Iterable[Stage]) -> Iterable[str]:
+    seen = Counter[str]()
+    for stage in stages:
+        name = stage.name or name_of(unwrap_partial(stage.work, ())[0])
+        seen[name] += 1
+        yield name if seen[name] == 1 else f"{name} #{seen[name]}"
+
+
+def _is_async(function: Any) -> bool:
+    return any(
+        inspect.iscoroutinefunction(each) or inspect.isasyncgenfunction(each)
+        for each in (function, type(function).__call__)
+    )
+
+
+def _listing(function: Any, is_async: bool) -> Any:
+    """The function, made to run any generator that it returns to its end, within its own call."""
+
+    def listed(*args: Any, **keywords: Any) -> Any:
+        result = function(*args, **keywords)
+        is_lazy = isinstance(result, Iterable) and not isinstance(result, _HOLD_THEIR_ELEMENTS)
+        return list(cast("Iterable[Any]", result)) if is_lazy else cast("Any", result)
+
+    async def listed_async(*args: Any, **keywords: Any) -> Any:
+        result = function(*args, **keywords)
+        return [each async for each in result] if inspect.isasyncgen(result) else await result
+
+    listed.__name__ = name_of(function)
+    return listed_async if is_async else listed
