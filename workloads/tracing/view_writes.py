@@ -1,5 +1,7 @@
 """Functionalising writes: assignment through a view becomes a new value for the whole array."""
 
+import functools
+
 from ..ir.dataflow import Node, apply
 from ..ir.primitives import Elementwise, Part, Reshape, View
 from ..ir.update import Update
@@ -10,6 +12,11 @@ from .recording import Recording
 
 def overwrite(recording: Recording, whole: Node, view_op: nodes.ViewOp, part: Node) -> Node:
     """`whole`, with the elements that `view_op` selects replaced by `part`. None may repeat."""
+    return _overwrite(whole, view_op, part, recording.writes)
+
+
+@functools.lru_cache(maxsize=16_384)
+def _overwrite(whole: Node, view_op: nodes.ViewOp, part: Node, sequence: int) -> Node:
     if isinstance(view_op, Reshape):
         return nodes.reshape(part, whole.info.shape)
     if isinstance(view_op, Part):
@@ -20,12 +27,12 @@ def overwrite(recording: Recording, whole: Node, view_op: nodes.ViewOp, part: No
     if isinstance(view_op, nodes.Indexed):
         axis, shape, rank = view_op.axis, whole.info.shape, whole.info.ndim
         part = nodes.reshape(part, (*shape[:axis], 1, *shape[axis + 1 :]))
-        update = Update((0,) * rank, (1,) * rank, recording.writes, axis)
+        update = Update((0,) * rank, (1,) * rank, sequence, axis)
         return apply(update, whole, part, view_op.position)
     part, starts, steps = _align(view_op, part)
     if part.info.size == whole.info.size:
         return part
-    return apply(Update(tuple(starts), tuple(steps), recording.writes), whole, part)
+    return apply(Update(tuple(starts), tuple(steps), sequence), whole, part)
 
 
 def compose(outer: View, inner: View) -> View:
