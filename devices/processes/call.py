@@ -13,10 +13,9 @@ from ...memory.sources.descriptor import Descriptor
 from ...memory.sources.producers import is_producer, memory_of
 from ...memory.sources.shared import SharedFile, file_behind
 from ...runtime import pytree
-from ...runtime.metrics import Metrics
 from . import changes, functions, pickling
 from .messages import MOST_FILES, Placement, Reply
-from .segments import Segments, dense_copy, retire
+from .segments import Segments, dense_like, retire
 
 #: A smaller result is copied out of its segment, as users keep those by the thousand.
 _SMALLEST_KEPT = 1 << 20
@@ -27,12 +26,12 @@ _ALIGNMENT = 64
 class Call:
     """It belongs to the thread that runs the job."""
 
-    def __init__(self, name: str, segments: Segments, metrics: Metrics) -> None:
+    def __init__(self, name: str, segments: Segments, copy: Callable[[Array, Array], None]) -> None:
         self.name = name
         #: What goes with the pickle.
         self.files: list[Descriptor] = []
         self.arrays: list[Placement] = []
-        self._segments, self._metrics = segments, metrics
+        self._segments, self._copy = segments, copy
         #: By id, each array that is attached: its index, itself, and its twin in shared memory.
         self._attached: dict[int, tuple[int, Array, Array]] = {}
         #: The written tensors that the function gets a copy of: in a segment, or in the pickle.
@@ -137,8 +136,7 @@ class Call:
             )
         start = low % _ALIGNMENT
         memory = self._segments.allocate(start + high - low)
-        np.copyto(memory[start:], np.asarray(Span(low, high - low, group)))
-        self._metrics.count_copy(high - low)
+        self._copy(memory[start:], np.asarray(Span(low, high - low, group)))
         for each in group:
             offset = start + address_of(each) - low
             self._add(each, np.ndarray(each.shape, each.dtype, memory, offset, each.strides))
@@ -155,8 +153,8 @@ class Call:
         if shared is not None and (has_room or shared.descriptor in self.files):
             return self._add(obj, obj, shared)
         if has_room and pickling.is_large(obj) and self._segments.has_room_for(obj.nbytes):
-            self._metrics.count_copy(obj.nbytes)
-            return self._add(obj, dense_copy(obj, self._segments.allocate(obj.nbytes)))
+            self._copy(twin := dense_like(obj, self._segments.allocate(obj.nbytes)), obj)
+            return self._add(obj, twin)
         return None
 
     def _add(self, array: Array, twin: Array, shared: SharedFile | None = None) -> int:
@@ -175,17 +173,15 @@ class Call:
             return sent
         memory = self._results[sent.file]
         array: Array = np.ndarray(sent.shape, sent.dtype, memory, sent.offset, sent.strides)
-        self._metrics.count_copy(array.nbytes)
         if array.nbytes >= _SMALLEST_KEPT and not self._segments.are_scarce:
             return array
-        self._metrics.count_copy(array.nbytes)
-        return array.copy("K")
+        self._copy(own := np.empty_like(array), array)
+        return own
 
     def _copy_back(self, target: Any, copy: Array) -> None:
         if target.shape != copy.shape:
             raise ValidationError(f"{self.name} resized an argument in a worker process")
-        target[...] = copy
-        self._metrics.count_copy(copy.nbytes)
+        self._copy(target, copy)
 
 
 def _file_of(segment: Array) -> SharedFile:

@@ -6,20 +6,25 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from ...errors import ClosedError, DeviceError, JobCancelled
+from ...memory.info import Array
 from ...memory.system import MemorySystem
 from ...runtime.completion import Completion
 from ...runtime.limits import usable_cores
 from ...runtime.metrics import now
 from ...runtime.pytree import kind_of
+from ...runtime.workers import Workers
 from ..executor import NamedJob
 from .call import Call
 from .messages import Reply, Request
+from .niceness import give_way
 from .pickling import pickle_by_value
 from .segments import Segments
 from .worker import Worker
 
 #: How long idle workers get to run their exit handlers, in seconds.
 _GRACE = 2.0
+#: A copy of this many bytes keeps a core for about a millisecond.
+_LONG_COPY = 4 << 20
 
 
 class _Cancellation:
@@ -54,6 +59,8 @@ class Dispatcher:
         self._name, self._metrics = name, system.metrics
         self._library_threads = max(usable_cores() // count, 1)
         self._segments = Segments(system)
+        #: The pool's own threads can't give way, as the threads that they start would too.
+        self._copiers = Workers(f"{name} copy", count, give_way)
         self._lock = threading.Lock()
         #: The last to finish is the first to be used, so no more start than are needed at once.
         self._idle: list[Worker] = []
@@ -72,7 +79,7 @@ class Dispatcher:
         missing: list[str] = []
         try:
             while True:
-                call = Call(job.name, self._segments, metrics)
+                call = Call(job.name, self._segments, self._copy)
                 reply = self._run(job, call, call.pack(function, args, kwargs, written))
                 if reply is None:
                     continue
@@ -82,6 +89,8 @@ class Dispatcher:
                     pickle_by_value(sys.modules[reply.missing])
                     continue
                 start = reply.start
+                for each in reply.arrays:  # the worker's copies
+                    metrics.count_copy(each.nbytes)
                 return call.unpack(reply)
         finally:
             if metrics.listeners:
@@ -97,6 +106,14 @@ class Dispatcher:
         for worker in idle:
             worker.channel.wait(max(deadline - now(), 0))
             worker.close()
+        self._copiers.close()
+
+    def _copy(self, target: Array, source: Array) -> None:
+        if source.nbytes < _LONG_COPY:
+            target[...] = source
+        else:
+            self._copiers.call(target.__setitem__, ..., source).block()
+        self._metrics.count_copy(source.nbytes)
 
     def _run(self, job: NamedJob, call: Call, task: bytes) -> Reply | None:
         """`None` if the worker turns out to have died while it was idle."""

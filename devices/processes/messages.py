@@ -6,6 +6,7 @@ segment comes with the answer.
 """
 
 import array
+import math
 import pickle
 import select
 import socket
@@ -35,6 +36,10 @@ class Placement(NamedTuple):
     dtype: DType
     strides: Strides
     writable: bool
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
 
 
 class Request(NamedTuple):

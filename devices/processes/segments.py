@@ -76,8 +76,6 @@ class Segments(Pool[Span]):
         return span
 
 
-def dense_copy(array: Array, memory: Array) -> Array:
-    """Copies an array to the start of some bytes. It stays in Fortran's order if it is in that."""
-    copy = np.ndarray(array.shape, array.dtype, memory, order="F" if array.flags.fnc else "C")
-    np.copyto(copy, array)
-    return copy
+def dense_like(array: Array, memory: Array) -> Array:
+    """Room for an array at the start of some bytes, in Fortran's order if it is in that."""
+    return np.ndarray(array.shape, array.dtype, memory, order="F" if array.flags.fnc else "C")

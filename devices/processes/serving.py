@@ -24,7 +24,8 @@ from . import pickling
 from .changes import change_of
 from .mappings import LINGER, Mappings
 from .messages import Channel, Placement, Reply, Request
-from .segments import dense_copy
+from .niceness import give_way
+from .segments import dense_like
 
 _PR_SET_PDEATHSIG = 1
 
@@ -39,6 +40,7 @@ def main(fd: int, parent: int) -> None:
     # The scheduler learns of our end when the socket closes, so no other process may have it.
     channel.socket.set_inheritable(False)
     os.register_at_fork(after_in_child=channel.socket.close)
+    give_way()
     gc.freeze()
     with contextlib.suppress(EOFError, ConnectionError):
         channel.send(())  # it is ready
@@ -170,7 +172,7 @@ def _hand_over(
     for array, is_granted in zip(arrays, granted, strict=True):
         if is_granted:
             index, fd = next(segments)
-            copy = dense_copy(array, mappings.map(fd))
+            np.copyto(copy := dense_like(array, mappings.map(fd)), array)
             sent.append(Placement(index, 0, copy.shape, copy.dtype, copy.strides, True))
         else:
             sent.append(np.array(array))

@@ -17,7 +17,7 @@ import treadle as td
 from support.frontends import on_every_frontend
 
 #: Elements in an array that is pickled, and in one that travels in shared memory.
-SIZES = [12, 300_000]
+SIZES = [12, 600_000]
 
 
 @pytest.fixture(scope="module")
