@@ -127,17 +127,22 @@ class BoundStage:
 
 def bind_stages(core: Core, work: Any, given: Mapping[str, Any]) -> list[BoundStage]:
     """`given` has the job options of the `map`."""
-    parse_options(given, core.planner).check_suits_many_jobs("map")
+    options = parse_options(given, core.planner)
+    options.check_suits_many_jobs("map")
     works = cast("Sequence[Any]", work) if isinstance(work, list | tuple) else [work]
     if not works:
         raise ValidationError("work must have at least one stage")
     stages = [each if isinstance(each, Stage) else Stage(each) for each in works]
-    has_pipeline = any(is_recordable(stage.work) for stage in stages)
+    # Among stages of both kinds, the map's `device=` is about the pipelines, except that worker
+    # processes are for the plain functions.
+    is_mixed = len({is_recordable(stage.work) for stage in stages}) > 1
+    for_pipelines = any(each.is_automatic for each in options.choice.devices)
+    for_functions = (executor := options.choice.executor) and not executor.is_automatic
     bound: list[BoundStage] = []
     for stage, name in zip(stages, _names(stages), strict=True):
         device: Any = stage.device
-        # The map's `device=` is about its pipelines: among them, a plain function means the pool.
-        if device is None and (is_recordable(stage.work) or not has_pipeline):
+        applies = for_pipelines if is_recordable(stage.work) else for_functions
+        if device is None and (applies or not is_mixed):
             device = given.get("device")
         bound.append(BoundStage(core, stage, {**given, "device": device}, name))
     for stage, following in itertools.pairwise(bound):

@@ -274,7 +274,9 @@ async def open_stream(
     core.check_caller()
     stages = bind_stages(core, work, options)
     if ahead is None:
-        ahead = 2 * (core.pool.workers.count if core.pool else 1) + 2 * len(core.devices)
+        executors = {core.pool, *(stage.options.choice.executor for stage in stages)}
+        workers = sum(each.workers.count for each in executors if each) or 1
+        ahead = 2 * workers + 2 * len(core.devices)
         ahead += sum(stage.width for stage in stages)
     check_count("ahead", ahead)
     if overflow not in ("wait", "drop-oldest"):

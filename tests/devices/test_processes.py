@@ -6,6 +6,7 @@ import functools
 import os
 import sys
 import threading
+import time
 import traceback
 import types
 
@@ -71,6 +72,29 @@ def test_they_are_listed_when_given_and_take_no_other_work(s):
     assert "on process" in str(s.explain(os.getpid, device="process"))
     with pytest.raises(td.UnsupportedError, match="only plain functions"):
         s.run(double, np.ones(2), device="process")
+
+
+def test_a_stream_sends_its_plain_functions_there_and_its_pipelines_elsewhere(s, run):
+    expected = [2 * run(os.getpid)] * 3
+
+    def work(_):
+        return np.array(os.getpid())
+
+    with s.map([work, double], range(3), device="process") as results:
+        assert list(results) == expected
+    with s.map([td.Stage(work, device="process"), double], range(3)) as results:
+        assert list(results) == expected
+
+
+def test_a_stage_that_crashes_or_times_out_fails_that_item_alone(s):
+    def work(item):
+        return os._exit(1) if item == "crash" else time.sleep(item)
+
+    with s.map(td.Stage(work, device="process"), [0, "crash", 0], outcomes=True) as results:
+        assert [type(each.error) for each in results] == [type(None), td.DeviceError, type(None)]
+    stage = td.Stage(work, device="process", timeout=0.05)
+    with s.map(stage, [600], outcomes=True) as results:
+        assert [isinstance(each.error, TimeoutError) for each in results] == [True]
 
 
 def test_a_scheduler_has_only_the_devices_that_it_was_given():
