@@ -3,6 +3,7 @@
     hypercorn --worker-class trio --backlog 2048 examples/service.py:app  # on trio
     uvicorn --app-dir examples service:app                                # or on asyncio
     curl --data-binary @photo.jpg http://127.0.0.1:8000/prepare --output photo.npy
+    curl http://127.0.0.1:8000/metrics                                    # for Prometheus
 
 It refuses with 400 (not a photo), 408 (slow upload), 413 (too large), 503 (overloaded) or 504
 (timed out). On Ctrl-C it answers the requests that it has accepted, then closes its scheduler.
@@ -14,6 +15,7 @@ from collections.abc import AsyncGenerator, Generator
 
 import anyio
 import numpy as np
+from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, generate_latest
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
@@ -22,6 +24,7 @@ from starlette.routing import Route
 
 import treadle as td
 from treadle.interop.images import read_image
+from treadle.interop.prometheus import Collector
 
 TIMEOUT = 5.0  # seconds for the upload, and as many for the work
 MAX_JOBS = 8
@@ -54,13 +57,34 @@ async def prepare_upload(request: Request) -> Response:
     with one_of(request.state.places):
         with deadline(408):
             upload = await request.body()
-        with deadline(504):  # which cancels the job, so no work is done for nobody
-            photo = await s.run(decode, upload, wait=False)
+        with deadline(504):
+            photo = await result_of(await s.submit(decode, upload, wait=False), request)
             # A request that has been let in waits for room, ahead of newcomers.
-            planes = await s.run(prepare, photo, priority=td.Priority.HIGH)
+            job = await s.submit(prepare, photo, priority=td.Priority.HIGH)
+            planes = await result_of(job, request)
     answer = io.BytesIO()
     np.save(answer, planes)
     return Response(answer.getvalue(), media_type="application/octet-stream")
+
+
+async def result_of(job: td.Job[np.ndarray], request: Request) -> np.ndarray:
+    """If cancelled, this ends at once, where `s.run` would wait for a function that has started."""
+    try:
+        return await job.result()
+    except anyio.get_cancelled_exc_class():
+        job.cancel()  # so that no work is done for nobody
+        request.state.cleanup.start_soon(discard, job)
+        raise
+
+
+async def discard(job: td.Job[np.ndarray]) -> None:
+    """An error that nobody looked at would be raised when the scheduler closes."""
+    with contextlib.suppress(Exception):
+        await job.result()
+
+
+async def metrics(request: Request) -> Response:
+    return Response(generate_latest(request.state.registry), media_type=CONTENT_TYPE_LATEST)
 
 
 @contextlib.contextmanager
@@ -93,12 +117,14 @@ async def hung_up(request: Request, error: Exception) -> Response:
 
 @contextlib.asynccontextmanager
 async def lifespan(app: Starlette) -> AsyncGenerator[dict[str, object]]:
-    async with td.open_scheduler(max_jobs=MAX_JOBS) as scheduler:
-        yield {"scheduler": scheduler, "places": anyio.Semaphore(MAX_REQUESTS)}
+    async with td.open_scheduler(max_jobs=MAX_JOBS) as s, anyio.create_task_group() as cleanup:
+        registry, places = CollectorRegistry(), anyio.Semaphore(MAX_REQUESTS)
+        registry.register(Collector(s))
+        yield {"scheduler": s, "places": places, "cleanup": cleanup, "registry": registry}
 
 
 app = Starlette(
-    routes=[Route("/prepare", prepare_upload, methods=["POST"])],
+    routes=[Route("/prepare", prepare_upload, methods=["POST"]), Route("/metrics", metrics)],
     exception_handlers={
         td.Busy: overloaded,
         anyio.WouldBlock: overloaded,

@@ -14,15 +14,22 @@ from ..planning.binding import is_resident_array
 LARGEST_INLINE_COPY = 1 << 20
 
 
-def can_copy_now(system: MemorySystem, value: Any) -> bool:
-    """Whether its tensors are all small arrays that no job is writing. If not, it takes a job."""
+def can_copy_now(system: MemorySystem, value: Any, may_block: bool = False) -> bool:
+    """Whether its tensors are all small arrays that no job is writing. If not, it takes a job.
+
+    For a thread that `may_block`, they may also be large, or mapped from a file.
+    """
     tensors = [x for x in pytree.leaves_of(value) if isinstance(x, LEAVES) or is_producer(x)]
-    if not all(is_resident_array(x) and x.nbytes <= LARGEST_INLINE_COPY for x in tensors):
+    if not all(map(is_array if may_block else _is_quick_to_copy, tensors)):
         return False
     log = system.log
     return not (
         log.has_writers and log.is_being_written([r for x in tensors for r in regions_of(x)])
     )
+
+
+def _is_quick_to_copy(tensor: Any) -> bool:
+    return is_resident_array(tensor) and tensor.nbytes <= LARGEST_INLINE_COPY
 
 
 def copy_arguments(value: Any) -> Any:

@@ -36,6 +36,8 @@ class Owner(Protocol):
 
     #: Whether its items come from the stream's source, so that their memory is the caller's.
     reads_source: bool
+    #: Whether a thread of its own reads that source, so that a long copy holds up no loop.
+    is_fed_by_thread: bool
     #: With "drop-oldest", where an item waits that came when the window was full.
     entrance: Limiter | None
     #: Makes the consumer look again at what it waits for.
@@ -181,7 +183,7 @@ class Item:
 
     async def _copy(self, owner: Owner, priority: Priority) -> None:
         core = self._core
-        if can_copy_now(core.system, self.value):
+        if can_copy_now(core.system, self.value, owner.is_fed_by_thread):
             self.value = copy_arguments(self.value)
         else:
             options = attrs.evolve(core.default_options, priority=priority)

@@ -59,7 +59,6 @@ class Stream(Generic[T]):
         #: The source, if the consumer reads it, or else the task that does.
         self._items: Iterator[Any] | None = None
         self._feeder: Task | None = None
-        self._is_fed_by_thread = False
         self._source_error: BaseException | None = None
         self._has_failed = False
         self._closed = threading.Event()
@@ -120,7 +119,7 @@ class Stream(Generic[T]):
             feed, frontend = functools.partial(self._feed, items), core.frontend
         elif drops:
             feed, frontend = functools.partial(self._feed_blocking, iter(items)), ThreadFrontend()
-            self._is_fed_by_thread = True
+            first.is_fed_by_thread = True
         else:
             self._items = iter(items) if core.frontend.thread else interruptible(items)
             first.room, feed, frontend = self._changed, None, core.frontend
@@ -142,7 +141,7 @@ class Stream(Generic[T]):
         self._cancel()
         frontend, feeder = self._core.frontend, self._feeder
         ends = [window.drained for window in self._windows]
-        if feeder is not None and not self._is_fed_by_thread:
+        if feeder is not None and not self._first.is_fed_by_thread:
             ends.append(feeder.completion)
         try:
             await frontend.wait(all_of(ends), carry_on)

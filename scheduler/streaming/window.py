@@ -32,7 +32,7 @@ class Window:
         self.stages = stages
         self.is_ordered = is_ordered
         self.wake_consumer = wake_consumer
-        self.reads_source = False
+        self.reads_source = self.is_fed_by_thread = False
         self.entrance: Limiter | None = None
         #: For the reader and for the writer.
         self.changed, self.room = Notifier(), Notifier()

@@ -154,6 +154,23 @@ def test_work_that_times_out_is_cancelled(server, service, gate):
     assert gate.begun.empty()
 
 
+def test_the_deadline_is_kept_while_the_work_is_still_running(server, service, gate, caplog):
+    service.TIMEOUT = 0.5
+    with serving(server, service.app) as port:
+        late = send(port, b"not a photo, so it fails once nobody is waiting")
+        gate.begun.get(timeout=PATIENCE)
+        assert answer(late).status == 504
+        service.TIMEOUT = PATIENCE
+        gate.set()
+        assert_right(answer(send(port, photo())), photo(), service)
+        connection = http.client.HTTPConnection("127.0.0.1", port, timeout=PATIENCE)
+        connection.request("GET", "/metrics")
+        lines = answer(connection).body.decode().splitlines()
+    assert 'treadle_jobs_total{outcome="ok"} 2.0' in lines
+    assert 'treadle_jobs_total{outcome="failed"} 1.0' in lines
+    assert not [record for record in caplog.records if record.name == "treadle"]
+
+
 def test_an_upload_that_stalls_times_out(server, service):
     service.TIMEOUT = 0.05
     with serving(server, service.app) as port:

@@ -271,7 +271,7 @@ async def test_a_batched_stage_fills_its_batches_and_stops_on_leaving(open_sched
 @on_every_frontend
 @pytest.mark.parametrize("options", [{}, {"ordered": True}])
 async def test_a_slow_stage_drops_the_oldest_and_never_holds_the_source(open_scheduler, options):
-    gate, running, block = Gate(), threading.Event(), np.zeros(2)
+    gate, running, block = Gate(), threading.Event(), np.zeros(150_000)
 
     def source():
         for block[:] in range(50):
