@@ -109,12 +109,10 @@ def bincount(x: Any, /, weights: Any = None, minlength: int = 0) -> Any:
     if weights is not None and (weights := as_tracer(weights)).shape != x.shape:
         raise ValueError(f"the weights have shape {weights.shape}, and the values {x.shape}")
     low, high = nodes.bounds(x.node)
-    if low < 0 or high >= length:  # The data decide the length.
-        low, high = np.asarray(np.stack([x.min(), x.max()])).tolist()
-        if low < 0:
-            raise ValueError("the values must not be negative")
+    if low < 0 or high >= length:
+        current().refuse("the length of a bincount depends on the data (np.add.at's doesn't)")
     dtype = np.dtype(np.intp if weights is None else np.float64)
-    return _totals(x, weights, max(length, int(high) + 1), dtype)
+    return _totals(x, weights, length, dtype)
 
 
 @implements(np.histogram)
