@@ -65,27 +65,29 @@ class Core(Services):
         except BaseException:
             self.admission.leave()
             raise
-        self.admission.pending.add(job_state)
         if self.observers:
             observe(job_state, options, self.observers)
-        if not job_state.is_in_log:
-            job_state.begin()
-            return job_state
-        for need in job_state.needs:
-            need.add_dependent(job_state)
-        if self.system.log.enter(job_state, job_state.needs):
-            job_state.begin_with_caller(waits)
+        if job_state.has_entered:
+            job_state.resume()
+        else:
+            job_state.enter(waits)
         return job_state
 
-    def prepare(self, work: Any, args: tuple[Any, ...], options: Options, keeps: bool) -> JobState:
+    def prepare(
+        self,
+        work: Any,
+        args: tuple[Any, ...],
+        options: Options,
+        keeps: bool,
+        explains: bool = False,
+    ) -> JobState:
         """A job that has no place in the order yet."""
         kwargs = _NO_KEYWORDS
         if type(work) is functools.partial:  # its arrays are arguments like any others
             work, args, kwargs = unwrap_partial(work, args)
         if isinstance(work, Recordable):
-            return PipelineJob(
-                self, work, Arguments(self.system, args, kwargs, options), options, keeps
-            )
+            arguments = Arguments(self.system, args, kwargs, options)
+            return PipelineJob(self, work, arguments, options, keeps, explains)
         name = check_function(work)
         if (executor := options.choice.executor) is None:
             allowed = ", ".join(device.name for device in options.choice.devices)
@@ -153,6 +155,7 @@ class Core(Services):
             for fetch in [storage.bring_to_host() for storage in results]:
                 fetch.block()
         finally:
+            self.bodies.close()
             for device in self.roster.stop_opening():
                 device.close()
             self.planner.forget()

@@ -1,11 +1,14 @@
 """Says what a job would do, without running it."""
 
 import functools
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from ..errors import ValidationError
+from ..runtime.completion import carry_on, spawn
+from ..workloads.ir.dataflow import Call
 from .core import Core, unwrap_partial
 from .jobs.arguments import resolve
 from .jobs.job import BaseJob, state_of
@@ -23,26 +26,46 @@ async def explain(core: Core, work: Any, args: tuple[Any, ...], options: Options
     if type(work) is functools.partial:
         function, args, keywords = unwrap_partial(work, args)
         work = functools.partial[Any](function, **map_leaves(keywords, _known))
-    job = core.prepare(work, map_leaves(args, _known), options, keeps=False)
+    job = core.prepare(work, map_leaves(args, _known), options, keeps=False, explains=True)
     executor = options.choice.executor
     if not isinstance(job, PipelineJob):
         assert executor is not None
         return explain_call(job.name, executor, "a plain function")
-    if job.recording is None and job.fallback is None and not job.needs:
-        job.record_late()  # work that reads its arguments' values has put it off
-    if job.fallback is not None:
-        plain, why = job.fallback
+    if (ended := job.start_explaining()) is not None:
+        await core.frontend.wait(ended, job.stop_explaining)
+        assert job.body is not None
+        await core.frontend.wait(spawn(job.body.close(succeeded=False)), carry_on)
+        job.body.raise_error()
+    if job.plain is not None:
+        plain, why = job.plain
         return explain_call(job.name, plain.executor, f"a plain function, because of {why}")
-    call = job.recording
-    if call is None:
+    if (call := job.recording) is None:
         raise ValidationError(
             "an argument is a job whose result has no shape yet: wait for it first"
         )
+    last = await _explain_segment(core, job, call, job.outs)
+    if job.body is None or not job.body.stops:
+        return last
+    lines = ["as a plain function, which was measured to be quicker than this"] * job.prefers_plain
+    for stop, count in job.body.stops.items():
+        if (segment := job.body.segments.get(stop)) is not None:
+            lines += (await _explain_segment(core, job, segment, ())).lines
+        where, is_cut = stop
+        lines.append(f"{'cut' if is_cut else 'break'} at {where}" + f" (x{count})" * (count > 1))
+    return Explanation(job.name, last.plan, [*lines, *last.lines])
+
+
+async def _explain_segment(
+    core: Core, job: PipelineJob, call: Call, outs: Sequence[Any]
+) -> Explanation:
+    if not call.dataflow.roots:
+        return Explanation(job.name, None, [])
     call.tensors = [_stand_in(tensor) for tensor in call.tensors]
-    choice = options.choice
+    choice = job.choice
     if choice.is_free:
         choice = core.planner.free_choice(core.placement.retired)
-    plans = job.plans(choice)
+    _, ports, _ = core.binder.bind(call, outs, keeps_results=False)
+    plans = core.planner.plans(call.dataflow, ports, choice)
     await core.frontend.wait(planning := plans.plan())
     planning.unwrap()
     assert plans.compiled is not None

@@ -1,7 +1,6 @@
 """The parts of a scheduler that its jobs use."""
 
 import threading
-import warnings
 from collections.abc import Sequence
 
 from ..devices.device import DeviceEntry
@@ -9,6 +8,7 @@ from ..devices.roster import Roster
 from ..errors import ValidationError
 from ..memory.system import MemorySystem
 from .admission import Admission
+from .bodies import Bodies
 from .failures import Failures
 from .frontends.frontend import Frontend
 from .placement import Placement
@@ -17,7 +17,7 @@ from .planning.planner import Planner
 
 
 class Services:
-    """Each part guards itself. A race over `_warned` costs a second warning."""
+    """Each part guards itself."""
 
     def __init__(
         self,
@@ -40,7 +40,7 @@ class Services:
         self.placement = Placement()
         self.planner = Planner(self.system, self.roster, self.placement)
         self.binder = Binder(self.system)
-        self._warned: set[tuple[str, int]] = set()
+        self.bodies = Bodies(self.pool.workers.count if self.pool else 1)
 
     def check_caller(self) -> None:
         if self.frontend.thread not in (None, threading.get_ident()):
@@ -49,13 +49,9 @@ class Services:
                 "this scheduler belongs to the event loop that opened it;"
                 " td.BlockingScheduler can be used from any thread"
             )
-        if self.pool is not None and self.pool.workers.includes_caller():
+        is_on_pool = self.pool is not None and self.pool.workers.includes_caller()
+        if is_on_pool or self.bodies.workers.includes_caller():
             raise ValidationError(
                 "a job can't call its own scheduler, as all the workers might end up waiting for"
                 " each other: pass one job to the next as an argument instead"
             )
-
-    def warn_once(self, message: str, filename: str, line: int) -> None:
-        if (filename, line) not in self._warned:
-            warnings.warn_explicit(message, RuntimeWarning, filename, line)
-            self._warned.add((filename, line))

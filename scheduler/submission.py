@@ -24,6 +24,8 @@ async def admit(
 
 async def submit(core: Core, work: Any, args: tuple[Any, ...], options: Options) -> JobState:
     job_state = await admit(core, work, args, options, True)
+    if job_state.reader is not None:
+        await _await_reading(core, job_state)
     if core.frontend.is_pause_due():
         try:
             await core.frontend.pause()
@@ -31,6 +33,22 @@ async def submit(core: Core, work: Any, args: tuple[Any, ...], options: Options)
             await abandon(core, [job_state])
             raise
     return job_state
+
+
+async def _await_reading(core: Core, job_state: JobState) -> None:
+    """Waits for a body on another thread to read what it captures, and raises its mistakes."""
+    reader, job_state.reader = job_state.reader, None
+    try:
+        await core.frontend.wait(reader.reading)
+        if reader.rejection is not None:
+            raise reader.rejection
+    except BaseException:  # the caller will never see this job
+        await abandon(core, [job_state])
+        if job_state.failure is not None:
+            job_state.take_error()
+        raise
+    finally:
+        reader.rejection = None  # its rejection's traceback holds this frame
 
 
 async def run(core: Core, work: Any, args: tuple[Any, ...], options: Options) -> Any:

@@ -1,5 +1,6 @@
 """`td.workload`: a user's own operation, run alone or called in a pipeline."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -14,7 +15,8 @@ from .ir.hints import Hints
 from .pipeline import OWN_CALL, Pipeline
 from .reference.dtypes import native
 from .tracing import Tracer
-from .tracing.recording import active
+from .tracing.breaks import attempt
+from .tracing.recording import Recording, active
 from .tracing.tracer import fresh_array, node_of
 
 
@@ -30,7 +32,12 @@ class UserWorkload(Pipeline[..., Any]):
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if kwargs:
             raise ValidationError(f"{self.name} takes arguments by position, not {list(kwargs)}")
-        recording = active.get()
+        if (recording := active.get()) is None:
+            return self._call(None, *args)
+        record, plain = (functools.partial(self._call, each) for each in (recording, None))
+        return attempt(recording, record, plain, args, {})
+
+    def _call(self, recording: Recording | None, *args: Any) -> Any:
         scalars: list[Any] = [] if recording is None else recording.scalars
         tensors: list[Any] = []
         arguments: list[TensorArgument | ScalarArgument] = []

@@ -11,14 +11,16 @@ import numpy as np
 from ..errors import UnsupportedError, ValidationError
 from ..memory.info import Tensor, TensorInfo, is_array
 from ..memory.system import logs_with_writers
-from ..runtime.pytree import Contents, Slot, contents_of, copy_tree, kind_of, leaves_of
+from ..runtime.pytree import Contents, Slot, contents_of, copy_tree, kind_of, leaves_of, map_leaves
 from .ir.dataflow import Call, Check, Constant, Dataflow, Node, Workload, apply, in_order
 from .ir.primitives import Input
 from .pipeline import OWN_CALL, Recordable
 from .reference.dtypes import native
 from .reference.elementwise import CAST, ERF, SATURATE, UFUNCS, WHERE, Operation
 from .tracing import NotRecordable, Tracer, record
+from .tracing.breaks import attempt
 from .tracing.captures import Captures
+from .tracing.proxies import unwrapped
 from .tracing.recording import active, current, shared_dataflow
 from .tracing.tracer import fresh, node_of
 
@@ -57,9 +59,19 @@ class Graph(Recordable, Generic[R]):
         return Call(call.dataflow, (*tensors, *call.tensors), call.scalars, call.assemble)
 
     def __call__(self, *args: Any, **kwargs: Any) -> R:
+        if (recording := active.get()) is None:
+            return self._evaluate(*args, **kwargs)
+        args, kwargs = map_leaves((args, kwargs), unwrapped)
+        return attempt(recording, self._inline, self._evaluate, args, kwargs)
+
+    def _inline(self, /, *args: Any, **kwargs: Any) -> R:
         call = self.record(args, kwargs)
-        if active.get() is not None:
-            return call.assemble(_replay(call))
+        if call.dataflow.checks:
+            current().note_fallible()
+        return call.assemble(_replay(call))
+
+    def _evaluate(self, /, *args: Any, **kwargs: Any) -> R:
+        call = self.record(args, kwargs)
         if any(isinstance(tensor, Tensor) for tensor in call.tensors):
             raise ValidationError(f"only a scheduler can run {self.name} on handles or jobs")
         arrays = [each.array if isinstance(each, Constant) else each for each in call.tensors]

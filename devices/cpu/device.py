@@ -18,6 +18,7 @@ from ...runtime.completion import DONE, Completion
 from ...runtime.metrics import now
 from ...runtime.workers import Workers
 from ...workloads.ir.extern import Custom
+from ...workloads.ir.host_step import HostStep
 from ...workloads.ir.product_step import Product
 from ...workloads.ir.program import Launchable
 from ..commands import Command, Launch, LoopEnd, LoopStart, Slots, Transfer
@@ -26,6 +27,7 @@ from ..executor import HostExecutor, NamedJob
 from ..host_loops import HostLoops, has_loops
 from ..phase import NO_PHASE, Phase
 from ..phase_runner import PhaseRunner
+from .host_tiles import HostTiles
 from .pool_settings import PoolSettings, SchedulerType
 from .python_steps import PythonExecutable, PythonStep
 from .reference import Reference
@@ -174,6 +176,9 @@ class CpuPool(HostExecutor):
             os.sched_setaffinity(0, self._affinity)
 
     def _compile_anew(self, workload: Launchable) -> Executable:
+        if isinstance(workload, HostStep):
+            tiles = HostTiles(workload, self.workers.count)
+            return PythonExecutable(workload, tiles.phases, tiles.scratch_bytes)
         if isinstance(workload, Custom):
             return PythonExecutable(workload, UserTiles(workload, self.workers.count).phases)
         return self._native().compile(workload)

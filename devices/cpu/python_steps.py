@@ -28,8 +28,7 @@ class PythonExecutable:
     workload: Launchable
     #: The work of one run, given its inputs, outputs and scalars.
     phases: Callable[[Sequence[Array], Sequence[Array], Sequence[Any]], Iterable[Phase]]
-
-    scratch_bytes = 0
+    scratch_bytes: int = 0
 
     def build(self) -> Completion[None]:
         return DONE

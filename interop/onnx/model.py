@@ -73,11 +73,9 @@ class OnnxModel(Recordable):
         return graph, tuple([each for number, each in enumerate(inputs) if number not in plain])
 
     def _value_of(self, number: int, given: Any) -> Array:
-        if not isinstance(given, Tensor | Tracer):
+        if not isinstance(given, Tensor):
             return np.array(given, given.dtype.newbyteorder("="))
         reason = f"the value of {self.name}'s input {self.inputs[number].name!r} decides a shape"
-        if isinstance(given, Tracer):
-            given.recording.refuse(reason)
         raise NotRecordable(f"{reason}, and is in a handle", self.name, 0)
 
     def _trace(self, infos: list[TensorInfo], plain: dict[int, Array]) -> Graph[tuple[Array, ...]]:

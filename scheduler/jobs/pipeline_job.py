@@ -1,52 +1,45 @@
-"""The job of a pipeline: record, bind, choose a plan, execute."""
+"""The job of a pipeline: where and when its body runs, which it does exactly once.
+
+A body that has proved quick is recorded on its caller's thread. Any other gets a `BodyRun`, unless
+it is quicker as a plain function, or can't be given tracers.
+"""
 
 import contextvars
 import functools
-import itertools
-import logging
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
-from ...devices.device import Device
-from ...errors import DeviceError, OutOfMemoryError, UnsupportedError, ValidationError
-from ...memory.extent import Extent
-from ...memory.info import Array
-from ...memory.ordering.region import Region, any_overlap, regions_of
-from ...runtime import pytree
-from ...runtime.completion import drive
+import attrs
+
+from ...errors import JobCancelled, UnsupportedError, ValidationError
+from ...runtime.completion import Completion, drive
+from ...runtime.metrics import now
 from ...workloads.ir.dataflow import Call, Dataflow, in_order
 from ...workloads.ir.extern import Custom
 from ...workloads.pipeline import NotRecordable, Pipeline, Recordable
-from ...workloads.tracing.captures import Captures
 from ...workloads.tracing.recording import capture_check
-from ..leaves import LEAVES
+from ...workloads.tracing.screening import screen
 from ..options import Options
-from ..planning.plan_set import PlanSet
-from ..planning.planner import Choice
 from ..services import Services
-from ..tensors import Held, Pending
-from .arguments import Arguments, match_outs, resolve
+from ..tensors import Pending
+from .arguments import Arguments, match_outs
+from .body_run import BodyRun
 from .calling import FunctionCall, call_with_handles, resolve_arguments
-from .execution import execute
-from .state import JobState
-from .workspace import Moved
+from .history import History, history_key
+from .recorded_job import RecordedJob
 from .writing import Writing
 
-logger = logging.getLogger("treadle")
-
-_NO_DEVICES = frozenset[Device]()
+_QUICKER = "that was measured to be quicker than recording it"
 
 
-class PipelineJob(JobState):
-    __slots__ = (
-        "_call",
-        "_captures",
-        "_fallback",
-        "_keeps_results",
-        "_options",
-        "_outs",
-        "_source",
-    )
+@attrs.define
+class _Whole:
+    reading: Completion[None]
+    rejection: None = None
+
+
+class PipelineJob(RecordedJob):
+    __slots__ = ("_history", "_keeps_results", "body", "outs", "plain")
 
     def __init__(
         self,
@@ -55,98 +48,165 @@ class PipelineJob(JobState):
         arguments: Arguments,
         options: Options,
         keeps_results: bool,
+        explains: bool = False,
     ) -> None:
-        """With `keeps_results`, they stay on their device until someone asks for them."""
-        JobState.__init__(self, core, work.name, options.priority)
+        """With `keeps_results`, they stay on their device until someone asks for them.
+
+        One that `explains` never runs, but its body does, and writes into copies.
+        """
+        RecordedJob.__init__(self, core, work.name, options.priority)
         self.needs, self.exports = arguments.needs, arguments.exports
         if options.names_others:
             self.out, self.out_at_submit = options.out, arguments.out
             self.is_writer = bool(arguments.written or arguments.outs)
-            if arguments.written and isinstance(work, Pipeline):
-                work = Writing(work.name, work.function, arguments)
+            if arguments.written and isinstance(work, Pipeline) and work.identity is not None:
+                work = Writing(cast("Recordable", work), arguments)
         args, kwargs = arguments.args, arguments.kwargs
-        self._options: Any = options
-        self._keeps_results = keeps_results
-        self._outs = arguments.outs
-        self._source: Any = (work, args, kwargs, contextvars.copy_context(), arguments)
-        self._call: Call | None = None
-        self._fallback: tuple[FunctionCall, str] | None = None
-        #: What the body can reach, if it is put off until an array among that has been written.
-        self._captures: Captures | None = None
+        self.choice = choice = options.choice
+        self._keeps_results, self.outs = keeps_results, arguments.outs
+        self._source = (work, args, kwargs, contextvars.copy_context(), arguments)
+        self._call = self._captures = None
+        self.body: BodyRun | None = None
+        #: The call of the plain function that takes the place of a recording, and why it does.
+        self.plain: tuple[FunctionCall, str] | None = None
         is_late = work.reads_values or not arguments.is_known
-        log, captures = core.system.log, None
+        log = core.system.log
         if log.has_writers and not is_late:
-            captures = self._find_captures()
-            if log.is_being_written(captures.regions()):
-                is_late, self._captures = True, captures
-        if not is_late:
-            self._record(args, kwargs, is_late)
-        if self._call is None:  # the body has yet to run, so it reads what it captures
-            for tensor in (captures or self._find_captures()).tensors:
-                arguments.add_read(tensor)
+            is_late = log.is_being_written(self.find_captures().regions())
+        elif is_late:
+            self.read_captures()
+            self._captures = None  # nothing is promised of the variables that it reads late
+        if is_late or explains:
+            self._history: Any = None
+            if self._captures is not None:
+                self.read_captures()
+            return
+        if work.identity is not None:
+            key = history_key((work.identity, choice), args, kwargs)
+            self._history = history = core.bodies.histories.get(key)
+            if history is None or not history.is_quick:
+                self._start_body(args, kwargs)
+                return
+        try:
+            self._record(args, kwargs)
+        except BaseException as error:
+            if not self.has_entered:
+                raise
+            if self.body is not None:  # or it was cancelled before its turn
+                self.body.fail(error)
+        if self.plain is not None:
+            self.read_captures()
+            self._captures = None
+        elif not self.has_entered:
+            self.body = None
 
     @property
     def recording(self) -> Call | None:
         return self._call
 
-    @property
-    def fallback(self) -> tuple[FunctionCall, str] | None:
-        """The plain call that replaces a body which couldn't be recorded, and why."""
-        return self._fallback
+    def runner(self) -> BodyRun:
+        if self.body is None:
+            self.body = BodyRun(self, self._history)
+            self.body.adopt_caller()
+        return self.body
+
+    def resume(self) -> None:
+        if self.body is not None:
+            self.body.end()
 
     def begin(self) -> None:
         self.start()
 
     def begin_with_caller(self, waits: bool) -> None:
+        if self.body is not None:  # its thread is the one that may drive devices
+            self.start()
+            return
         self.is_with_caller, self.is_awaited = True, waits
         self.start()
         self.is_with_caller = self.is_awaited = False  # another thread will go on with it
 
     def let_go(self) -> None:
-        self._call = self._fallback = self._source = self._options = self._captures = None
-        self._outs = ()
+        if self.body is not None:
+            self.body.turn.finish(error=JobCancelled(f"the job {self.name} was cancelled"))
+        self._call = self.plain = self._source = self._captures = self.body = None
+        self.outs = ()
 
     def run(self) -> None:
-        drive(self._run(), self.conclude)
+        if (call := self._call) is not None and self.body is None:
+            drive(self.run_call(call, self.outs, self._keeps_results), self.conclude)
+        else:
+            drive(self._run(), self.conclude)
 
-    def locate(self) -> None:
-        if (source := self._source) is not None:
-            self.reads, self.writes = source[-1].regions()
-
-    def plans(self, choice: Choice) -> PlanSet:
-        """For its tensors as they lie now."""
-        assert self._call is not None
-        _, ports, _ = self.core.binder.bind(self._call, self._outs, self._keeps_results)
-        return self.core.planner.plans(self._call.dataflow, ports, choice)
-
-    def _find_captures(self) -> Captures:
+    def start_explaining(self) -> Completion[None] | None:
+        """Starts the body, if the types of its arguments are known."""
         work, args, kwargs, _, arguments = self._source
-        others = pytree.leaves_of((args, kwargs))
-        # Containers' classes have methods too, but the arrays in them get stand-ins.
-        roots = [each for each in others if not isinstance(each, LEAVES)]
-        copies = arguments.snapshot.types() if arguments.snapshot else ()
-        return Captures([work.function, *roots, *copies])
+        if self.needs and (work.reads_values or not arguments.is_known):
+            return None
+        self.has_entered = True  # it needs no place, as what it reads decides no result
+        if work.identity is None:
+            self._record(args, kwargs)
+            return None
+        if self._route(args, kwargs, may_try=False):
+            self.body = BodyRun(self, History(), explains=True)
+            self.body.start_now(self._bound(args, kwargs))
+        return self.body and self.body.ended
 
-    def _check_capture(self, ordered: list[Region], array: Array) -> None:
-        """For an array that the search missed, and that the job therefore hasn't waited for."""
-        captured = regions_of(array)
-        if not any_overlap(captured, ordered) and self.core.system.log.is_being_written(captured):
-            raise ValidationError(
-                f"{self.name} captures an array that a pending job writes, in a way that can't be"
-                " followed: pass the array as an argument, or wait for that job first"
-            )
+    def stop_explaining(self) -> None:
+        self.is_cancelled = True
+        self.stop_watched()
 
-    def _run_guarded(self, args: tuple[Any, ...], kwargs: dict[str, Any], is_late: bool) -> Call:
+    def _route(self, args: tuple[Any, ...], kwargs: dict[str, Any], may_try: bool = True) -> bool:
+        """Finds the body's history. False if it is to be called as a plain function."""
+        key = history_key((self._source[0].identity, self.choice), args, kwargs)
+        if (history := self.core.bodies.histories.get(key)) is None:
+            history = self.core.bodies.histories.put(key, History(screen(self._roots())))
+        self._history = history
+        if history.obstacle is not None:
+            self._call_plainly(args, kwargs, history.obstacle)
+        elif may_try and history.prefers_plain():
+            self._call_plainly(args, kwargs, None)
+        return self.plain is None
+
+    @property
+    def prefers_plain(self) -> bool:
+        return self.body is not None and self._history.is_plain_quicker
+
+    def _start_body(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        """A body that has never broken starts at once, to read what it captures as that is now."""
+        is_recorded, history = self._route(args, kwargs), self._history
+        self.find_captures()
+        if is_recorded and not history.breaks:
+            body = self.body = BodyRun(self, history)
+            if not body.start_now(self._bound(args, kwargs)):
+                self.body = None
+            elif self._absorb(body):
+                return
+            self.reader = self.body
+        self.read_captures()
+        if history.breaks or history.obstacle or (self.is_writer and self.body is None):
+            self._captures = None  # like a plain function, it reads its variables when it runs
+
+    def _absorb(self, body: BodyRun) -> bool:
+        """Goes on as if a body that has ended, and never stopped, had run on this thread."""
+        if not body.ended.done or body.stops:
+            return False
+        self.body = body.rejection = None
+        body.raise_error()
+        return self._call is not None
+
+    def _bound(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        return functools.partial(self._source[3].run, self._record, args, kwargs)
+
+    def _run_guarded(self, source: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
         """Runs a body that could capture what a job is writing, or change its containers."""
-        work, _, _, _, arguments = self._source
+        work, _, _, _, arguments = source
         token = None
         if self.core.system.log.has_writers:
-            ordered = list[Region](itertools.chain(*arguments.regions()) if is_late else ())
-            token = capture_check.set(functools.partial(self._check_capture, ordered))
+            token = capture_check.set(functools.partial(self._check_capture, arguments))
         if snapshot := arguments.snapshot:
             snapshot.lend({})
         try:
-            call = work.record(args, kwargs)
+            call = work.record_for(self, args, kwargs)
         finally:
             if token is not None:
                 capture_check.reset(token)
@@ -154,113 +214,97 @@ class PipelineJob(JobState):
             snapshot.write_back(self.name, None)
         return call
 
-    def _record(self, args: tuple[Any, ...], kwargs: dict[str, Any], is_late: bool) -> None:
-        work, _, _, context, arguments = self._source
+    def _record(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        work, _, _, _, arguments = source = self._source
         try:
             if self.core.system.log.has_writers or arguments.snapshot:
-                self._call = call = self._run_guarded(args, kwargs, is_late)
+                call = self._run_guarded(source, args, kwargs)
             else:
-                self._call = call = work.record(args, kwargs)
-        except NotRecordable as refusal:
-            why = f"{refusal.filename}:{refusal.lineno}: {refusal.reason}"
-            refusal.__traceback__ = refusal.__context__ = None  # their frames hold the arguments
-            executor = self._options.choice.executor
-            if executor is None:
-                raise UnsupportedError(
-                    f"{self.name} can't be recorded, so only the CPU pool could run it: {why}"
-                ) from None
-            self.core.warn_once(
-                f"{self.name} runs as a plain function, unfused, because of {why}",
-                refusal.filename,
-                refusal.lineno,
-            )
-            plain = FunctionCall(executor, work.function, args, kwargs, context, arguments, True)
-            self._fallback = plain, why
+                call = work.record_for(self, args, kwargs)
+        except NotRecordable as refusal:  # the body hasn't begun
+            self._call_plainly(args, kwargs, refusal)
             return
-        if arguments.written:
-            if isinstance(work, Writing):
-                self._outs = work.outs(call)
-                self.preview = work.preview(call) if self._keeps_results else None
-                return
-            if any(isinstance(node.workload, Custom) for node in in_order(call.dataflow.outputs)):
-                raise ValidationError(
-                    "a td.workload can't change its arguments: use out=, not writes="
-                )
-        if self._keeps_results or self._outs:
+        # What a body that broke returns may be anything, so later jobs wait to see it.
+        has_preview = self._keeps_results and not (self.body and self.body.stops)
+        if isinstance(work, Writing):
+            self.outs = work.outs(call)
+            self.preview = work.preview(call) if has_preview else None
+        elif arguments.written and any(
+            isinstance(node.workload, Custom) and not node.workload.built_in
+            for node in in_order(call.dataflow.outputs)
+        ):
+            raise ValidationError("a td.workload can't change its arguments: use out=, not writes=")
+        elif arguments.outs:
             preview = call.assemble(_pending_outputs(call.dataflow))
-            if self._outs:
-                self._outs = match_outs(arguments.out, self._outs, preview)
-            else:
-                self.preview = preview
+            self.outs = match_outs(arguments.out, arguments.outs, preview)
+        elif has_preview:
+            self.preview = call.assemble(_pending_outputs(call.dataflow))
+        if self._source is source:  # or it was cancelled meanwhile
+            self._call = call
+
+    def _call_plainly(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any], refusal: NotRecordable | None
+    ) -> None:
+        work, _, _, context, arguments = self._source
+        why = f"{refusal.filename}:{refusal.lineno}: {refusal.reason}" if refusal else _QUICKER
+        if (executor := self.choice.executor) is None:
+            raise UnsupportedError(
+                f"{self.name} can't be recorded, so only the CPU pool could run it: {why}"
+            ) from None
+        context = context.copy()  # the body's thread may not have left it yet
+        self.plain = (
+            FunctionCall(executor, work.function, args, kwargs, context, arguments, True),
+            why,
+        )
 
     async def _run(self) -> Any:
-        if self._call is None and self._fallback is None:
-            # The body is the user's code, so it goes where their functions go. It is brief, and
-            # another device may be idle until it has run, so it passes the pool's backlog.
-            pool = self.core.pool
-            recorded = pool.call(self, self.record_late, soon=True) if pool else None
-            await (recorded or self.core.system.background.call(self.record_late))
-        if self._fallback is not None:
-            return await call_with_handles(self, self._fallback[0])
-        call = self._call
-        assert call is not None
-        if self.needs:
-            call.tensors = [resolve(tensor) for tensor in call.tensors]
-        core, choice, failed = self.core, self._options.choice, _NO_DEVICES
-        while True:
-            if (core.placement.retired or failed) and choice.is_free:
-                choice = core.planner.free_choice(core.placement.retired | failed)
-            operands, ports, is_resident = core.binder.bind(call, self._outs, self._keeps_results)
-            plans = core.planner.plans(call.dataflow, ports, choice)
-            while (candidate := plans.choose()) is None:
-                await self.until(plans.plan())
-            try:
-                is_short = is_resident and candidate.is_short
-                results = await execute(self, candidate, operands, call.scalars, is_short)
-                break
-            except Moved:
-                for each in operands:
-                    if isinstance(each, Extent):
-                        await self.until(each.storage.at_rest())
-            except (DeviceError, OutOfMemoryError) as error:
-                failed |= {self._blame(error, plans, choice)}
-        if call.dataflow.checks:
-            await _fetch_flags(results, len(call.dataflow.outputs))
-            value = call.deliver(results)
-        else:
-            value = call.assemble(results)
-        return value if self.out is None else self.out
+        body, succeeded = self.body, False
+        if body is None and self.plain is None:
+            body = await self._record_late()
+        elif body is None and self._captures is not None:
+            self.require_same_captures()
+            if self.is_with_caller:  # a long body, which reads its variables all the way through
+                self.reader = _Whole(self.completion)
+        try:
+            if body is not None:
+                await body.complete()
+            if self.plain is not None:
+                return await self._run_plainly(*self.plain)
+            assert self._call is not None
+            value = await self.run_call(self._call, self.outs, self._keeps_results)
+            succeeded = True
+            return value
+        finally:
+            if body is not None:
+                await body.close(succeeded=succeeded)
 
-    def _blame(self, error: Exception, plans: PlanSet, choice: Choice) -> Device:
-        """The device that failed, if the job can run elsewhere. If not, it raises the error."""
-        culprit, self.culprit = self.culprit, None
-        if culprit is not None and isinstance(error, DeviceError):
-            self.core.placement.blame(culprit, error)
-        candidates = plans.compiled.all if plans.compiled else ()
-        has_others = any(culprit not in each.plan.devices for each in candidates)
-        if culprit is None or self.has_written or not (choice.is_free and has_others):
-            raise error
-        logger.info("running %s elsewhere, as %s", self.name, error)
-        return culprit
+    async def _run_plainly(self, call: FunctionCall, why: str) -> Any:
+        start = now()
+        value = await call_with_handles(self, call)
+        if why is _QUICKER:
+            self._history.note_plain(now() - start)
+        return value
 
-    def record_late(self) -> None:
-        _, args, kwargs, context, arguments = self._source
-        if self._captures and (name := self._captures.reassigned()):
-            raise ValidationError(
-                f"{self.name} had to wait for an array that it captures, and {name!r}, which it"
-                " uses too, was assigned meanwhile: pass them as arguments"
-            )
+    async def _record_late(self) -> BodyRun | None:
+        """Once it is the job's turn: records work that has no body, or makes the body's run."""
+        work, args, kwargs, _, arguments = self._source
+        self.require_same_captures()
+        self._captures = None
         if arguments.snapshot:
             arguments.snapshot.catch_up()
-        context.run(self._record, *resolve_arguments(args, kwargs), is_late=True)
+        args, kwargs = resolve_arguments(args, kwargs)
+        record = self._bound(args, kwargs)
+        if work.identity is None:
+            # Another device may be idle until this has run, so it passes the pool's backlog.
+            pool = self.core.pool
+            recorded = pool.call(self, record, soon=True) if pool else None
+            await (recorded or self.core.system.background.call(record))
+        elif self._history is not None or self._route(args, kwargs):
+            self.body = BodyRun(self, cast("History", self._history))
+            self.body.start_on_worker(record)
+        return self.body
 
 
 @functools.lru_cache(1024)
 def _pending_outputs(dataflow: Dataflow) -> Sequence[Pending]:
     return [Pending(node.info, index) for index, node in enumerate(dataflow.outputs)]
-
-
-async def _fetch_flags(results: list[Any], first: int) -> None:
-    for index in range(first, len(results)):
-        if isinstance(flag := results[index], Held):
-            results[index] = flag.extent.view(await flag.extent.storage.settle_on_host()).array()

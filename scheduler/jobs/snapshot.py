@@ -84,7 +84,7 @@ class Snapshot:
                     key for key, last in changes.items() if last.submitted < self._time < last.time
                 ]
                 if keys:
-                    _apply(node, copy, keys, node.contents(original))
+                    apply_changes(node, copy, keys, node.contents(original))
 
     def lend(self, mapped: dict[int, tuple[Any, Any]]) -> None:
         """Notes what the work gets: the copies, or what a further walk has `mapped` them to."""
@@ -136,7 +136,9 @@ class Snapshot:
             return False
         else:  # what the caller has set since is later in the order, and stays
             keys = [k for k in keys if self._is_same(before.get(k, _ABSENT), now.get(k, _ABSENT))]
-            _apply(node, original, keys, {k: self._restore(after[k]) for k in keys if k in after})
+            apply_changes(
+                node, original, keys, {k: self._restore(after[k]) for k in keys if k in after}
+            )
         changes.update(dict.fromkeys(keys, _Change(next(_clock), self._time)))
         return True
 
@@ -154,7 +156,7 @@ class Snapshot:
             for index in moved:
                 original[index] = self._restore(after[index])
         elif len(now) == len(before) and all(map(self._is_same, before, now)):
-            _apply(node, original, [_WHOLE], list(map(self._restore, after)))
+            apply_changes(node, original, [_WHOLE], list(map(self._restore, after)))
         else:
             return False
         return True
@@ -188,7 +190,7 @@ def _changed_keys(before: Any, after: Any) -> list[Any]:
     return [] if len(before) == len(after) and all(map(operator.is_, before, after)) else [_WHOLE]
 
 
-def _apply(node: Node, container: Any, keys: list[Any], contents: Contents) -> None:
+def apply_changes(node: Node, container: Any, keys: list[Any], contents: Contents) -> None:
     if isinstance(contents, list):
         container.clear()
         (container.extend if node.base in (list, deque) else container.update)(contents)

@@ -38,6 +38,7 @@ class JobState(Access):
         "dependents",
         "exports",
         "failure",
+        "has_entered",
         "has_held",
         "has_written",
         "is_awaited",
@@ -45,6 +46,7 @@ class JobState(Access):
         "is_delivered",
         "is_done",
         "is_in_log",
+        "is_rejected",
         "is_with_caller",
         "keeps_locals",
         "name",
@@ -53,6 +55,7 @@ class JobState(Access):
         "out_at_submit",
         "preview",
         "ran_on",
+        "reader",
         "received",
         "started_at",
         "value",
@@ -94,6 +97,10 @@ class JobState(Access):
         self.is_cancelled = False
         #: False if it waits for nothing, and nothing could ever wait for it.
         self.is_in_log = True
+        #: Whether it has its place in the order, and whether its body failed on the way there.
+        self.has_entered = self.is_rejected = False
+        #: For a body that is still reading what it captures: `reading` ends that, or `rejection`.
+        self.reader: Any = None
         #: Whether it has started on the caller's memory.
         self.has_written = False
         self._claim = [None]
@@ -117,6 +124,21 @@ class JobState(Access):
     def run(self) -> None:
         """Does the work, or sets it going. It is called once, and `settle` must follow."""
         raise NotImplementedError
+
+    def enter(self, waits: bool) -> None:
+        """Takes its place in the order. With `waits`, the caller has nothing else to do."""
+        self.has_entered, core = True, self.core
+        core.admission.pending.add(self)
+        if not self.is_in_log:
+            self.begin()
+            return
+        for need in self.needs:
+            need.add_dependent(self)
+        if core.system.log.enter(self, self.needs):
+            self.begin_with_caller(waits)
+
+    def resume(self) -> None:
+        """In place of `enter`, for a job whose body needed its place before it was submitted."""
 
     def begin_with_caller(self, waits: bool) -> None:
         """As `begin`, on the thread that submitted it."""
@@ -255,7 +277,7 @@ class JobState(Access):
 
     def _leave_after(self, failure: Failure) -> list[Callable[[], object]]:
         # An error poisons what the job should have written; a cancellation, only what it began on.
-        poisons = self.has_written or type(failure.error) is not JobCancelled
+        poisons = self.has_written or not (type(failure.error) is JobCancelled or self.is_rejected)
         ready = self.core.system.log.leave(self, wrote=False, failure=failure if poisons else None)
         aborts = [functools.partial(each.abort, failure) for each in list(self.dependents or ())]
         return [*aborts, *ready]

@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
+from ...devices.cpu.device import CpuPool
 from ...devices.cpu.reference import as_reference
 from ...devices.device import Device
 from ...errors import OutOfMemoryError, TreadleError, UnsupportedError
@@ -13,6 +14,7 @@ from ...memory.allocation.budget import Budget
 from ...memory.info import Strides, TensorInfo, dense_strides, reach
 from ...memory.layout import element_strides
 from ...workloads.ir.dataflow import Dataflow
+from ...workloads.ir.host_step import HostStep
 from ...workloads.ir.loop import Repeat
 from ...workloads.ir.program import Program, Step
 from ...workloads.passes.fusion import fuse
@@ -100,7 +102,7 @@ class _Drafter:
         )
 
     def assignment(self, preference: Preference) -> tuple[Device, ...]:
-        return tuple(_assign(self._program(preference, _Style()), preference)[0])
+        return tuple(_assign(self._program(preference, _Style()), preference, self._site)[0])
 
     def plan(self, preference: Preference) -> Plan:
         def plan_steps(dataflow: Dataflow, ports: Sequence[Port]) -> Plan:
@@ -161,7 +163,7 @@ class _Drafter:
 
     def build(self, preference: Preference, style: _Style) -> Plan:
         program = self._program(preference, style)
-        devices, fallbacks = _assign(program, preference)
+        devices, fallbacks = _assign(program, preference, self._site)
         ports = [
             port._replace(is_keepable=port.is_keepable and style.keeps) for port in self._ports
         ]
@@ -219,14 +221,16 @@ def _compact(info: TensorInfo, strides: Strides) -> Strides | None:
     return None if layout == dense_strides(info.shape) else layout
 
 
-def _assign(program: Program, preference: Preference) -> tuple[list[Device], list[str]]:
+def _assign(program: Program, preference: Preference, site: Site) -> tuple[list[Device], list[str]]:
     """A device for each step, and why any isn't the first choice."""
     devices: list[Device] = []
     fallbacks: dict[str, None] = {}
     for step in program.steps:
         workload = step.workload
         order = preference.devices
-        if preference.by_speed:
+        if isinstance(workload, HostStep):  # whatever the preference, only a pool calls NumPy
+            order = [each for each in (*order, *site.devices) if isinstance(each, CpuPool)] or order
+        elif preference.by_speed:
             order = sorted(order, key=lambda device: device.estimate(workload))
         refusals: list[str] = []
         for device in order:

@@ -8,6 +8,7 @@ import attrs
 
 from ...devices.commands import Launch, LoopEnd, LoopStart, Place, Transfer
 from ...devices.device import Device
+from ...workloads.ir.host_step import HostStep
 from .plan import Plan
 
 
@@ -85,8 +86,9 @@ def _commands(plan: Plan, pool: Device | None) -> Iterator[str]:
             }
             inputs = ", ".join(edge(place, device, uploaded) for place in command.inputs)
             outputs = ", ".join(edge(place, device, downloaded) for place in command.outputs)
-            name = command.executable.workload.name
-            yield f"kernel {name} on {device.name}: {inputs} -> {outputs}"
+            workload = command.executable.workload
+            kind = "host step" if isinstance(workload, HostStep) else "kernel"
+            yield f"{kind} {workload.name} on {device.name}: {inputs} -> {outputs}"
         elif isinstance(command, LoopStart):
             share = "pair of turns" if command.shift else "odd turn" if command.mask > 0 else "turn"
             yield f"for each {share} of a loop:"

@@ -11,8 +11,9 @@ import numpy as np
 from ...memory.info import Array, is_array
 from ...runtime.cache import Cache
 from ...workloads.ir.dataflow import Call, Constant, Dataflow, in_order
+from ...workloads.ir.host_step import HostStep
 from ...workloads.ir.primitives import Iota, Reduce, Scalar
-from ...workloads.pipeline import Recordable
+from ...workloads.pipeline import NotRecordable, Recordable
 from ..leaves import leaves_of, map_leaves
 from ..planning.tiling.axes import row_axes
 
@@ -68,9 +69,12 @@ class RowGuard:
             except Exception:  # such as a graph that was traced for full batches
                 return None
 
-        call = work.record(args, kwargs)
-        if call.dataflow not in self._independent:
-            if not (stacked and _are_rows_independent(call, stacked, record_one_row)):
+        try:
+            call = work.record(args, kwargs)
+        except NotRecordable:  # what a body does with values at a break can't be seen
+            call = None
+        if call is None or call.dataflow not in self._independent:
+            if not (call and stacked and _are_rows_independent(call, stacked, record_one_row)):
                 logger.info("%s may mix the rows of a batch, so its calls run apart", work.name)
                 self._mixed.put(key, True)
                 raise MixedRows
@@ -141,6 +145,8 @@ def _numbers(call: Call) -> Counter[Hashable]:
                 numbers[dtype, call.scalars[index].tobytes()] += 1
             case Iota(length):
                 numbers[Iota, length] = 1
+            case HostStep() as step:
+                numbers[step.function, step.options] = 1
             case Reduce():
                 numbers[Reduce, node.operands[0].info.size // max(node.info.size, 1)] = 1
             case _:

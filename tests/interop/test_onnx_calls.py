@@ -13,8 +13,6 @@ from onnx.parser import parse_model
 import treadle as td
 from treadle.interop.onnx import model as model_module
 
-pytestmark = pytest.mark.filterwarnings("error:.*runs as a plain function")
-
 WEIGHT = np.arange(12, dtype=np.float16).reshape(4, 3)
 X = np.arange(6, dtype=np.float32).reshape(2, 3)
 

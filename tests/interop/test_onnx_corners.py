@@ -8,8 +8,6 @@ from onnx.parser import parse_model
 
 import treadle as td
 
-pytestmark = pytest.mark.filterwarnings("error:.*runs as a plain function")
-
 f2, f4, i4, i8, u1 = np.float16, np.float32, np.int32, np.int64, np.uint8
 bf = ml_dtypes.bfloat16
 LARGEST, INF = np.finfo(f4).max, np.inf

@@ -14,8 +14,6 @@ from tokenizers import Tokenizer
 
 import treadle as td
 
-pytestmark = pytest.mark.filterwarnings("error:.*runs as a plain function")
-
 LIGHT_MODELS = Path(onnx.__file__).parent / "backend/test/data/light"
 SENTENCES = [
     "The cat sat on the mat.",

@@ -302,19 +302,16 @@ def test_bad_settings_are_named(message, make):
 
 
 @on_every_frontend
-async def test_a_body_that_needs_values_falls_back_with_one_warning(open_scheduler):
+async def test_a_body_that_needs_values_breaks_on_any_device(open_scheduler):
     @td.pipeline
     def branching(x):
         return x.sum() if x.max() > 0 else x.min()
 
     async with open_scheduler([td.Cpu(), td.OpenCL()]) as s:
-        with pytest.warns(RuntimeWarning, match="test_jobs.py") as warned:
-            assert (await s.run(branching, np.ones(3))).shape == ()
-            assert await s.run(branching, await s.submit(np.full, 3, -2.0)) == -2
-            assert "test_jobs.py" in str(await s.explain(branching, X))
-        assert len(warned) == 1
-        with pytest.raises(td.UnsupportedError, match=r"test_jobs\.py"):
-            await s.run(branching, X, device="opencl")
+        assert (await s.run(branching, np.ones(3))).shape == ()
+        assert await s.run(branching, await s.submit(np.full, 3, -2.0)) == -2
+        assert "test_jobs.py" in str(await s.explain(branching, X))
+        assert await s.run(branching, np.ones(3), device="opencl") == 3
 
 
 @on_every_frontend

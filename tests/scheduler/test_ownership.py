@@ -70,7 +70,6 @@ async def test_a_captured_array_is_ordered_like_an_argument(open_scheduler, opti
         assert [(await job.result())[0] for job in jobs] == [5] * len(jobs)
 
 
-@pytest.mark.filterwarnings("ignore:.*runs as a plain function")
 async def test_a_later_write_waits_for_a_body_that_has_yet_to_run():
     gate, w = Gate(), np.ones(1)
     async with td.open_scheduler(POOL) as s:

@@ -5,6 +5,7 @@ import numpy as np
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as hnp
 
+import treadle as td
 from support.oracle import DTYPES, FLOATS, sample
 
 _MAX_SIZE = 4000
@@ -25,10 +26,10 @@ class Case:
     lines: tuple[str, ...]
     outputs: tuple[int, ...]
 
-    def __call__(self, *arguments):
+    def __call__(self, *arguments, state=None):
         values = list(arguments)
         for line in self.lines:
-            values.append(_run(line, values))
+            values.append(_run(line, values, state))
         return tuple(values[output] for output in self.outputs)
 
     def __repr__(self):
@@ -43,8 +44,30 @@ def _assigned(array, key, value):
     return result
 
 
-def _run(line, values):
-    return eval(line, {"np": np, "v": values, "assigned": _assigned})
+def _written(array, key):
+    array[key] = np.square(np.flip(array)[key])
+    return array
+
+
+def _churned(array, turns):
+    for turn in range(turns):
+        array = np.flip(array) if turn % 7 else np.where(array > 1, array, np.flip(array))
+    return array
+
+
+def _run(line, values, state=None):
+    helpers = {"assigned": _assigned, "written": _written, "churned": _churned}
+    return eval(line, {"np": np, "td": td, "v": values, "state": state, **helpers})
+
+
+def new_state():
+    """What a body can consume: a second run of it would see other numbers."""
+    return iter(range(1, 1000)), np.random.default_rng(0)
+
+
+def copied(arguments):
+    """The same values in new memory, in the same byte order and order of axes."""
+    return [each.copy("K") if isinstance(each, np.ndarray) else each for each in arguments]
 
 
 @st.composite
@@ -107,16 +130,44 @@ def _line(draw, values):
 
 
 @st.composite
-def pipelines(draw, max_lines=10):
-    """Casts, ufuncs, broadcasting, views, tiles, assignment and reductions of strided inputs."""
+def _effect(draw, values):
+    """A break, a host step, a write through any name, a loop, or a use of state."""
+    number = draw(st.integers(0, len(values) - 1))
+    x, name = values[number], f"v[{number}]"
+    write = f"written({name}, {draw(hnp.basic_indices(x.shape))})"
+    lines = [
+        *[write] * 5,
+        f"np.asarray({name})",
+        f"{name} * (2 if {name}.any() else 3)",
+        f"{name} + ({name} > 1).sum().item()",
+        f"{name}[{name} > 1]",
+        f"np.flatnonzero({name} > 0)",
+        f"np.argsort({name}, None, kind='stable')",
+        f"np.put({name}, 0, 1) or {name}",
+        f"churned({name}, {draw(st.sampled_from([3, 700]))})",
+        f"td.fori_loop(0, 3, lambda i, x: np.where(x > 1, x, np.flip(x)), np.copy({name}))",
+        f"{name} + next(state[0])",
+        f"{name} * state[1].integers(9)",
+    ]
+    return draw(st.sampled_from(lines))
+
+
+@st.composite
+def pipelines(draw, max_lines=10, with_effects=False):
+    """Casts, ufuncs, broadcasting, views, tiles, assignment and reductions of strided inputs.
+
+    One `with_effects` gets a NumPy scalar too, may write into its arguments, and needs `state`.
+    """
     arguments = draw(_arguments())
-    values, lines = list(arguments), []
+    if with_effects:
+        arguments += (sample((), draw(st.sampled_from(DTYPES)))[()],)
+    values, lines = copied(arguments) if with_effects else list(arguments), []
     for _ in range(draw(st.integers(max_lines // 2, max_lines))):
-        line = draw(_line(values))
+        line = draw((_effect if with_effects and draw(st.booleans()) else _line)(values))
         try:
             with np.errstate(all="ignore"):
-                value = _run(line, values)
-        except (TypeError, ValueError, OverflowError):
+                value = _run(line, values, new_state())
+        except (TypeError, ValueError, OverflowError, IndexError):
             continue  # NumPy itself rejects the line.
         if value.size <= _MAX_SIZE:
             values.append(value)

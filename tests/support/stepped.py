@@ -160,6 +160,8 @@ def open_stepped(queue, memory_limit, max_jobs, monkeypatch):
     entries = [td.Cpu(threads=2), *(Stepped(queue, separate) for separate in (False, True, True))]
     core = Core(SteppedFrontend(), entries, memory_limit, max_jobs)
     core.system.background.close()  # so that its work is done on the spot
+    core.bodies.workers = SteppedWorkers(queue, "bodies", 1)
+    core.bodies.start = lambda body, is_new: body() or True  # none of them breaks
     return core
 
 

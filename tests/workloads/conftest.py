@@ -1,5 +1,3 @@
-import warnings
-
 import pytest
 
 import treadle as td
@@ -16,9 +14,8 @@ def check(configuration):
 
     def run_on(device):
         def run(work, *args):
-            with warnings.catch_warnings():
-                warnings.filterwarnings("error", ".*runs as a plain function")
-                return s.run(work, *args, device=device)
+            work.record(args, {})  # which raises if the body would break
+            return s.run(work, *args, device=device)
 
         return run
 

@@ -52,7 +52,6 @@ def triangular(x, n):
     return td.fori_loop(0, n, outer, x)
 
 
-@pytest.mark.filterwarnings("error:.*runs as a plain function")
 @pytest.mark.parametrize("body", [heat, tree, indexed, triangular])
 def test_a_loop_gives_the_python_loops_result_and_new_bounds_build_nothing(
     scheduler, configuration, body

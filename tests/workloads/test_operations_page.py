@@ -8,8 +8,9 @@ import numpy as np
 
 from treadle.workloads import functions
 from treadle.workloads.reference.elementwise import UFUNCS
-from treadle.workloads.tracing import Tracer, protocols
+from treadle.workloads.tracing import protocols
 from treadle.workloads.tracing.registry import HANDLERS
+from treadle.workloads.tracing.tracer import ArrayTracer
 
 PAGE = (Path(__file__).parents[2] / "docs" / "operations.md").read_text()
 
@@ -31,7 +32,7 @@ def test_numpys_functions():
 def test_arrays_methods():
     from_tables = {name for name in protocols.members() if not name.startswith("_")}
     assert listed("Arrays' methods") == from_tables | {"shape", "dtype", "ndim", "size"}
-    assert all(hasattr(Tracer, name) for name in listed("Arrays' methods"))
+    assert all(hasattr(ArrayTracer, name) for name in listed("Arrays' methods"))
 
 
 def test_treadles_functions():

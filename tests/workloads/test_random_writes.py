@@ -4,7 +4,6 @@ import os
 import random
 
 import numpy as np
-import pytest
 
 import treadle as td
 from support.oracle import assert_same
@@ -55,7 +54,6 @@ def _statements(seed, arrays, index=None, depth=0):
     return arrays
 
 
-@pytest.mark.filterwarnings("error:.*runs as a plain function")
 def test_random_writes_give_numpys_result(configuration):
     with td.BlockingScheduler(configuration.devices) as s:
         for seed in range(PROGRAMS if configuration.device == "cpu" else PROGRAMS // 3):

@@ -65,8 +65,7 @@ def raises_something_else(x):
         swallows_the_refusal,
         raises_something_else,
         lambda x: x if x.sum() > 0 else -x,  # here
-        lambda x: np.sort(x),  # here
-        lambda x: np.fft.fft(x),  # here
+        lambda x: np.unique(x),  # here
         lambda x: np.nextafter(x, 1),  # here
         lambda x: x.sum(out=np.zeros(())),  # here
         lambda x: np.add(x, 1, order="F"),  # here

@@ -210,6 +210,6 @@ def test_a_graph_rejects_other_arguments(args, words):
         trace(threshold, X, 0.0).record(args, {})
 
 
-def test_tracing_has_no_fallback():
-    with pytest.raises(UnsupportedError, match=r"sort.*test_tracing\.py"):
-        trace(lambda x: np.sort(x), X)
+def test_a_graph_cannot_break():
+    with pytest.raises(UnsupportedError, match=r"unique.*test_tracing\.py"):
+        trace(lambda x: np.unique(x), X)

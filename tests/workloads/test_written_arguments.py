@@ -54,7 +54,6 @@ LAYOUTS = {
 }
 
 
-@pytest.mark.filterwarnings("error:.*runs as a plain function")
 @pytest.mark.parametrize(
     ("body", "layout"),
     [(each, "dense") for each in (whole, swapped, relaxed, swept, untouched)]

@@ -1,5 +1,6 @@
 """Argument conversions that let one function serve both ordinary arrays and tracers."""
 
+import contextvars
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any, ParamSpec
@@ -23,10 +24,15 @@ P = ParamSpec("P")
 def array_function(function: Callable[P, Any]) -> Callable[P, Array]:
     """Decorates a `td` function: bad arguments raise `ValidationError`, and floats never warn."""
 
+    def plain(*args: Any, **kwargs: Any) -> Any:
+        context = contextvars.copy_context()
+        context.run(active.set, None)
+        return context.run(_call_quietly, function, args, kwargs)
+
     @functools.wraps(function)
     def checked(*args: P.args, **kwargs: P.kwargs) -> Array:
         if recording := active.get():
-            return recall(recording, _call_quietly, function, args, kwargs)
+            return recall(recording, _call_quietly, function, args, kwargs, plain)
         return _call_quietly(function, args, kwargs)
 
     return checked

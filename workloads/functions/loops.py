@@ -1,7 +1,8 @@
 """Counted loops."""
 
+import functools
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
@@ -11,7 +12,8 @@ from ...memory.info import TensorInfo, is_array
 from ...runtime.pytree import contents_of, kind_of, node_for
 from ..reference.dtypes import native
 from ..tracing import Tracer
-from ..tracing.loops import record_loop
+from ..tracing.breaks import attempt
+from ..tracing.loops import Turn, record_loop
 from ..tracing.numbers import NumberTracer
 from ..tracing.recording import active
 
@@ -25,6 +27,16 @@ def fori_loop(lower: Any, upper: Any, body: Callable[[Any, State], State], state
     body may write into the state that it gets: the arrays that are passed here never change.
     In a pipeline the body is recorded, not run for each `i`, and the loop runs on the device.
     """
+    plain = functools.partial(_loop, _repeat, body)
+    if (recording := active.get()) is None:
+        return plain(lower, upper, state)
+    recorded = functools.partial(_loop, record_loop, body)
+    return attempt(recording, recorded, plain, (lower, upper, state), {})
+
+
+def _loop(
+    run: Callable[..., Iterable[Any]], body: Callable[..., Any], lower: Any, upper: Any, state: Any
+) -> Any:
     lower, upper = _bound("lower", lower), _bound("upper", upper)
     leaves: list[Any] = []
     _collect("state", state, state, leaves)
@@ -35,13 +47,14 @@ def fori_loop(lower: Any, upper: Any, body: Callable[[Any, State], State], state
         _collect("state", _rebuilt(state, iter(given)), result, following)
         return following
 
-    if active.get() is not None:
-        return _rebuilt(state, iter(record_loop(lower, upper, turn, leaves)))
+    return _rebuilt(state, iter(run(lower, upper, turn, leaves)))
+
+
+def _repeat(lower: int, upper: int, turn: Turn, leaves: Sequence[Any]) -> Iterable[Any]:
     leaves = _private(leaves, [])
     for index in range(lower, upper):
         leaves = _private(turn(index, leaves), leaves)
-    numbers = (each if is_array(each) else np.array(each)[()] for each in leaves)
-    return _rebuilt(state, numbers)
+    return (each if is_array(each) else np.array(each)[()] for each in leaves)
 
 
 def _bound(name: str, value: Any) -> Any:

@@ -84,13 +84,15 @@ def _record_turn(
 ) -> tuple[list[Node], list[bool]]:
     """The next index and state, and which of them are Python numbers still."""
     written: list[Any] = []
+    before = len(recording.tracers)
     token = open_loops.set((*open_loops.get(), written))
     try:
         following, are_numbers = _call(turn, leaves, carried)
     finally:
         open_loops.reset(token)
-        # What the body made is gone by now, so a written array that is left is from outside it.
-        outer = [(tracer, old) for held, old in written if (tracer := held()) is not None]
+        own = {*map(id, recording.tracers[before:])}
+        outer = [(tracer, old) for tracer, old in written if id(tracer) not in own]
+        del recording.tracers[before:]  # They have no value outside the loop.
         for tracer, old in reversed(outer):
             tracer.node = old
         recording.writes += 1

@@ -13,8 +13,9 @@ from ...memory.info import COMPUTE_DTYPES
 from ...runtime.cache import Cache
 from ...runtime.pytree import kind_of
 from ..ir.dataflow import Check, Node
-from .recording import Recording
-from .tracer import ORDINARY_TRACERS, Tracer, ViewSpec, ViewTracer
+from .breaks import attempt
+from .recording import Recording, active, error_state
+from .tracer import ORDINARY_TRACERS, ArrayTracer, ScalarTracer, Tracer, ViewSpec, ViewTracer
 
 #: Records a function, given its arguments and keywords.
 Recorder: TypeAlias = Callable[[Any, Sequence[Any], dict[str, Any]], Any]
@@ -31,6 +32,7 @@ _MAX_ITEMS = 64
 
 
 class _Memo(NamedTuple):
+    kind: type[Tracer]
     node: Node
     #: Set if the result is a view of the first argument.
     spec: ViewSpec | None
@@ -47,20 +49,47 @@ def recall(
     function: Any,
     args: Sequence[Any],
     kwargs: dict[str, Any],
+    plain: Callable[..., Any],
 ) -> Any:
-    """Calls `recorder(function, args, kwargs)`, or replays what it recorded for equal arguments."""
+    """Replays what `recorder(function, args, kwargs)` recorded for equal arguments, or calls it.
+
+    If it refuses, `plain` does the work on the arguments' values.
+    """
+    has_room = len(recording.tracers) < recording.limit
+    if has_room and error_state() is recording.error_state and recording is active.get():
+        result, _ = _replay(recording, function, args, kwargs)
+        if result is not None:
+            return result
+
+    def record(*args: Any, **kwargs: Any) -> Any:
+        result, key = _replay(recording, function, args, kwargs)
+        if result is not None:
+            return result
+        if key is None:
+            return recorder(function, args, kwargs)
+        return _remember(key, recording, recorder, function, args, kwargs)
+
+    return attempt(recording, record, plain, args, kwargs)
+
+
+def _replay(
+    recording: Recording, function: Any, args: Sequence[Any], kwargs: dict[str, Any]
+) -> tuple[Tracer | None, tuple[Any, ...] | None]:
+    """The result if the call is in the cache, and its key if it can be."""
     parts = [function, len(recording.scalars), *kwargs]
     values = (*args, *kwargs.values()) if kwargs else args
     if not _describe(recording, values, parts):
-        return recorder(function, args, kwargs)
-    key = tuple(parts)
-    memo = _memos.get(key)
+        return None, None
+    memo = _memos.get(key := tuple(parts))
     if memo is None:
-        return _remember(key, recording, recorder, function, args, kwargs)
-    node, spec, scalars, checks = memo
+        return None, key
+    kind, node, spec, scalars, checks = memo
+    if checks:
+        if recording.may_be_caught():
+            return None, None
+        recording.checks += checks
     recording.scalars += scalars
-    recording.checks += checks
-    return Tracer(recording, node) if spec is None else ViewTracer(args[0], spec, node)
+    return kind(recording, node) if spec is None else ViewTracer(args[0], spec, node), key
 
 
 def _describe(recording: Recording, values: Iterable[Any], parts: list[Any]) -> bool:
@@ -98,15 +127,17 @@ def _remember(
     kwargs: dict[str, Any],
 ) -> Any:
     inputs, scalars, checks = len(recording.inputs), len(recording.scalars), len(recording.checks)
+    host_steps = recording.host_steps  # each names its line, so none is remembered
     result = recorder(function, args, kwargs)
     is_view = kind_of(result) is ViewTracer and args and result.parent is args[0]
     if (
-        (is_view or kind_of(result) is Tracer)
+        (is_view or kind_of(result) in (ArrayTracer, ScalarTracer))
         and not any(result is given for given in (*args, *kwargs.values()))
         and len(recording.inputs) == inputs
+        and recording.host_steps == host_steps
         and not (recording.has_unknowable or recording.refusal)
     ):
         spec = result.spec if is_view else None
         added = recording.scalars[scalars:], recording.checks[checks:]
-        _memos.put(key, _Memo(result.node, spec, *added))
+        _memos.put(key, _Memo(kind_of(result), result.node, spec, *added))
     return result

@@ -156,3 +156,9 @@ def repeat(node: Node, inner: Sequence[int], outer: Sequence[int]) -> Node:
         return node
     spread = View(tuple(lengths), (0,) * node.info.ndim, tuple(axes), (1,) * len(axes))
     return reshape(apply_view(node, spread), merged)
+
+
+@functools.lru_cache(maxsize=4096)
+def in_c_order(node: Node) -> Node:
+    """The same values, marked as a copy in C order: by a reshape that changes nothing."""
+    return apply(Reshape(node.info.shape), node) if node.info.ndim > 1 else node

@@ -7,7 +7,7 @@ import numpy as np
 
 from ...runtime.pytree import kind_of
 from . import nodes
-from .tracer import Tracer, fresh
+from .tracer import ScalarTracer, Tracer, fresh
 
 _BINARY: dict[str, np.ufunc] = {
     "add": np.add,
@@ -26,12 +26,10 @@ _BINARY: dict[str, np.ufunc] = {
 _UNARY: dict[str, np.ufunc] = {"neg": np.negative, "pos": np.positive, "abs": np.absolute}
 
 
-class NumberTracer(Tracer):
+class NumberTracer(ScalarTracer):
     """The stand-in for an `int` or a `float`. Its node is an int64 or a float64."""
 
     __slots__ = ()
-
-    is_scalar = True  # pyright: ignore[reportAssignmentType, reportIncompatibleMethodOverride]
 
 
 def adapted(ufunc: np.ufunc, values: Sequence[Any]) -> list[Any]:

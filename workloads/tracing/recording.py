@@ -2,22 +2,30 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from contextvars import ContextVar
+from contextvars import Context, ContextVar
 from typing import Any, NoReturn
 
 import attrs
 import numpy as np
+from numpy._core import umath
 
 from ...errors import ValidationError
-from ...memory.info import COMPLEX_DTYPES, COMPUTE_DTYPES, Array, DType, Shape, TensorInfo
+from ...memory.info import COMPLEX_DTYPES, COMPUTE_DTYPES, Array, DType, Shape, TensorInfo, is_array
 from ..ir.dataflow import Call, Check, Constant, Dataflow, Node, Workload, apply, in_order
 from ..ir.primitives import Elementwise, Input, Scalar
 from ..reference.complexes import COMPLEX
 from ..reference.dtypes import native
-from .refusals import NotRecordable, definition_line, running_lines, users_line
+from .refusals import NotRecordable, definition_line, may_be_caught, running_lines, users_line
+from .runner import Job
 
-#: The most NumPy operations in one pipeline.
+#: The most NumPy operations in a graph, which is recorded whole.
 MAX_OPERATIONS = 100_000
+#: A job's body is cut into segments of about this many operations.
+SEGMENT_OPERATIONS = 512
+
+#: Returns an object that is new after each `np.errstate`. `np.geterr` takes a hundred times longer.
+error_state: Callable[[], object] = vars(umath)["_extobj_contextvar"].get
+_DEFAULT_ERROR_STATE = Context().run(error_state)
 
 _LEAKED = (
     "this array was made inside a pipeline while that was being recorded, and has no data: "
@@ -72,17 +80,25 @@ class Recording:
         "_function",
         "_lifted",
         "_tensors",
-        "allowance",
         "checks",
+        "error_state",
         "has_unknowable",
+        "host_steps",
         "inputs",
+        "is_nested",
+        "job",
+        "limit",
         "refusal",
         "scalars",
+        "segments",
+        "tracers",
         "writes",
+        "written",
     )
 
-    def __init__(self, function: Callable[..., Any]) -> None:
-        self._function = function
+    def __init__(self, function: Callable[..., Any], job: Job | None = None) -> None:
+        """Without a `job` to run its segments, the body is recorded whole or refused."""
+        self._function, self.job = function, job
         self._tensors: list[Any] = []
         self.inputs: list[Node] = []
         self._lifted: dict[Constant, Node] = {}
@@ -91,12 +107,22 @@ class Recording:
         self.has_unknowable = False
         self.scalars: list[Any] = []
         self.checks: list[Check] = []
-        #: The first refusal, kept because the body may swallow the exception.
+        #: The first refusal that `breaks` has yet to act on, as the body may swallow the exception.
         self.refusal: NotRecordable | None = None
-        #: How many more tracers may be made: none, once closed.
-        self.allowance = MAX_OPERATIONS
+        #: Every tracer of this segment. At `limit` of them, `breaks` sees each operation first.
+        self.tracers: list[Any] = []
+        self.limit = MAX_OPERATIONS if job is None else SEGMENT_OPERATIONS
+        #: NumPy's error state when it was last seen to raise nothing.
+        self.error_state = error_state() if job is None else _DEFAULT_ERROR_STATE
+        #: Whether a handler is under way.
+        self.is_nested = False
+        #: The `Segments`, once there is more than one.
+        self.segments: Any = None
+        #: The tracer of each argument that the body may write to, and the tensor behind it.
+        self.written: Sequence[tuple[Any, Any]] = ()
         #: Counts in-place changes, so that a view knows when it may be stale.
         self.writes = 0
+        self.host_steps = 0
 
     def run(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         """Runs the body. A search of the stack for the user's line stops at this frame."""
@@ -156,18 +182,32 @@ class Recording:
     def refuse(self, reason: str | NotRecordable) -> NoReturn:
         if self._closed:
             raise ValidationError(_LEAKED)
-        self.refusal = self.refusal or (self.locate(reason) if isinstance(reason, str) else reason)
-        raise self.refusal
+        refusal = self.locate(reason) if isinstance(reason, str) else reason
+        if self.job is None or self.is_nested:
+            self.refusal = refusal = self.refusal or refusal
+        raise NotRecordable(*refusal.args)  # a copy, as its traceback keeps tracers alive
+
+    def may_be_caught(self) -> bool:
+        """Whether the body could catch an error of this operation, if it were raised at once."""
+        return self.job is not None and may_be_caught(Recording.run.__code__)
+
+    def note_fallible(self) -> None:
+        """For an operation that the data can make fail, which is found out only when it runs."""
+        if self.may_be_caught():
+            self.refuse("it may raise an error for a `try` or `with` to catch")
+
+    def is_all_dense(self) -> bool:
+        return all(each.flags.c_contiguous for each in self._tensors if is_array(each))
 
     def raise_exhausted(self) -> NoReturn:
-        too_long = f"a pipeline can have at most {MAX_OPERATIONS:,} operations: split it into jobs"
+        too_long = (
+            f"a graph can have at most {MAX_OPERATIONS:,} operations: run the pipeline itself"
+        )
         raise ValidationError(_LEAKED if self._closed else too_long)
 
-    def finish(self, outputs: tuple[Node, ...], assemble: Callable[[Sequence[Any]], Any]) -> Call:
+    def call(self, outputs: tuple[Node, ...], assemble: Callable[[Sequence[Any]], Any]) -> Call:
         if self.refusal is not None:
             raise self.refusal
-        if self.allowance < 0:
-            self.raise_exhausted()
         if self.has_unknowable:
             for node in in_order([*outputs, *(check.failed for check in self.checks)]):
                 if isinstance(node.workload, Unknowable):
@@ -176,11 +216,16 @@ class Recording:
         dataflow = shared_dataflow(tuple(self.inputs), outputs, tuple(self.checks))
         return Call(dataflow, self._tensors, self.scalars, assemble)
 
+    def restart(self) -> None:
+        """Begins a segment. Its numbering starts afresh, so that a loop's segments are equal."""
+        self._tensors, self.scalars, self._lifted = [], [], {}
+        self.inputs, self.checks, self.writes = [], [], 0
+
     def close(self) -> None:
         """Drops the call's data, so that a leaked tracer neither keeps it alive nor changes it."""
-        self._closed = True
-        self.allowance = 0
-        self._tensors, self.scalars, self._lifted, self.refusal = [], [], {}, None
+        self._closed, self.limit, self.written = True, -1, ()
+        self._tensors, self.scalars, self._lifted, self.tracers = [], [], {}, []
+        self.refusal = self.job = self.segments = None
 
     def locate(self, reason: str) -> NotRecordable:
         line = users_line(running_lines(Recording.run.__code__))

@@ -1,18 +1,23 @@
 """The errors of tracing: `NotRecordable` for valid code, and `ValidationError` for mistakes."""
 
+import dis
+import functools
 import inspect
+import sysconfig
 from pathlib import Path
-from types import FrameType
+from types import CodeType, FrameType
+from typing import Any
 
 import numpy as np
 
 from ...errors import ValidationError
 
 _LIBRARIES = (str(Path(__file__).parents[1]), str(Path(np.__file__).parent))
+_STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 
 
 class NotRecordable(Exception):
-    """The body can't be recorded faithfully, and must run as a plain function."""
+    """Why an operation can't be recorded faithfully, and on which line of the user's."""
 
     def __init__(self, reason: str, filename: str, lineno: int) -> None:
         super().__init__(reason, filename, lineno)
@@ -43,6 +48,39 @@ def running_lines(outermost: object) -> list[tuple[str, int]]:
         lines.append((frame.f_code.co_filename, frame.f_lineno))
         frame = frame.f_back
     return [] if frame is None else lines
+
+
+def is_users_file(filename: str) -> bool:
+    return "-packages" not in filename and not filename.startswith((*_LIBRARIES, _STANDARD_LIBRARY))
+
+
+def may_be_caught(outermost: object) -> bool:
+    """Whether a `try` or `with` inside a frame of the code object `outermost` is under way."""
+    frame: FrameType | None = inspect.currentframe()
+    while frame is not None and (code := frame.f_code) is not outermost:
+        has_handlers = code.co_exceptiontable and not code.co_filename.startswith(_LIBRARIES)
+        if has_handlers and _is_guarded(code, frame.f_lasti):
+            return True
+        frame = frame.f_back
+    return False
+
+
+@functools.lru_cache(maxsize=1024)
+def _is_guarded(code: CodeType, offset: int) -> bool:
+    """Python's own handlers, as for a generator, don't begin by pushing the exception."""
+    entries: list[Any] = vars(dis.Bytecode(code))["exception_entries"]
+    return any(
+        entry.start <= offset < entry.end
+        and dis.opname[code.co_code[entry.target]] == "PUSH_EXC_INFO"
+        for entry in entries
+    )
+
+
+def read_only_argument(described: object) -> ValidationError:
+    return ValidationError(
+        f"a pipeline writes into its argument of {described}, which is read-only:"
+        " name it in writes=[...], or write into a copy"
+    )
 
 
 class BadAxis(ValidationError, np.exceptions.AxisError):

@@ -9,9 +9,9 @@ from ...memory.info import Array, Shape
 from ...runtime.pytree import kind_of
 from .call_forms import misfit, respell
 from .memo import recall
-from .recording import active, current
+from .recording import Recording, current
 from .refusals import MISTAKES, as_validation_error
-from .tracer import Tracer, as_tracer, refuse_foreign
+from .tracer import Tracer, as_tracer
 
 Handler: TypeAlias = Callable[..., Any]
 H = TypeVar("H", bound=Handler)
@@ -38,12 +38,15 @@ def implements(*functions: Hashable) -> Callable[[H], H]:
     return register
 
 
-def dispatch(tracer: Tracer, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    """Records a call of `function`, in which `tracer` takes part."""
-    recording = tracer.recording
-    if recording is not active.get():
-        refuse_foreign(tracer)
-    return recall(recording, _handle, function, args, kwargs)
+def dispatch(
+    recording: Recording,
+    function: Any,
+    args: Sequence[Any],
+    kwargs: dict[str, Any],
+    plain: Callable[..., Any] | None = None,
+) -> Any:
+    """Records a call of `function`. At a break, that is called instead, or else `plain` is."""
+    return recall(recording, _handle, function, args, kwargs, plain or function)
 
 
 def _handle(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:

@@ -83,7 +83,9 @@ class Tiling:
             definition = attrs.evolve(definition, opencl=None)  # its sizes may be the whole's
         outputs = tuple(self.narrow_info(each, axis, units) for each in workload.output_infos)
         inputs = tuple(operand.info for operand in operands)
-        return Custom(definition, workload.functions, workload.arguments, inputs, outputs)
+        return attrs.evolve(
+            workload, definition=definition, input_infos=inputs, output_infos=outputs
+        )
 
 
 def tilings(dataflow: Dataflow) -> Iterator[Tiling]:

@@ -239,7 +239,7 @@ def diff(x: Any, n: int = 1, axis: int = -1, prepend: Any = None, append: Any = 
 
 def _along_first_axis(function: Handler) -> Handler:
     def method(x: Tracer, axis: Any = 0, **options: Any) -> Tracer:
-        return dispatch(as_tracer(x), function, (x, axis), options)
+        return dispatch(current(), function, (x, axis), options)
 
     return method
 

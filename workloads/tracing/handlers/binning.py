@@ -14,7 +14,7 @@ from ...reference.elementwise import UFUNCS
 from .. import nodes
 from ..recording import current
 from ..registry import HANDLERS, TAKES_COMPLEX, Handler, implements
-from ..tracer import ReadOnlyTracer, Tracer, ViewTracer, as_tracer, fresh, node_of
+from ..tracer import Tracer, as_tracer, fresh, node_of
 from .indexing import flat_index, leading_indices
 from .pointwise import where
 from .searching import searchsorted, sorts_before
@@ -46,16 +46,8 @@ def _totals(indices: Any, weights: Any, length: int, dtype: DType) -> Any:
     return fresh(nodes.reshape(_binned(np.add, indices, terms, length).node, (length,)))
 
 
-def require_writable(x: Any) -> None:
-    """NumPy's `ufunc.at` ignores that an array is read-only, so it would write out of order."""
-    while type(x) is ViewTracer:
-        x = x.parent
-    if type(x) is ReadOnlyTracer:
-        x.write(x.node)  # It raises.
-
-
 def _at(ufunc: np.ufunc) -> Handler:
-    def at(x: Any, key: Any, values: Any, /) -> None:
+    def at(x: Any, key: Any, values: Any, /) -> Any:
         recording, values = current(), as_tracer(values)
         if not issubclass(x.__class__, np.ndarray):
             raise TypeError("the first operand must be an array")
@@ -73,7 +65,7 @@ def _at(ufunc: np.ufunc) -> Handler:
         terms = nodes.cast(nodes.cast(values.node, dtype), wide)
         terms = nodes.broadcast(terms, (*flat.shape, *row))
         if not flat.size:
-            return
+            return None
         if x.size > max(_LARGE, _SPARSE * terms.info.size):
             recording.refuse(f"{ufunc.__name__}.at changes only a small part of a large array")
         terms = nodes.reshape(terms, (flat.size, math.prod(row)))
@@ -83,7 +75,10 @@ def _at(ufunc: np.ufunc) -> Handler:
             bins = np.minimum(bins, 1).astype(dtype)
         # Subtracting a zero leaves a -0 as it is, which adding one doesn't.
         new = x - (0 - bins) if ufunc is np.add and dtype.kind in "fc" else ufunc(x, bins)
+        if not _is_traced(x):  # Storing it is a break, which no handler can make.
+            return new.astype(x.dtype)
         x[...] = new.astype(x.dtype)
+        return None
 
     return at
 

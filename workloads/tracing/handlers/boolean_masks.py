@@ -2,69 +2,111 @@
 
 The result is represented as all of `x` and the mask. That is enough for arithmetic, for reductions,
 and for assignment through the same mask, as in `x[mask] += 1`. Any other use reads `node`, which
-raises `NotRecordable`.
+refuses, and so is a break.
 """
 
 import functools
+import math
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
-from ....memory.info import DType
+from ....memory.info import DType, Shape
 from ...ir.dataflow import Node
 from ...ir.primitives import Scalar
 from ...reference.dtypes import extremes
 from ...reference.elementwise import UFUNCS
 from .. import nodes
-from ..tracer import Tracer, fresh
+from ..breaks import attempt, in_numpy, method_caller
+from ..refusals import NotRecordable
+from ..segments import Segments
+from ..tracer import ArrayTracer, Tracer, fresh
 from .ufuncs import require, store
 
 _OPERATORS = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "and", "or", "xor")
 _ONE_SIDED = ("eq", "ne", "lt", "le", "gt", "ge", "neg", "abs", "invert")
 _REDUCTIONS = (np.sum, np.prod, np.mean, np.var, np.std, np.any, np.all, np.max, np.min)
+_DEPENDS = "it selects with a mask, so a shape depends on the data"
 
 
-class Selection(Tracer):
+class Selection(ArrayTracer):
     """The elements of `whole` that `mask` picks along its first axes."""
 
-    __slots__ = ("_refusal", "mask", "whole")
+    __slots__ = ()
+
+    is_selection = True
 
     def __init__(self, whole: Any, mask: Node) -> None:
-        self.recording, self.whole, self.mask = whole.recording, whole, mask
-        self._refusal = self.recording.locate(
-            "it selects with a mask, so a shape depends on the data"
-        )
+        self.recording = recording = whole.recording
+        self.parent, self._source = whole, ArrayTracer(recording, mask)
+        recording.tracers.append(self)
+
+    @property
+    def whole(self) -> Any:
+        return self.parent
+
+    @property
+    def mask(self) -> Node:
+        return self._source.node
 
     @property
     def node(self) -> Node:  # pyright: ignore[reportIncompatibleVariableOverride]
-        return self.recording.refuse(self._refusal)
+        return self.recording.refuse(_DEPENDS)
+
+    @property
+    def shape(self) -> Shape:
+        return in_numpy(self.recording, _DEPENDS, np.shape, (self,), {}, lends=False)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def ndim(self) -> int:
+        return self.whole.ndim - self.mask.info.ndim + 1
 
     @property
     def dtype(self) -> DType:
         return self.whole.dtype
 
-    def astype(self, *args: Any, **kwargs: Any) -> "Selection":
+    def describe(self) -> str:
+        return f"<Tracer of {self.dtype}, picked by a mask>"
+
+    def settle(self, segments: Segments, why: NotRecordable) -> None:
+        """Picks the elements, and becomes an ordinary tracer."""
+        whole, mask = segments.values([self.parent, self._source], why, lends=False)
+        del self.parent
+        self.become(ArrayTracer)
+        self.rebind(segments.add_own(whole[mask]))
+
+    def convert(self, *args: Any, **kwargs: Any) -> "Selection":
         whole = self.whole.astype(*args, **kwargs)
         return self if whole is self.whole else Selection(whole, self.mask)
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, /, *values: Any, **options: Any) -> Any:
         if options or method != "__call__" or ufunc not in UFUNCS:
-            self.recording.refuse(self._refusal)
-        return self.combine(ufunc, values)
+            inherited: Any = Tracer
+            return inherited.__array_ufunc__(self, ufunc, method, *values, **options)
+        return attempt(
+            self.recording, lambda *values: self.combine(ufunc, values), ufunc, values, {}
+        )
 
     def __array_function__(self, function: Any, _: Any, args: Any, kwargs: Any) -> Any:
-        if function in (np.clip, np.round) and "out" not in kwargs and not _has_arrays(kwargs):
-            return self.combine(functools.partial(function, **kwargs), args)
-        return self.reduce(function, *args[1:], **kwargs)
+        def record(*args: Any, **kwargs: Any) -> Any:
+            if function in (np.clip, np.round) and "out" not in kwargs and not _has_arrays(kwargs):
+                return self.combine(functools.partial(function, **kwargs), args)
+            return self.reduce(function, *args[1:], **kwargs)
+
+        return attempt(self.recording, record, function, args, kwargs)
 
     def combine(self, function: Callable[..., Any], values: Sequence[Any]) -> "Selection":
         """Applies an elementwise function to all elements, selected or not."""
         checks = len(self.recording.checks)
         result = function(*map(self.operand, values))
         if len(self.recording.checks) > checks:  # An unselected element could fail the check.
-            self.recording.refuse(self._refusal)
+            self.recording.refuse(_DEPENDS)
         return Selection(result, self.mask)
 
     def operand(self, value: Any) -> Any:
@@ -72,22 +114,22 @@ class Selection(Tracer):
         rank = self.whole.ndim
         if isinstance(value, Selection):
             if value.whole.ndim != rank or not _same(value.mask, self.mask, self.recording.scalars):
-                self.recording.refuse(self._refusal)
+                self.recording.refuse(_DEPENDS)
             return value.whole
         if np.ndim(value) > rank - self.mask.info.ndim:
-            self.recording.refuse(self._refusal)
+            self.recording.refuse(_DEPENDS)
         return value
 
     def reduce(self, function: Any, *args: Any, **kwargs: Any) -> Any:
         rank, mask = self.whole.ndim, self.mask.info
         axis = args[0] if args else kwargs.pop("axis", None)
         if function not in _REDUCTIONS or axis not in (None, 0) or args[1:] or kwargs:
-            self.recording.refuse(self._refusal)
+            self.recording.refuse(_DEPENDS)
         picked: Any = fresh(nodes.reshape(self.mask, mask.shape + (1,) * (rank - mask.ndim)))
         options: dict[str, Any] = {"where": picked}
         if function in (np.max, np.min):
             if self.whole.size == 0 or self.dtype.kind == "c":
-                self.recording.refuse(self._refusal)
+                self.recording.refuse(_DEPENDS)
             require(~picked.any(), ValueError, f"no {function.__name__}: the mask picks nothing")
             options["initial"] = extremes(self.dtype)[function is np.min]
         return function(self.whole, None if axis is None else tuple(range(mask.ndim)), **options)
@@ -116,29 +158,38 @@ def _has_arrays(options: dict[str, Any]) -> bool:
     return any(map(np.ndim, options.values()))
 
 
-def _operator(name: str, *, reflected: bool = False) -> Callable[..., Selection]:
-    function = getattr(operator, f"__{name}__")
+def _method(name: str, record: Callable[..., Any]) -> None:
+    plain = method_caller(name)
 
-    def method(self: Selection, *others: Any) -> Selection:
-        return self.combine(function, (*others, self) if reflected else (self, *others))
+    def method(*args: Any, **kwargs: Any) -> Any:
+        return attempt(args[0].recording, record, plain, args, kwargs)
 
-    return method
+    setattr(Selection, name, method)
 
 
-def _in_place(name: str) -> Callable[..., Selection]:
-    forward = _operator(name)
+def _forward(function: Any, self: Selection, *others: Any) -> Selection:
+    return self.combine(function, (self, *others))
 
-    def update(self: Selection, other: Any) -> Selection:
-        store(self.whole, forward(self, other).whole)
-        return self
 
-    return update
+def _reflected(function: Any, self: Selection, other: Any) -> Selection:
+    return self.combine(function, (other, self))
+
+
+def _in_place(function: Any, self: Selection, other: Any) -> Selection:
+    store(self.whole, _forward(function, self, other).whole)
+    return self
+
+
+def _reduction(function: Any, self: Selection, *args: Any, **kwargs: Any) -> Any:
+    return self.reduce(function, *args, **kwargs)
 
 
 for _name in (*_OPERATORS, *_ONE_SIDED):
-    setattr(Selection, f"__{_name}__", _operator(_name))
-for _name in _OPERATORS:
-    setattr(Selection, f"__r{_name}__", _operator(_name, reflected=True))
-    setattr(Selection, f"__i{_name}__", _in_place(_name))
+    _operator = getattr(operator, f"__{_name}__")
+    _method(f"__{_name}__", functools.partial(_forward, _operator))
+    if _name in _OPERATORS:
+        _method(f"__r{_name}__", functools.partial(_reflected, _operator))
+        _method(f"__i{_name}__", functools.partial(_in_place, _operator))
 for _function in _REDUCTIONS:
-    setattr(Selection, _function.__name__, functools.partialmethod(Selection.reduce, _function))
+    _method(_function.__name__, functools.partial(_reduction, _function))
+_method("astype", Selection.convert)

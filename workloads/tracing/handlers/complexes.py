@@ -42,7 +42,8 @@ def angle(x: Any, deg: bool = False) -> Any:
 
 _NAMES = """
     real imag angle ndarray.conj ndarray.conjugate astype ndarray.astype where power ndarray.__pow__
-    copy copyto fill_diagonal ndarray.fill empty_like zeros_like ones_like full_like meshgrid
+    copy ndarray.copy copyto fill_diagonal ndarray.fill
+    empty_like zeros_like ones_like full_like meshgrid
     array empty zeros ones full diag tril triu
     sum mean cumsum any all count_nonzero trace diff linalg.norm linalg.vector_norm polyval
     ndarray.__getitem__ ndarray.__setitem__ take take_along_axis fft.fftshift fft.ifftshift

@@ -37,9 +37,10 @@ def astype(
     if casting != "unsafe" and not np.can_cast(x.dtype, dtype, casting):
         raise BadType(f"can't cast {x.dtype} to {dtype} under the rule {casting!r}")
     if not copy and dtype == x.dtype:
-        return x if order == "K" else x.through(Reshape(x.shape), certain=False)
+        return x if order == "K" else x.through(Reshape(x.shape), certain=False, needs_dense=True)
     node = nodes.cast(node, dtype)
-    return Tracer(x.recording, node) if node.info.shape or x.is_scalar else fresh_array(node)
+    node = nodes.in_c_order(node) if order == "C" else node
+    return fresh(node) if x.is_scalar else fresh_array(node)
 
 
 def _operand(value: Any) -> Any:

@@ -14,7 +14,7 @@ from ...ir.primitives import Reshape, View, broadcast_shapes
 from .. import nodes
 from ..recording import current
 from ..registry import HANDLERS, Handler, implements, shape_only
-from ..tracer import Tracer, as_tracer, fresh, fresh_array
+from ..tracer import ArrayTracer, Tracer, as_tracer, fresh, fresh_array
 
 
 def _reshaping(
@@ -94,7 +94,8 @@ def ravel(x: Tracer, order: str = "C") -> Tracer:
     if order == "F":
         return _in_fortran_order(x, (x.size,))
     _require_c_order(x, order)
-    return x.through(Reshape((x.size,)), certain=type(x) is Tracer and x.ndim == 1)
+    certain = type(x) is ArrayTracer and x.ndim == 1 and not x.recording.written
+    return x.through(Reshape((x.size,)), certain=certain, needs_dense=True)
 
 
 @implements(np.ndarray.flatten)
@@ -104,7 +105,13 @@ def flatten(x: Tracer, order: str = "C") -> Tracer:
 
 @implements(np.copy)
 def copy(x: Tracer, order: str = "K") -> Tracer:
-    return fresh(x.node) if x.is_scalar else fresh_array(x.node)
+    node = nodes.in_c_order(x.node) if order == "C" else x.node
+    return fresh(node) if x.is_scalar else fresh_array(node)
+
+
+@implements(np.ndarray.copy)
+def copy_method(x: Tracer, order: str = "C") -> Tracer:
+    return copy(x, order)
 
 
 @implements(np.flip)

@@ -10,14 +10,16 @@ from ....runtime.pytree import kind_of
 from ...ir.dataflow import Check, Node
 from ...reference.elementwise import UFUNCS
 from .. import nodes
+from ..breaks import attempt
 from ..numbers import NumberTracer, adapted
 from ..promotion import COMPARISONS, SCALAR_TYPES, Operand, promotes_as, resolve
-from ..recording import Recording, current
-from ..refusals import MISTAKES, BadType, as_validation_error
+from ..recording import Recording, current, error_state
+from ..refusals import MISTAKES, BadType, NotRecordable, as_validation_error
 from ..registry import HANDLERS, dispatch, implements, is_complex
-from ..tracer import ORDINARY_TRACERS, Tracer, as_tracer, fresh, node_of
+from ..tracer import ORDINARY_TRACERS, ArrayTracer, ScalarTracer, Tracer, as_tracer, fresh, node_of
 
 _NEGATIVE_POWER = "Integers to negative integer powers are not allowed."
+_MISTAKES_AND_REFUSALS = (*MISTAKES, NotRecordable)
 
 
 def call(
@@ -51,7 +53,7 @@ def call(
         if isinstance(error, OverflowError) and ufunc in COMPARISONS and _all_integers(operands):
             return _compare_out_of_range(ufunc, values)
         raise as_validation_error(ufunc.__name__, error) from None
-    return Tracer(recording, node)
+    return (ArrayTracer if node.info.shape else ScalarTracer)(recording, node)
 
 
 def promoted(number: complex, others: Sequence[Any]) -> np.generic:
@@ -61,35 +63,40 @@ def promoted(number: complex, others: Sequence[Any]) -> np.generic:
     return np.result_type(*dtypes, number).type(number)
 
 
-def binary_operator(ufunc: np.ufunc, *, reflected: bool = False) -> Callable[[Tracer, Any], Tracer]:
+def binary_operator(
+    ufunc: np.ufunc, plain: Callable[[Any, Any], Any], *, reflected: bool = False
+) -> Callable[[Tracer, Any], Tracer]:
     """`call` as an operator method, with a fast path for scalar and tracer operands."""
 
     def operate(x: Tracer, other: Any) -> Tracer:
-        recording, kind = x.recording, kind_of(other)
-        try:
-            if kind in SCALAR_TYPES:
-                scalars = recording.scalars
-                left, right = (kind, x.node) if reflected else (x.node, kind)
-                if resolved := resolve(ufunc, None, len(scalars), left, right):
-                    node, (convert,) = resolved
-                    scalars.append(convert(other))
-                    return Tracer(recording, node)
-            elif kind in ORDINARY_TRACERS and other.recording is recording and not reflected:
-                resolved = resolve(ufunc, None, 0, x.node, other.node)
-                if resolved:
-                    return Tracer(recording, resolved[0])
-        except MISTAKES:
-            pass  # `call` handles the error.
-        return call(recording, ufunc, (other, x) if reflected else (x, other))
+        recording, kind, node = x.recording, kind_of(other), None
+        if len(recording.tracers) < recording.limit and error_state() is recording.error_state:
+            try:
+                if kind in SCALAR_TYPES:
+                    scalars = recording.scalars
+                    left, right = (kind, x.node) if reflected else (x.node, kind)
+                    if resolved := resolve(ufunc, None, len(scalars), left, right):
+                        result, (convert,) = resolved
+                        scalars.append(convert(other))
+                        node = result
+                elif kind in ORDINARY_TRACERS and other.recording is recording and not reflected:
+                    resolved = resolve(ufunc, None, 0, x.node, other.node)
+                    node = resolved and resolved[0]
+            except _MISTAKES_AND_REFUSALS:
+                pass  # `call` handles the error.
+            if node is not None:
+                return (ArrayTracer if node.info.shape else ScalarTracer)(recording, node)
+        return attempt(recording, record, plain, (other, x) if reflected else (x, other), {})
+
+    def record(*values: Any) -> Tracer:
+        return call(current(), ufunc, values)
 
     return operate
 
 
-def call_with_options(
-    tracer: Tracer, ufunc: np.ufunc, values: Sequence[Any], **options: Any
-) -> Any:
+def call_with_options(ufunc: np.ufunc, values: Sequence[Any], **options: Any) -> Any:
     """Records a ufunc call that has options, such as `out=`, or a handler of its own."""
-    recording = tracer.recording
+    recording = current()
     targets = options.pop("out", None)
     mask = options.pop("where", True)
     casting = options.pop("casting", "same_kind")
@@ -107,7 +114,7 @@ def call_with_options(
     if options.get("dtype") is not None and (casting == "unsafe" or ufunc in HANDLERS):
         values = _in_loop_dtypes(ufunc, values, as_dtype(options.pop("dtype")), casting)
     if ufunc in HANDLERS or ufunc not in UFUNCS:
-        result = dispatch(tracer, ufunc, values, options)
+        result = dispatch(recording, ufunc, values, options)
     elif options.keys() <= {"dtype"}:
         dtype = options.get("dtype")
         result = call(recording, ufunc, values, None if dtype is None else as_dtype(dtype))
@@ -171,6 +178,7 @@ def _compare_out_of_range(ufunc: np.ufunc, values: Sequence[Any]) -> Tracer:
 def require(failed: Any, error: type[Exception], message: str) -> None:
     """Adds a run-time check: the job fails if any element of the tracer `failed` is true."""
     if failed.size:
+        current().note_fallible()
         current().checks.append(Check(node_of(failed.any()), error, message))
 
 

@@ -1,0 +1,108 @@
+"""What is known of a body from its earlier jobs, which decides where and how the next one runs."""
+
+from collections.abc import Hashable, Iterable
+from typing import Any
+
+import numpy as np
+
+from ...memory.info import Tensor
+from ...runtime import pytree
+from ...workloads.tracing import NotRecordable
+
+#: The longest that a body may take for later jobs to record it on their caller's thread.
+_QUICK_SECONDS = 2e-3
+#: The plain function is tried unless recording takes less than this share of its estimated time.
+_CLEAR_GAIN = 0.5
+#: The slower way is tried again once the other has run for so many times what that would lose.
+_PATIENCE = 20
+#: Recorded runs that come before a verdict, as the first ones plan and build.
+_COLD_RUNS = 2
+_MOST_LEAVES = 16
+
+
+class History:
+    """For one function and one kind of arguments. Any thread changes it: a race costs a choice."""
+
+    __slots__ = (
+        "_passed_over",
+        "_plain",
+        "_recorded",
+        "_runs",
+        "breaks",
+        "is_known",
+        "is_quick",
+        "obstacle",
+    )
+
+    def __init__(self, obstacle: NotRecordable | None = None) -> None:
+        self.is_known = False
+        #: Whether it is short and has never broken, and so is recorded on its caller's thread.
+        self.is_quick = False
+        #: Whether it has needed a value.
+        self.breaks = False
+        #: Why it can't be given tracers, if it can't.
+        self.obstacle = obstacle
+        #: Recent seconds in segments, and as a plain function. That is `None` while it is no rival.
+        self._recorded = 0.0
+        self._plain: float | None = None
+        self._runs = 0
+        self._passed_over = 0.0
+
+    @property
+    def is_plain_quicker(self) -> bool:
+        return self._plain is not None and self._plain < self._recorded
+
+    def prefers_plain(self) -> bool:
+        """Whether the next job should call the plain function, which may be as a trial."""
+        if (plain := self._plain) is None:
+            return False
+        is_due = self._passed_over > _PATIENCE * max(abs(plain - self._recorded), plain / 10)
+        if is_due:
+            self._passed_over = 0.0
+        return self.is_plain_quicker != is_due
+
+    def note_whole(self, seconds: float) -> None:
+        """For a body that was recorded to its end, with no break or cut."""
+        self.is_quick = seconds < _QUICK_SECONDS and not (self.breaks or self._runs)
+        self.is_known = True
+
+    def note_segments(self, seconds: float, estimate: float, *, gave_up: bool) -> None:
+        """`estimate` is the plain function's seconds."""
+        self._runs += 1
+        self._passed_over += seconds
+        self._recorded = seconds if self._runs <= _COLD_RUNS else _recent(self._recorded, seconds)
+        if gave_up:
+            self._recorded, self._plain = float("inf"), 0.0
+        elif self._plain is None and self._runs >= _COLD_RUNS and seconds > _CLEAR_GAIN * estimate:
+            self._plain = 0.0
+
+    def note_plain(self, seconds: float) -> None:
+        self._passed_over += seconds
+        self._plain = _recent(self._plain or seconds, seconds)
+
+
+def _recent(before: float, seconds: float) -> float:
+    """An average that falls at once and rises slowly, as noise only ever adds time."""
+    return min(seconds, (3 * before + seconds) / 4)
+
+
+def history_key(identity: Hashable, args: Iterable[Any], kwargs: dict[str, Any]) -> Hashable:
+    """The function, and what of its arguments may decide how long it is or whether it breaks."""
+    key: tuple[Any, ...] = (identity,)
+    for value in (*args, *kwargs.values()) if kwargs else args:
+        kind: Any = type(value)  # pyright: ignore[reportUnknownVariableType]
+        if kind is np.ndarray:
+            key += (value.size.bit_length(),)
+        elif kind is int:
+            key += (value.bit_length(),)
+        elif kind is bool or kind is str:
+            key += (hash(value),)
+        elif isinstance(value, Tensor):
+            key += (value.info.size.bit_length(),)
+        elif contents := pytree.contents_of(value):
+            members = list(pytree.members_of(contents))
+            flat = [x for x in members[:_MOST_LEAVES] if pytree.node_for(pytree.kind_of(x)) is None]
+            key += (history_key(len(members).bit_length(), flat, {}),)
+        else:
+            key += (id(getattr(value, "__code__", kind)),)
+    return key
