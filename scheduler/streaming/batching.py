@@ -110,21 +110,21 @@ class Batched(Generic[T]):
         try:
             # They are copied, as the batch starts later than this call has its place in the order.
             if can_copy_now(core.system, args):
-                args = collation.copy(*args)
+                copies = collation.copy(*args)
             else:
                 on_pool = attrs.evolve(options, choice=core.default_options.choice)
-                args = await run(core, collation.copy, args, on_pool)
-            batch = self._join(caller := _Caller(args, options.priority))
+                copies = await run(core, collation.copy, args, on_pool)
+            caller = _Caller(copies, options.priority)
+            batch = self._join(caller, collation.key_of(args, copies))
             try:
                 return await self._share(batch, caller)
             except (ValueError, IndexError, RuntimeError) as error:
-                collation.explain_shapes(error, args, self._rows.are_mixed(batch.key))
+                collation.explain_shapes(error, copies, self._rows.are_mixed(batch.key))
                 raise
         finally:
             self._room.leave()
 
-    def _join(self, caller: _Caller) -> _Batch:
-        key = self._collation.key_of(caller.args)
+    def _join(self, caller: _Caller, key: Hashable) -> _Batch:
         if self._rows.are_mixed(key):
             return _Batch(key, 0.0, [caller], caller.priority)
         deadline = self.core.frontend.clock() + self._max_delay

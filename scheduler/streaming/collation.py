@@ -17,7 +17,8 @@ from .copies import copy_arguments
 Call: TypeAlias = tuple[Any, ...]
 Collate: TypeAlias = Callable[[list[Call]], Call]
 
-_STACKABLE: Any = (np.ndarray, np.generic, numbers.Number, list, tuple, Tensor, Promised)
+_NUMBERS: Any = (np.generic, numbers.Number)
+_STACKABLE: Any = (np.ndarray, *_NUMBERS, list, tuple, Tensor, Promised)
 _ABOUT_SHAPES = re.compile(r"shape|dimension|ax[ei]s|matmul|size|length|, but got")
 
 
@@ -47,11 +48,13 @@ class Collation:
     def copy(self, *args: Any) -> Call:
         return copy_arguments(args) if self._collate else tuple(map(np.array, args))
 
-    def key_of(self, args: Call) -> Hashable:
+    def key_of(self, given: Call, args: Call) -> Hashable:
+        """The user's `key` sees the copies in `args`, but numbers as they were `given`."""
         layout = None if self._collate else tuple((array.shape, array.dtype) for array in args)
         if self._key is None:
             return layout
-        key = self._key(*args)
+        pairs = zip(given, args, strict=True)
+        key = self._key(*(x if isinstance(x, _NUMBERS) else copy for x, copy in pairs))
         if not isinstance(key, Hashable):  # pyright: ignore[reportUnnecessaryIsInstance]
             raise ValidationError(f"key must return something hashable, not {key!r}")
         return layout, key

@@ -14,7 +14,6 @@ from ...memory.ordering.shared_error import Failure
 from ...runtime.completion import DONE, Completion, call_flat
 from ...runtime.metrics import now
 from ...runtime.priority import Priority
-from ...runtime.pytree import kind_of
 from ..core import Core
 from ..frontends.task import Task
 from ..jobs.job import Job
@@ -110,6 +109,7 @@ class Item:
 
     async def pass_through(self, stages: Sequence[BoundStage], owner: Owner) -> None:
         """Returns with `value` or `failure` set."""
+        # The first stage must read the caller's memory at this place in the order, or a copy of it.
         is_callers = owner.reads_source and type(self.value) not in ATOMS
         self.stage = stages[0]
         if is_callers and (owner.entrance or stages[0].needs_own_copy):
@@ -133,7 +133,7 @@ class Item:
                 if self.failure is None or retries == stage.retries or not self._can_retry():
                     break
                 self.failure, retries = None, retries + 1
-            if not self.is_cancelled and not self.is_dropped:
+            if self.failure is None or not (self.is_cancelled or self.is_dropped):
                 waited = now() - arrived - self._ran
                 stage.counters.add(waited, self._ran, retries, self.failure is not None)
             self._has_advanced, is_callers = True, False
@@ -280,7 +280,7 @@ class Item:
             self._ran += now() - ended.started_at
         if ended.failure is None:
             self.value = ended.value
-            if kind_of(ended.value) is types.CoroutineType:
+            if ended.value.__class__ is types.CoroutineType:
                 ended.value.close()
                 message = f"{ended.name} returned a coroutine: make it `async def`, and await that"
                 self.failure = Failure(ValidationError(message))

@@ -36,10 +36,11 @@ class StageCounters:
     def add(self, waited: float, ran: float, retries: int, has_failed: bool) -> None:
         with self._lock:
             self._items += 1
-            self._failed += has_failed
-            self._retries += retries
             self._waited += waited
             self._ran += ran
+            if has_failed or retries:
+                self._failed += has_failed
+                self._retries += retries
 
     def read(self, seconds: float, ahead: int) -> StageStats:
         available = seconds * min(self._capacity or ahead, ahead)

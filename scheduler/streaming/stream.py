@@ -111,11 +111,11 @@ class Stream(Generic[T]):
             finally:
                 last.is_awaited = False
 
-    def start(self, items: Iterable[Any] | AsyncIterable[Any], drops: bool) -> None:
+    def start(self, items: Any, drops: bool) -> None:
         core, first = self._core, self._first
         if drops:
             first.entrance = Limiter(self._ahead, is_ordered=True)
-        if isinstance(items, AsyncIterable):
+        if hasattr(items, "__aiter__") and core.frontend.thread is not None:
             feed, frontend = functools.partial(self._feed, items), core.frontend
         elif drops:
             feed, frontend = functools.partial(self._feed_blocking, iter(items)), ThreadFrontend()
@@ -154,9 +154,7 @@ class Stream(Generic[T]):
 
     def _read_items(self, items: Iterator[Any]) -> None:
         first = self._first
-        for _ in range(self._ahead):  # a stage that flattens to nothing could make room for ever
-            if not first.has_room:
-                return
+        for _ in range(first.count_room()):
             try:
                 source = next(items)
             except Exception as error:  # the items before it still get their results
@@ -164,7 +162,8 @@ class Stream(Generic[T]):
                 self._exhaust(None if isinstance(error, StopIteration) else error)
                 return
             first.put(Item(self._core, source, source, copy_context()))
-        self._changed.notify()
+            if first.unplaced:
+                return
 
     async def _feed(self, items: AsyncIterable[Any]) -> None:
         """A task of its own, so that a slow source doesn't hold back results that are ready."""
@@ -283,7 +282,7 @@ async def open_stream(
     is_counted = isinstance(items, Sized) and not any(stage.flatten for stage in stages)
     if not isinstance(items, Iterable | AsyncIterable):
         raise ValidationError(f"items must be an iterable or async iterable, not {items!r}")
-    if isinstance(items, AsyncIterable) and core.frontend.thread is None:
+    if not isinstance(items, Iterable) and core.frontend.thread is None:
         raise ValidationError(
             "items must be an ordinary iterable: an async one needs an event loop"
         )
@@ -293,5 +292,5 @@ async def open_stream(
             total = len(cast("Sized", items)) if is_counted else None
             stack.enter_context(progress_bar(total, lambda: stream.count + stream.dropped))
         stack.push_async_callback(stream.close)
-        stream.start(cast("Iterable[Any]", items), drops=overflow == "drop-oldest")
+        stream.start(items, drops=overflow == "drop-oldest")
         yield stream

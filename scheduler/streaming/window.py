@@ -18,7 +18,7 @@ from .stage import BoundStage
 class Window:
     """One writer puts items in, and one reader takes them out when they are done.
 
-    Items end on any thread. The lock guards the collections of them, `dropped` and `is_closed`.
+    Items end on any thread. The lock guards `dropped`, and all sets of them but `unplaced`.
     """
 
     def __init__(
@@ -50,12 +50,13 @@ class Window:
         self._items = OrderedDict[Item, None]()
         #: The order in which they are taken out: that in which they came, or in which they ended.
         self._leaving = self._items if is_ordered else OrderedDict[Item, None]()
+        #: What `drained` waits for.
         self._unfinished: set[Item] = set()
-        self._unplaced: set[Item] = set()
+        #: Items that wait for a slot, and so have no place in the order yet.
+        self.unplaced: set[Item] = set()
 
-    @property
-    def has_room(self) -> bool:
-        return len(self._items) < self._ahead and not self._unplaced
+    def count_room(self) -> int:
+        return 0 if self.unplaced else self._ahead - len(self._items)
 
     @property
     def is_finished(self) -> bool:
@@ -68,7 +69,7 @@ class Window:
     def wait_for_room(self) -> Completion[None] | None:
         """What the writer has to wait for before it looks again, or `None` if it may go on."""
         room = self.room.next()
-        return None if self.has_room or self.is_closed else room
+        return None if self.count_room() > 0 or self.is_closed else room
 
     def put(self, item: Item) -> None:
         """It goes as far as it can on the calling thread."""
@@ -77,7 +78,6 @@ class Window:
                 item.decline()
                 return
             self._items[item] = None
-            self._unfinished.add(item)
         if item.failure is not None or not self.stages:
             self._end(item, None, None)
             return
@@ -96,8 +96,9 @@ class Window:
             item = next(iter(self._leaving), None)
             if item is None or not item.is_done:
                 return None
-            del self._leaving[item]
-            self._items.pop(item, None)
+            del self._items[item]
+            if not self.is_ordered:
+                del self._leaving[item]
         if self.entrance is not None:
             self.entrance.leave(item)
         self.room.notify()
@@ -113,18 +114,19 @@ class Window:
                 return
 
     def pause(self, item: Item) -> None:
-        self._unplaced.add(item)
+        self.unplaced.add(item)
         self.wake_consumer()
 
     def resume(self, item: Item) -> None:
-        self._unplaced.discard(item)
+        self.unplaced.discard(item)
         self.room.notify()
 
     def close(self) -> list[Item]:
         """Takes no more items, and returns those that have yet to end."""
         with self._lock:
             self.is_closed = True
-            unfinished = list(self._unfinished)
+            unfinished = [item for item in self._items if not item.is_done]
+            self._unfinished = set(unfinished)
         if not unfinished:
             self.drained.finish()
         return unfinished
@@ -133,7 +135,11 @@ class Window:
         """Declines the results that are left, and so their errors."""
         self.room.notify()
         self.changed.notify()
-        while (item := self.take()) is not None:
+        with self._lock:
+            items = list(self._items)
+            self._items.clear()
+            self._leaving.clear()
+        for item in items:
             item.decline()
 
     def _discard(self, item: Item) -> bool:
@@ -155,15 +161,19 @@ class Window:
                 limiter.leave(item)
             if item.is_dropped:
                 self._discard(item)
-        with self._lock:
-            item.is_done = True
-            self._unfinished.discard(item)
-            if not self.is_ordered and item in self._items:
-                self._leaving[item] = None
-            is_drained = self.is_closed and not self._unfinished
+        # Set before `is_closed` is read, as `close` does the reverse: one of them sees the other.
+        item.is_done = True
+        if not self.is_ordered:
+            with self._lock:
+                if item in self._items:
+                    self._leaving[item] = None
         self.changed.notify()
-        if is_drained:
-            self.drained.finish()
+        if self.is_closed:
+            with self._lock:
+                self._unfinished.discard(item)
+                is_drained = not self._unfinished
+            if is_drained:
+                self.drained.finish()
 
 
 async def flatten(core: Core, source: Window, target: Window) -> None:

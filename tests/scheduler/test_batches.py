@@ -302,6 +302,12 @@ async def test_calls_share_a_batch_by_key_and_a_bad_one_fails_alone(open_schedul
                 await s.batched(abs, max_size=1, **options)(1)
 
 
+async def test_a_key_divides_calls_that_could_be_stacked():
+    async with td.open_scheduler(POOL) as s:
+        call = s.batched(lambda x: x * 0 + x.sum(), key=lambda n: n, max_size=2, max_delay=30)
+        assert await gather(call, [1, 5, 1, 5]) == [2, 10, 2, 10]
+
+
 @pytest.mark.parametrize("max_jobs", [1, 100])
 async def test_a_batch_has_the_priority_of_its_most_urgent_call(max_jobs):
     gate, order = Gate(), []
