@@ -111,16 +111,17 @@ class Item:
         """Returns with `value` or `failure` set."""
         # The first stage must read the caller's memory at this place in the order, or a copy of it.
         is_callers = owner.reads_source and type(self.value) not in ATOMS
-        self.stage = stages[0]
-        if is_callers and (owner.entrance or stages[0].needs_own_copy):
-            await self._copy(owner, stages[0].options.priority)
+        stage = self.stage = stages[0]
+        if is_callers and (owner.entrance or stage.needs_own_copy):
+            await self._copy(owner, stage.options.priority)
             is_callers = False
         if owner.entrance and self.failure is None:
             await self._wait_for(self._enter(owner.entrance))
         for stage in stages:
             if self.failure is not None:
                 return
-            self.stage, self._ran, arrived, retries = stage, 0.0, now(), 0
+            self.stage, self._ran = stage, 0.0
+            arrived, retries = now(), 0
             turn = DONE if stage.limiter is None else self._enter(stage.limiter)
             if turn is not DONE and (stage.is_async or not is_callers):
                 await self._wait_for(turn)

@@ -79,9 +79,9 @@ class BoundStage:
         if kind_of(function) is BlockingBatched and function.batched.core is core:
             function = function.batched
         batched: Batched[Any] | None = function if kind_of(function) is Batched else None
-        #: Whether it runs as a task, not as a job.
-        self.is_async = _is_async(function)
         self.is_recordable = is_recordable(function)
+        #: Whether it runs as a task, not as a job.
+        self.is_async = not self.is_recordable and _is_async(function)
         self.name = name
         self.retries, self.timeout, self.flatten = stage.retries, stage.timeout, stage.flatten
         self.options = parse_options({**given, "writes": stage.writes}, core.planner)

@@ -1,9 +1,9 @@
 """`map`: a stream of items through stages, a bounded number at a time."""
 
-import contextlib
 import functools
 import threading
 from collections.abc import AsyncGenerator, AsyncIterable, Iterable, Iterator, Mapping, Sized
+from contextlib import asynccontextmanager, nullcontext
 from contextvars import copy_context
 from typing import Any, Generic, Literal, Self, TypeAlias, TypeVar, cast
 
@@ -61,7 +61,7 @@ class Stream(Generic[T]):
         self._feeder: Task | None = None
         self._source_error: BaseException | None = None
         self._has_failed = False
-        self._closed = threading.Event()
+        self._cancelled = Completion[None]()
         self._started_at, self._ended_at = now(), 0.0
         #: How many results have been given out.
         self.count = 0
@@ -194,8 +194,9 @@ class Stream(Generic[T]):
 
     def _watch(self, shortest: float) -> None:
         """Enforces timeouts. No attempt that starts during a sleep is due before its end."""
-        seconds = shortest
-        while not self._closed.wait(seconds):
+        seconds, stopped = shortest, threading.Event()
+        self._cancelled.on_done(stopped.set)
+        while not stopped.wait(seconds):
             moment = now()
             deadlines = [item.expire(moment) for each in self._windows for item in each.items()]
             seconds = min([moment + shortest, *filter(None, deadlines)]) - now()
@@ -215,7 +216,7 @@ class Stream(Generic[T]):
 
     def _cancel(self) -> None:
         """All the items are marked first, or cancelling one would let the next one start."""
-        self._closed.set()
+        self._cancelled.finish()
         if self._feeder is not None:
             self._feeder.cancel()
         items = [item for window in self._windows for item in window.close()]
@@ -254,7 +255,7 @@ def _windows(
     return windows
 
 
-@contextlib.asynccontextmanager
+@asynccontextmanager
 @enable_ki_protection
 async def open_stream(
     core: Core,
@@ -287,10 +288,10 @@ async def open_stream(
             "items must be an ordinary iterable: an async one needs an event loop"
         )
     stream = Stream[Any](core, stages, ordered, outcomes, ahead)
-    async with contextlib.AsyncExitStack() as stack:
-        if progress:
-            total = len(cast("Sized", items)) if is_counted else None
-            stack.enter_context(progress_bar(total, lambda: stream.count + stream.dropped))
-        stack.push_async_callback(stream.close)
-        stream.start(items, drops=overflow == "drop-oldest")
-        yield stream
+    total = len(cast("Sized", items)) if progress and is_counted else None
+    with progress_bar(total, lambda: stream.count + stream.dropped) if progress else nullcontext():
+        try:
+            stream.start(items, drops=overflow == "drop-oldest")
+            yield stream
+        finally:
+            await stream.close()

@@ -2,7 +2,7 @@
 
 import functools
 import threading
-from collections import OrderedDict
+from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 
 from ...errors import ValidationError
@@ -47,9 +47,9 @@ class Window:
         self._limiters = [stage.limiter for stage in stages if stage.limiter is not None]
         self._ordered_limiters = [each for each in self._limiters if each.is_ordered]
         self._lock = threading.Lock()
-        self._items = OrderedDict[Item, None]()
+        self._items = dict[Item, None]()
         #: The order in which they are taken out: that in which they came, or in which they ended.
-        self._leaving = self._items if is_ordered else OrderedDict[Item, None]()
+        self._leaving = deque[Item]()
         #: What `drained` waits for.
         self._unfinished: set[Item] = set()
         #: Items that wait for a slot, and so have no place in the order yet.
@@ -78,6 +78,8 @@ class Window:
                 item.decline()
                 return
             self._items[item] = None
+            if self.is_ordered:
+                self._leaving.append(item)
         if item.failure is not None or not self.stages:
             self._end(item, None, None)
             return
@@ -93,12 +95,10 @@ class Window:
 
     def take(self) -> Item | None:
         with self._lock:
-            item = next(iter(self._leaving), None)
-            if item is None or not item.is_done:
+            leaving = self._leaving
+            if not (leaving and leaving[0].is_done):
                 return None
-            del self._items[item]
-            if not self.is_ordered:
-                del self._leaving[item]
+            del self._items[item := leaving.popleft()]
         if self.entrance is not None:
             self.entrance.leave(item)
         self.room.notify()
@@ -148,7 +148,8 @@ class Window:
             if item not in self._items:
                 return False
             del self._items[item]
-            self._leaving.pop(item, None)
+            if item in self._leaving:
+                self._leaving.remove(item)
             self.dropped += 1
         self.entrance.leave(item)
         return True
@@ -166,7 +167,7 @@ class Window:
         if not self.is_ordered:
             with self._lock:
                 if item in self._items:
-                    self._leaving[item] = None
+                    self._leaving.append(item)
         self.changed.notify()
         if self.is_closed:
             with self._lock:
