@@ -66,7 +66,9 @@ class RecordedJob(JobState):
                     if isinstance(each, Extent):
                         await self.until(each.storage.at_rest())
             except (DeviceError, OutOfMemoryError) as error:
-                failed |= {self._blame(error, plans, choice)}
+                is_unbuilt = error is candidate.plan.build_error
+                if not (is_unbuilt and choice.is_free and plans.survives_failed_build()):
+                    failed |= {self._blame(error, plans, choice)}
         if call.dataflow.checks:
             await _fetch_flags(results, len(call.dataflow.outputs))
             value = call.deliver(results)

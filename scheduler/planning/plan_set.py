@@ -20,22 +20,45 @@ _JOB_SECONDS = 25e-6
 class PlanSet:
     """Any thread may call. A race plans twice at worst."""
 
-    __slots__ = ("_background", "_make", "_placement", "_planning", "_spent", "compiled", "interim")
+    __slots__ = (
+        "_background",
+        "_make",
+        "_make_reference",
+        "_placement",
+        "_planning",
+        "_spent",
+        "compiled",
+        "interim",
+    )
 
     def __init__(
         self,
         make: Callable[[], Sequence[Plan]],
-        interim: Plan | None,
+        make_reference: Callable[[], Plan | None],
         placement: Placement,
         background: Workers,
     ) -> None:
         """`make` takes as long as the graph is large, so it is called in the `background`."""
         self.compiled: Candidates[Plan] | None = None
         #: Serves the jobs that come before any compiled plan is built.
-        self.interim = interim and placement.enter([interim]).all[0]
-        self._make, self._placement, self._background = make, placement, background
+        self.interim: Candidate[Plan] | None = None
+        self._make, self._make_reference = make, make_reference
+        self._placement, self._background = placement, background
         self._planning: Completion[None] | None = None
         self._spent = 0.0
+
+    def allow_numpy(self) -> None:
+        """Lets NumPy serve whenever no compiled plan is built, if it can run this signature."""
+        if self.interim is None and (plan := self._make_reference()) is not None:
+            self.interim = self._placement.enter([plan]).all[0]
+
+    def survives_failed_build(self) -> bool:
+        """Whether the next job has another plan to try, even if that is NumPy's."""
+        if self.compiled and any(each.plan.build_error is None for each in self.compiled.all):
+            return True
+        self.allow_numpy()
+        self._report()
+        return self.interim is not None
 
     def choose(self) -> Candidate[Plan] | None:
         """How the next job should run. With `None`, it must wait for `plan`."""
@@ -61,11 +84,13 @@ class PlanSet:
         self.compiled = self._placement.enter(self._make())
 
     def _build(self) -> None:
-        if self.compiled is not None:
+        if self.compiled is None:
+            self._report()
+        else:
             self._placement.choose(self.compiled).plan.build().on_done(self._report)
 
     def _report(self) -> None:
-        assert self.compiled is not None
-        for error in {each.plan.build_error for each in self.compiled.all}:
-            if error is not None and not isinstance(error, ClosedError):
+        errors = [each.plan.build_error for each in self.compiled.all] if self.compiled else []
+        for error in {*errors, self._planning and self._planning.error}:
+            if self.interim and error is not None and not isinstance(error, ClosedError):
                 logger.warning("running elsewhere, as %s", error)

@@ -70,16 +70,24 @@ class Planner:
         self._plans.clear()
 
     def _plan_set(self, dataflow: Dataflow, ports: Sequence[Port], choice: Choice) -> PlanSet:
-        site, budget, interim = self._site, self._system.budget, None
+        site, budget = self._site, self._system.budget
         pool = self._roster.pool if self._roster.pool in choice.devices else None
         has_room = budget.limit is None and _numpy_bytes(dataflow, pool) < site.host.capacity
-        longest = _LONGEST_INTERIM if has_room else _LONGEST_UNCOUNTED
-        is_on_host = all(site.host in port.spaces or not port.spaces for port in ports)
-        if choice.is_free and pool and is_on_host and dataflow.cost * 1e-9 < longest:
-            interim = plan_reference(site, budget, dataflow, ports, pool)
-            interim = interim if budget.could_hold(interim.needs) else None
+        seconds = dataflow.cost * 1e-9
+
+        def make_reference() -> Plan | None:
+            is_on_host = all(site.host in port.spaces or not port.spaces for port in ports)
+            fits = has_room or seconds < _LONGEST_UNCOUNTED
+            if not (choice.is_free and pool and is_on_host and fits):
+                return None
+            plan = plan_reference(site, budget, dataflow, ports, pool)
+            return plan if budget.could_hold(plan.needs) else None
+
         make = functools.partial(self._candidates, dataflow, ports, choice)
-        return PlanSet(make, interim, self._placement, self._system.background)
+        plans = PlanSet(make, make_reference, self._placement, self._system.background)
+        if seconds < _LONGEST_INTERIM:
+            plans.allow_numpy()
+        return plans
 
     def _candidates(self, dataflow: Dataflow, ports: Sequence[Port], choice: Choice) -> list[Plan]:
         """Opens the devices that wait for demand if the job names one, or can't do without."""

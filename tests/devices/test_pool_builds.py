@@ -74,6 +74,32 @@ async def test_numpy_goes_on_serving_when_the_build_fails(monkeypatch, caplog):
         assert np.array_equal(await s.run(affine, X, device="cpu"), X * 2 + 1)
 
 
+async def test_numpy_takes_over_long_work_whose_build_fails(monkeypatch, caplog):
+    def fail(source):
+        raise RuntimeError("injected")
+
+    def body(x):
+        for _ in range(12):
+            x = np.sin(x)
+        return x
+
+    x = np.linspace(0, 1, 1 << 20)
+    monkeypatch.setattr(backend, "load_code", fail)
+    async with td.open_scheduler([td.Cpu()]) as s:
+        np.testing.assert_array_equal(await s.run(td.pipeline(body), x), body(x))
+    assert "injected" in caplog.text
+
+
+async def test_a_failure_to_plan_behind_numpy_is_logged(monkeypatch, caplog):
+    def fail(*args):
+        raise RuntimeError("injected")
+
+    monkeypatch.setattr(planner, "plan_candidates", fail)
+    async with td.open_scheduler([td.Cpu()]) as s:
+        await run_until(s, lambda: "injected" in caplog.text)
+        assert not await has_kernel(s)
+
+
 @pytest.mark.parametrize("device", [None, "cpu"])
 async def test_results_may_swap_their_inputs(device):
     a, b = np.arange(5.0), -np.arange(5.0)
