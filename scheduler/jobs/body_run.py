@@ -15,6 +15,9 @@ from ...runtime.completion import Completion, spawn
 from ...runtime.metrics import now
 from ...workloads.ir.dataflow import Call
 from ...workloads.tracing import NotRecordable
+from ..placement import Candidate
+from ..planning.plan import Plan
+from ..planning.plan_set import PlanSet
 from ..tensors import Held
 from .arguments import resolve
 from .history import History
@@ -26,6 +29,8 @@ T = TypeVar("T")
 _FIRST_WAIT_SECONDS = 0.005
 #: How long a body that breaks on its caller's thread waits for earlier jobs, which may need that.
 _LONGEST_STALL_SECONDS = 5.0
+#: About how long it takes to plan and build a segment.
+_UNPLANNED_SECONDS = 0.3
 
 
 class _Stopped(BaseException):
@@ -59,7 +64,9 @@ class BodyRun:
         self._stop = "", False
         self._error: BaseException | None = None
         self._claim = [None]
-        self._is_early = False
+        self._is_early, self._is_first = False, not history.is_known
+        #: The plans of those segments that had no kernels yet.
+        self._unbuilt: dict[PlanSet, None] = {}
         self._started_at = now()
         self._loans = contextlib.AsyncExitStack()
         self._fetched: dict[int, tuple[Any, Array]] = {}
@@ -73,7 +80,7 @@ class BodyRun:
 
     def start_now(self, body: Callable[[], object]) -> bool:
         """Starts the body on a thread of its own, unless there are too many of those."""
-        is_new, self._is_early = not self._history.is_known, True
+        is_new, self._is_early = self._is_first, True
         is_started = self._job.core.bodies.start(functools.partial(self._serve, [body]), is_new)
         if is_started and is_new:
             _wait(self.stopped, _FIRST_WAIT_SECONDS)
@@ -109,7 +116,10 @@ class BodyRun:
         await self._loans.aclose()
         if succeeded and self.stops and not (self._explains or self.is_in_a_hurry):
             estimate = self._estimate if self._has_rival else float("inf")
-            self._history.note_segments(now() - self._started_at, estimate, gave_up=self._gave_up)
+            seconds, is_cold = now() - self._started_at, bool(self._unbuilt)
+            self._history.note_segments(seconds, estimate, gave_up=self._gave_up, is_cold=is_cold)
+            for plans in () if self._gave_up else self._unbuilt:
+                plans.choose()  # which starts to plan
 
     def end(self) -> None:
         if not self.stops:
@@ -157,8 +167,18 @@ class BodyRun:
     def run(self, call: Call, outs: Sequence[Any]) -> Sequence[Any]:
         if self._explains:
             self.segments[self._stop], outs = call, ()
-        results = self._guard(self._block_on, self._job.run_call(call, outs, keeps_results=True))
+        results = self._guard(self._block_on, self._job.run_call(call, outs, True, self.pick))
         return [*outs, *results[len(outs) : len(call.dataflow.outputs)]]
+
+    def pick(self, plans: PlanSet) -> Candidate[Plan] | None:
+        """Planning takes the GIL from NumPy, so a first job does without until it has run long."""
+        may_plan = (
+            not (self.stops and self._is_first) or now() > self._started_at + _UNPLANNED_SECONDS
+        )
+        candidate = plans.choose(may_plan)
+        if candidate is None or candidate is plans.interim or not candidate.plan.is_built:
+            self._unbuilt[plans] = None
+        return candidate
 
     def fetch(self, tensor: Any, *, is_own: bool) -> Array:
         tensor = resolve(tensor)

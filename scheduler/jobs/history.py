@@ -1,5 +1,6 @@
 """What is known of a body from its earlier jobs, which decides where and how the next one runs."""
 
+import math
 from collections.abc import Hashable, Iterable
 from typing import Any
 
@@ -15,8 +16,8 @@ _QUICK_SECONDS = 2e-3
 _CLEAR_GAIN = 0.5
 #: The slower way is tried again once the other has run for so many times what that would lose.
 _PATIENCE = 20
-#: Recorded runs that come before a verdict, as the first ones plan and build.
-_COLD_RUNS = 2
+#: After so many runs, one that has to plan counts too: its shapes may depend on the data.
+_MOST_COLD_RUNS = 8
 _MOST_LEAVES = 16
 
 
@@ -66,15 +67,18 @@ class History:
         self.is_quick = seconds < _QUICK_SECONDS and not (self.breaks or self._runs)
         self.is_known = True
 
-    def note_segments(self, seconds: float, estimate: float, *, gave_up: bool) -> None:
-        """`estimate` is the plain function's seconds."""
+    def note_segments(
+        self, seconds: float, estimate: float, *, gave_up: bool, is_cold: bool
+    ) -> None:
+        """`estimate` is the plain function's seconds. A cold run lacked some of its kernels."""
         self._runs += 1
-        self._passed_over += seconds
-        self._recorded = seconds if self._runs <= _COLD_RUNS else _recent(self._recorded, seconds)
         if gave_up:
-            self._recorded, self._plain = float("inf"), 0.0
-        elif self._plain is None and self._runs >= _COLD_RUNS and seconds > _CLEAR_GAIN * estimate:
-            self._plain = 0.0
+            self._recorded, self._plain = math.inf, self._plain or 0.0
+        elif not is_cold or self._runs > _MOST_COLD_RUNS:
+            self._passed_over += seconds
+            self._recorded = _recent(self._recorded or seconds, seconds)
+            if self._plain is None and self._recorded > _CLEAR_GAIN * estimate:
+                self._plain = 0.0
 
     def note_plain(self, seconds: float) -> None:
         self._passed_over += seconds

@@ -20,6 +20,7 @@ from ...workloads.pipeline import NotRecordable, Pipeline, Recordable
 from ...workloads.tracing.recording import capture_check
 from ...workloads.tracing.screening import screen
 from ..options import Options
+from ..planning.plan_set import PlanSet
 from ..services import Services
 from ..tensors import Pending
 from .arguments import Arguments, match_outs
@@ -271,7 +272,8 @@ class PipelineJob(RecordedJob):
             if self.plain is not None:
                 return await self._run_plainly(*self.plain)
             assert self._call is not None
-            value = await self.run_call(self._call, self.outs, self._keeps_results)
+            pick = PlanSet.choose if body is None else body.pick
+            value = await self.run_call(self._call, self.outs, self._keeps_results, pick)
             succeeded = True
             return value
         finally:

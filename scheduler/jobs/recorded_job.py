@@ -1,8 +1,8 @@
 """What a pipeline's job does for any part of its recording: bind, choose a plan, execute."""
 
 import logging
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
 
 from ...devices.device import Device
 from ...errors import DeviceError, OutOfMemoryError, ValidationError
@@ -13,6 +13,8 @@ from ...runtime import pytree
 from ...workloads.ir.dataflow import Call
 from ...workloads.tracing.captures import Captures
 from ..leaves import LEAVES
+from ..placement import Candidate
+from ..planning.plan import Plan
 from ..planning.plan_set import PlanSet
 from ..planning.planner import Choice
 from ..tensors import Held
@@ -22,6 +24,8 @@ from .state import JobState
 from .workspace import Moved
 
 logger = logging.getLogger("treadle")
+
+Pick: TypeAlias = Callable[[PlanSet], Candidate[Plan] | None]
 
 _NO_DEVICES = frozenset[Device]()
 
@@ -43,7 +47,9 @@ class RecordedJob(JobState):
         if (source := self._source) is not None:
             self.reads, self.writes = source[-1].regions()
 
-    async def run_call(self, call: Call, outs: Sequence[Any], keeps_results: bool) -> Any:
+    async def run_call(
+        self, call: Call, outs: Sequence[Any], keeps_results: bool, pick: Pick = PlanSet.choose
+    ) -> Any:
         """With `keeps_results`, those that aren't in `outs` may stay on their device."""
         if self.needs:
             call.tensors = [resolve(tensor) for tensor in call.tensors]
@@ -55,7 +61,7 @@ class RecordedJob(JobState):
                 choice = core.planner.free_choice(core.placement.retired | failed)
             operands, ports, is_resident = core.binder.bind(call, outs, keeps_results)
             plans = core.planner.plans(call.dataflow, ports, choice)
-            while (candidate := plans.choose()) is None:
+            while (candidate := pick(plans)) is None:
                 await self.until(plans.plan())
             try:
                 is_short = is_resident and candidate.is_short

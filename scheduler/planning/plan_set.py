@@ -60,7 +60,7 @@ class PlanSet:
         self._report()
         return self.interim is not None
 
-    def choose(self) -> Candidate[Plan] | None:
+    def choose(self, may_plan: bool = True) -> Candidate[Plan] | None:
         """How the next job should run. With `None`, it must wait for `plan`."""
         if (compiled := self.compiled) is not None:
             candidate = self._placement.choose(compiled)
@@ -68,7 +68,7 @@ class PlanSet:
                 return candidate
             if candidate.plan.build_error is None:
                 candidate.plan.build()
-        elif self.interim is not None and self._planning is None:
+        elif self.interim is not None and self._planning is None and may_plan:
             self._spent += self.interim.plan.estimate + _JOB_SECONDS
             if self._spent >= _SECONDS_BEFORE_PLANNING:
                 self.plan().on_done(self._build)

@@ -73,6 +73,15 @@ def writes_through_reshapes(x):
     return shared, copied, dense
 
 
+def keeps_a_view_at_a_computed_position(x):
+    y = x * 2
+    row = y[x.argmax() % 6]
+    first = np.array(row[x.argmin() % 4, ...]), np.array(x[x.argmin() % 6])
+    np.put(y, range(24), 1)
+    row += 5
+    return y, row, first
+
+
 def has_numpys_layout(x):
     y = x.T * 2
     return y.ravel("K"), np.array(y.strides), y.T.view("u4")
@@ -171,7 +180,12 @@ def smooths(x):
 BODIES = [
     *(writes_through_asarray, keeps_a_copy_apart, keeps_views_across_a_break, converges, picks),
     *(writes_through_reshapes, has_numpys_layout, fills_an_ordinary_array, sets_a_shape, smooths),
-    *(catches_errors_of_the_data, asks_for_errors, asks_what_things_are),
+    *(
+        keeps_a_view_at_a_computed_position,
+        catches_errors_of_the_data,
+        asks_for_errors,
+        asks_what_things_are,
+    ),
     lambda x: x * float(x.max()) + x.argmax().item(),
     lambda x: x / max(x.max(), 1),
     lambda x: x[: x.argmax() % 5] * 2,

@@ -11,6 +11,7 @@ from ...memory.info import Array, Shape, Strides, dense_strides
 from ..ir.dataflow import Node, in_order
 from ..ir.primitives import Concatenate, CumSum, Elementwise, Input, Part, Reduce, Reshape, View
 from ..ir.update import Update
+from .nodes import Indexed
 
 _BYTE = np.empty(1, np.uint8)
 
@@ -29,6 +30,8 @@ def viewed(view_op: object, shape: Shape, strides: Strides) -> Strides | None:
     if isinstance(view_op, View):
         moves = zip(view_op.axes, view_op.steps, strict=True)
         return tuple([0 if axis is None else step * strides[axis] for axis, step in moves])
+    if isinstance(view_op, Indexed):
+        return (*strides[: view_op.axis], *strides[view_op.axis + 1 :])
     if not isinstance(view_op, Reshape):
         return tuple([2 * stride for stride in strides])
     try:

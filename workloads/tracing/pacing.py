@@ -9,12 +9,14 @@ from ..reference.numpy_costs import BYTE_COST, CALL_COST
 # What recording adds, in nanoseconds: for an operation, and for running a segment.
 _OPERATION = 1_500
 _SEGMENT = 60_000
-#: The same for an operation in a segment that is new, and so has to be planned.
-_NEW_OPERATION = 100_000
-#: What a body may lose before NumPy takes over, and the new operations that cost it nothing:
-#: later jobs find those planned.
+#: The same for a segment that is new, and so has to be planned.
+_NEW_OPERATION = 200_000
+_NEW_SEGMENT = 1_000_000
+#: What a body may lose before NumPy takes over, and the new segments that cost it nothing: later
+#: jobs find those planned.
 _SLACK = 2_000_000
-_FREE_OPERATIONS = 4096
+_FREE_SEGMENTS = 24
+_REMEMBERED_SEGMENTS = 256
 #: Below this average time of NumPy's for an operation, no operation is free.
 _SMALL_OPERATION = 2 * _OPERATION
 
@@ -40,7 +42,6 @@ class Pace:
         self.numpy = self._added = 0.0
         #: The bytes of the largest tensor so far.
         self.largest = 0
-        self._operations = 0
         self._seen: set[Dataflow] = set()
 
     @property
@@ -53,9 +54,8 @@ class Pace:
         self.largest = max(self.largest, largest)
         self._added += _SEGMENT + _OPERATION * operations
         if dataflow.roots and dataflow not in self._seen:
-            if len(self._seen) < _FREE_OPERATIONS:
+            if len(self._seen) < _REMEMBERED_SEGMENTS:
                 self._seen.add(dataflow)
-            self._operations += operations
             is_small = cost < _SMALL_OPERATION * operations and operations > 64
-            if is_small or self._operations > _FREE_OPERATIONS:
-                self._added += _NEW_OPERATION * operations
+            if is_small or len(self._seen) > _FREE_SEGMENTS:
+                self._added += _NEW_SEGMENT + _NEW_OPERATION * operations

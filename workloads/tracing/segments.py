@@ -7,12 +7,12 @@ import math
 import threading
 import weakref
 from collections.abc import Collection, Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
 from ...errors import OutOfMemoryError
-from ...memory.info import Array, Tensor
+from ...memory.info import Array, Shape, Tensor
 from ..ir.dataflow import Call, Constant, Dataflow, Node
 from ..ir.primitives import Input, Scalar, View
 from . import layouts, nodes
@@ -62,7 +62,7 @@ class Segments:
         """The arrays and scalars that tracers stand for. If it `lends`, they may be written to."""
         roots = list({id(root): root for root in map(root_of, tracers)}.values())
         written = [root for root in roots if lends and type(root) is ArrayTracer]
-        if written or not all(map(_is_settled, roots)):
+        if written or not all(map(_is_settled, roots)) or any(map(_is_indexed, tracers)):
             live = self._live()
             roots = list({id(root): root for root in map(root_of, tracers)}.values())
             if not self._run_all(why, live, is_cut=False):
@@ -138,6 +138,8 @@ class Segments:
         It does nothing, and returns false, if they would take over half of the memory limit.
         """
         recording, limit = self.recording, self.runner.memory_limit
+        positions = _positions(live)
+        live = [*live, *(position for _, position in positions)]
         homes = {id(x): home for x, home in recording.written if type(x) is ArrayTracer}
         roots = [each for each in live if type(each) in _ROOTS]
         others = [each for each in roots if id(each) not in homes]
@@ -169,10 +171,11 @@ class Segments:
                     else recording.add_input(tensor, info.shape, info.dtype)
                 )
             root.rebind(made[id(tensor)])
+        self._own = {key: tensor for key, tensor in self._own.items() if key in made}
         for each in live:
             if type(each) is ViewTracer:
                 each.refresh()
-        self._own = {key: tensor for key, tensor in self._own.items() if key in made}
+        self._fix(positions)
         self._carried = len(live)
         recording.limit = -1 if self.is_eager else len(live) + SEGMENT_OPERATIONS
         return True
@@ -184,6 +187,8 @@ class Segments:
         if any(root is tracer for root in roots for tracer, _ in recording.written):
             raise self._too_large(why, _bytes_to_compute(recording.tracers))
         wanted = [root for root in roots if type(root) is ArrayTracer or not _is_settled(root)]
+        positions = _positions(recording.tracers)
+        wanted += [position for _, position in positions]
         if (nbytes := sum(root.node.info.nbytes for root in wanted)) > limit:
             raise self._too_large(why, nbytes)
         tensors = self._run(why, [], [], wanted, is_cut=False)
@@ -191,7 +196,16 @@ class Segments:
         for root in wanted:
             info = root.node.info
             root.rebind(recording.add_input(tensors[id(root)], info.shape, info.dtype))
+        self._fix(positions)
         recording.writes += 1
+
+    def _fix(self, positions: Sequence[tuple[ViewTracer, Tracer]]) -> None:
+        """Turns views at positions that have now been computed into slices, parents first."""
+        for view, position in positions:
+            shape, at = view.parent.shape, int(self._on_host(position, lends=False))
+            view.spec = view.spec._replace(
+                view_op=_row(shape, cast("nodes.Indexed", view.spec.view_op).axis, at)
+            )
 
     def _run(
         self,
@@ -283,6 +297,27 @@ def root_of(tracer: Tracer) -> Tracer:
 
 def _is_settled(root: Tracer) -> bool:
     return isinstance(root.node.workload, Input | Scalar)
+
+
+def _is_indexed(tracer: Tracer) -> bool:
+    while type(tracer) is ViewTracer and not isinstance(tracer.spec.view_op, nodes.Indexed):
+        tracer = tracer.parent
+    return type(tracer) is ViewTracer
+
+
+def _positions(tracers: Sequence[Tracer]) -> list[tuple[ViewTracer, Tracer]]:
+    """Each view at a computed position, and a new tracer for that position."""
+    return [
+        (view, ScalarTracer(view.recording, view.spec.view_op.position))
+        for view in list(tracers)
+        if type(view) is ViewTracer and isinstance(view.spec.view_op, nodes.Indexed)
+    ]
+
+
+def _row(shape: Shape, axis: int, position: int) -> View:
+    others = tuple(each for each in range(len(shape)) if each != axis)
+    starts = tuple(position * (each == axis) for each in range(len(shape)))
+    return View(tuple(shape[each] for each in others), starts, others, (1,) * len(others))
 
 
 def _bytes_to_compute(tracers: Sequence[Tracer]) -> int:
