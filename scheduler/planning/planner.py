@@ -19,7 +19,7 @@ from .plan_set import PlanSet
 
 _KEPT_PLANS = 1024
 #: NumPy serves a job while its kernels build if that takes less time than a build, in seconds.
-_LONGEST_INTERIM = 0.05
+_LONGEST_INTERIM = 0.15
 #: The same under a memory limit or on a small host, as NumPy's temporaries aren't counted.
 _LONGEST_UNCOUNTED = 250e-6
 

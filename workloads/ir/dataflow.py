@@ -44,6 +44,9 @@ class Workload(abc.ABC):
         """`evaluate`, or something faster for these operands, which may give a NumPy scalar."""
         return self.evaluate
 
+    #: For a workload that copies its first operand to change it: `evaluate` without that copy.
+    overwrite: ClassVar[Callable[..., Array] | None] = None
+
     def cost(self, result: TensorInfo, *operands: TensorInfo) -> float:
         """Roughly how many nanoseconds `evaluate` takes."""
         if not self.allocates:
@@ -113,12 +116,29 @@ class Check:
 _Instruction: TypeAlias = tuple[Callable[..., Any], tuple[int, ...], int]
 
 
+def _may_overwrite(order: Sequence[Node], roots: Sequence[Node]) -> set[Node]:
+    """The updates of an earlier update's copy that are the last to read it, through any view."""
+    owners: dict[Node, Node] = {}
+    last_reader: dict[Node, Node | None] = {}
+    for node in order:
+        for operand in node.operands:
+            if operand in owners:
+                last_reader[owners[operand]] = node
+        if node.workload.overwrite:
+            owners[node] = node
+        elif not node.workload.allocates and node.operands and node.operands[0] in owners:
+            owners[node] = owners[node.operands[0]]
+    last_reader |= {owners[root]: None for root in roots if root in owners}
+    return {x for x in owners if x.workload.overwrite and last_reader.get(x.operands[0]) is x}
+
+
 def _assign_registers(roots: Sequence[Node]) -> tuple[list[_Instruction], dict[Node, int]]:
     """Compiles a graph to NumPy calls on registers. Reusing a register frees its array."""
     order = in_order(roots)
     last_reader = {operand: node for node in order for operand in node.operands}
     for root in roots:
         last_reader.pop(root, None)
+    in_place = _may_overwrite(order, roots)
     instructions: list[_Instruction] = []
     registers: dict[Node, int] = {}
     free: list[int] = []
@@ -133,6 +153,8 @@ def _assign_registers(roots: Sequence[Node]) -> tuple[list[_Instruction], dict[N
             unused += 1
         registers[node] = free.pop()
         function = node.workload.prepare(*(operand.info for operand in node.operands))
+        if node in in_place and node.workload.overwrite:
+            function = node.workload.overwrite
         instructions.append((function, sources, registers[node]))
     return instructions, registers
 

@@ -33,7 +33,10 @@ class Update(Workload):
         return whole
 
     def evaluate(self, *operands: Array) -> Array:
-        whole, part = np.array(operands[0]), operands[1]
+        return self.overwrite(np.array(operands[0]), *operands[1:])
+
+    def overwrite(self, *operands: Array) -> Array:  # pyright: ignore[reportIncompatibleVariableOverride]
+        whole, part = operands[:2]
         starts = list(self.starts)
         if self.axis is not None:
             starts[self.axis] = int(operands[2])

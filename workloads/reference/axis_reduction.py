@@ -29,6 +29,8 @@ _SHORT_ROW, _NARROW = 8, 24
 _WIDE = 512
 #: Below this many elements, NumPy's slowest loop beats the cost of arranging a better one.
 _SMALL = 2048
+#: So many float64s may be added one by one, as NumPy does, whose bits that keeps.
+_SEQUENTIAL_DOUBLES = 256
 
 
 class _Arrangement(NamedTuple):
@@ -91,7 +93,8 @@ def _is_accurate(ufunc: np.ufunc, array: Array, axes: tuple[int, ...]) -> bool:
         return True
     if array.flags.c_contiguous and axes == tuple(range(array.ndim - len(axes), array.ndim)):
         return True
-    return math.prod([array.shape[axis] for axis in axes]) <= 2 * RADIX
+    length = math.prod([array.shape[axis] for axis in axes])
+    return length <= (_SEQUENTIAL_DOUBLES if array.itemsize == 8 else 2 * RADIX)
 
 
 def _rounds(ufunc: np.ufunc, dtype: DType) -> bool:
