@@ -90,9 +90,8 @@ def _recent(before: float, seconds: float) -> float:
     return min(seconds, (3 * before + seconds) / 4)
 
 
-def history_key(identity: Hashable, args: Iterable[Any], kwargs: dict[str, Any]) -> Hashable:
-    """The function, and what of its arguments may decide how long it is or whether it breaks."""
-    key: tuple[Any, ...] = (identity,)
+def history_key(key: tuple[Any, ...], args: Iterable[Any], kwargs: dict[str, Any]) -> Hashable:
+    """Adds to a function's key what of its arguments may decide its length, or its breaks."""
     for value in (*args, *kwargs.values()) if kwargs else args:
         kind: Any = type(value)  # pyright: ignore[reportUnknownVariableType]
         if kind is np.ndarray:
@@ -106,7 +105,7 @@ def history_key(identity: Hashable, args: Iterable[Any], kwargs: dict[str, Any])
         elif contents := pytree.contents_of(value):
             members = list(pytree.members_of(contents))
             flat = [x for x in members[:_MOST_LEAVES] if pytree.node_for(pytree.kind_of(x)) is None]
-            key += (history_key(len(members).bit_length(), flat, {}),)
+            key += (history_key((len(members).bit_length(),), flat, {}),)
         else:
             key += (id(getattr(value, "__code__", kind)),)
     return key

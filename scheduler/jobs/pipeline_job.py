@@ -98,7 +98,7 @@ class PipelineJob(RecordedJob):
         if self.plain is not None:
             self.read_captures()
             self._captures = None
-        elif not self.has_entered:
+        elif self.body is not None and not self.has_entered:
             self.body = None
 
     @property
@@ -224,6 +224,9 @@ class PipelineJob(RecordedJob):
                 call = work.record_for(self, args, kwargs)
         except NotRecordable as refusal:  # the body hasn't begun
             self._call_plainly(args, kwargs, refusal)
+            return
+        if not (self._keeps_results or self.is_writer or self.body):
+            self._call = call
             return
         # What a body that broke returns may be anything, so later jobs wait to see it.
         has_preview = self._keeps_results and not (self.body and self.body.stops)

@@ -224,7 +224,8 @@ class Recording:
     def close(self) -> None:
         """Drops the call's data, so that a leaked tracer neither keeps it alive nor changes it."""
         self._closed, self.limit, self.written = True, -1, ()
-        self._tensors, self.scalars, self._lifted, self.tracers = [], [], {}, []
+        self._tensors, self.scalars, self._lifted = [], [], {}
+        self.tracers.clear()
         self.refusal = self.job = self.segments = None
 
     def locate(self, reason: str) -> NotRecordable:
