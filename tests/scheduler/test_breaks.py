@@ -446,3 +446,40 @@ def test_calls_of_a_body_that_breaks_share_no_batch():
                 nursery.start_soon(call, row)
 
     trio.run(main)
+
+
+def test_out_handles_and_jobs_hold_across_a_break(s, configuration):
+    def body(x, y):
+        z = x * np.asarray(y)[0] + y
+        return z / float(z.max())
+
+    work, options = td.pipeline(body), {"device": configuration.device}
+    with s.memory.allocate(X.shape, X.dtype) as handle, s.memory.allocate(X.shape, X.dtype) as out:
+        s.run(td.pipeline(np.negative), X, out=handle, **options)
+        for _ in range(JOBS):
+            earlier = s.submit(td.pipeline(np.square), X, **options)
+            assert s.run(work, earlier, handle, out=out, **options) is out
+            later = s.submit(work, out, s.submit(work, handle, earlier, **options), **options)
+            assert_same(later.result(), body(body(X * X, -X), body(-X, X * X)))
+
+
+def test_another_library_may_write_into_an_argument(s, configuration):
+    def body(x):
+        x *= 2
+        before = x + 1
+        scipy.ndimage.maximum_filter(np.array(x), 2, output=np.asarray(x))
+        x += before
+
+    ours, theirs = X.copy(), X.copy()
+    with s.memory.allocate(X.shape, X.dtype) as handle:
+        s.run(td.pipeline(np.copy), X, out=handle, device=configuration.device)
+        for target in ours, handle:
+            s.run(td.pipeline(body), target, writes=[target], device=configuration.device)
+        body(theirs)
+        assert_same((ours, s.run(np.copy, handle)), (theirs, theirs))
+
+
+def test_a_stream_of_bodies_that_break(pool):
+    rows = list(sample((40, 9)))
+    with pool.map(td.pipeline(converges), rows) as results:
+        assert_same(list(results), list(map(converges, rows)))

@@ -69,11 +69,8 @@ def may_be_caught(outermost: object) -> bool:
 def _is_guarded(code: CodeType, offset: int) -> bool:
     """Python's own handlers, as for a generator, don't begin by pushing the exception."""
     entries: list[Any] = vars(dis.Bytecode(code))["exception_entries"]
-    return any(
-        entry.start <= offset < entry.end
-        and dis.opname[code.co_code[entry.target]] == "PUSH_EXC_INFO"
-        for entry in entries
-    )
+    targets: list[int] = [x.target for x in entries if offset in range(x.start, x.end)]
+    return any(dis.opname[code.co_code[target]] == "PUSH_EXC_INFO" for target in targets)
 
 
 def read_only_argument(described: object) -> ValidationError:
