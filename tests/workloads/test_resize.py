@@ -1,5 +1,7 @@
 """`td.resize` against Pillow."""
 
+import functools
+
 import numpy as np
 import pytest
 from PIL import Image
@@ -53,3 +55,22 @@ def test_photos_of_new_sizes_share_their_kernels():
             photo = sample((height, width, 3), "u1")
             assert_same(s.run(work, photo, device="cpu"), pillows(photo, (64, 64), "bicubic"))
         assert s.stats().builds <= 6
+
+
+def test_a_remembered_resize_brings_its_own_weights():
+    """The second of two calls finds them among the inputs, where another pipeline has none."""
+
+    def shrink(x):
+        return td.resize(x, (5, 6), antialias=True)
+
+    def only_second(a, b, scalars):
+        return sum([a[0, 0]] + [0.5] * scalars) + shrink(b)
+
+    a, b = sample((2, 20, 30))
+    with td.BlockingScheduler([td.Cpu()]) as s:
+        for _ in range(2):
+            both = s.run(td.pipeline(lambda a, b: shrink(a) + shrink(b)), a, b)
+            assert_same(both, shrink(a) + shrink(b), 1e-5)
+            for scalars in range(8):
+                work = td.pipeline(functools.partial(only_second, scalars=scalars))
+                assert_same(s.run(work, a, b), only_second(a, b, scalars), 1e-5)

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, TypeAlias
 from ...memory.info import COMPUTE_DTYPES
 from ...runtime.cache import Cache
 from ...runtime.pytree import kind_of
-from ..ir.dataflow import Check, Node
+from ..ir.dataflow import Check, Constant, Node
 from .breaks import attempt
 from .recording import Recording, active, error_state
 from .tracer import ORDINARY_TRACERS, ArrayTracer, ScalarTracer, Tracer, ViewSpec, ViewTracer
@@ -38,9 +38,13 @@ class _Memo(NamedTuple):
     spec: ViewSpec | None
     scalars: list[Any]
     checks: list[Check]
+    #: The inputs that it added, such as a filter's weights.
+    constants: list[Constant]
 
 
 _memos = Cache[tuple[Any, ...], _Memo](32_768)
+#: Those with constants, whose nodes also depend on how many inputs came before.
+_memos_with_constants = Cache[tuple[tuple[Any, ...], int], _Memo](256, max_bytes=16 << 20)
 
 
 def recall(
@@ -80,15 +84,18 @@ def _replay(
     values = (*args, *kwargs.values()) if kwargs else args
     if not _describe(recording, values, parts):
         return None, None
-    memo = _memos.get(key := tuple(parts))
+    key = tuple(parts)
+    memo = _memos.get(key) or _memos_with_constants.get((key, len(recording.inputs)))
     if memo is None:
         return None, key
-    kind, node, spec, scalars, checks = memo
+    kind, node, spec, scalars, checks, constants = memo
     if checks:
         if recording.may_be_caught():
             return None, None
         recording.checks += checks
     recording.scalars += scalars
+    for constant in constants:
+        recording.add_input(constant, constant.array.shape, constant.array.dtype)
     return kind(recording, node) if spec is None else ViewTracer(args[0], spec, node), key
 
 
@@ -128,16 +135,25 @@ def _remember(
 ) -> Any:
     inputs, scalars, checks = len(recording.inputs), len(recording.scalars), len(recording.checks)
     host_steps = recording.host_steps  # each names its line, so none is remembered
+    lifts = len(recording.lifts)
     result = recorder(function, args, kwargs)
+    new_inputs = recording.inputs[inputs:]
     is_view = kind_of(result) is ViewTracer and args and result.parent is args[0]
     if (
         (is_view or kind_of(result) in (ArrayTracer, ScalarTracer))
         and not any(result is given for given in (*args, *kwargs.values()))
-        and len(recording.inputs) == inputs
+        # An input that an earlier call added is not there in another recording.
+        and set(new_inputs).issuperset(recording.lifts[lifts:])
         and recording.host_steps == host_steps
         and not (recording.has_unknowable or recording.refusal)
     ):
         spec = result.spec if is_view else None
-        added = recording.scalars[scalars:], recording.checks[checks:]
-        _memos.put(key, _Memo(kind_of(result), result.node, spec, *added))
+        constants: list[Constant] = [*map(recording.tensor_of, new_inputs)]
+        added = recording.scalars[scalars:], recording.checks[checks:], constants
+        memo = _Memo(kind_of(result), result.node, spec, *added)
+        if constants:
+            nbytes = sum(each.array.nbytes for each in constants)
+            _memos_with_constants.put((key, inputs), memo, nbytes)
+        else:
+            _memos.put(key, memo)
     return result

@@ -87,6 +87,7 @@ class Recording:
         "inputs",
         "is_nested",
         "job",
+        "lifts",
         "limit",
         "refusal",
         "scalars",
@@ -102,6 +103,8 @@ class Recording:
         self._tensors: list[Any] = []
         self.inputs: list[Node] = []
         self._lifted: dict[Constant, Node] = {}
+        #: The node that each `add_constant` gave.
+        self.lifts: list[Node] = []
         self._closed = False
         #: Whether any node is `Unknowable`.
         self.has_unknowable = False
@@ -144,7 +147,8 @@ class Recording:
         if constant not in self._lifted:
             array = constant.array
             self._lifted[constant] = self.add_input(constant, array.shape, array.dtype)
-        return self._lifted[constant]
+        self.lifts.append(node := self._lifted[constant])
+        return node
 
     def add_scalar(self, value: np.generic) -> Node:
         if value.dtype not in COMPUTE_DTYPES:  # A kernel takes a complex number as two scalars.
@@ -219,7 +223,7 @@ class Recording:
     def restart(self) -> None:
         """Begins a segment. Its numbering starts afresh, so that a loop's segments are equal."""
         self._tensors, self.scalars, self._lifted = [], [], {}
-        self.inputs, self.checks, self.writes = [], [], 0
+        self.inputs, self.checks, self.lifts, self.writes = [], [], [], 0
 
     def close(self) -> None:
         """Drops the call's data, so that a leaked tracer neither keeps it alive nor changes it."""
