@@ -1,6 +1,6 @@
 """Streams, beside SPDL and PyTorch's `DataLoader` (the `peers` extra).
 
-    python benchmarks/streams.py [overhead] [photos]
+    python benchmarks/streams.py [overhead] [jpg] [png]
 
 The rivals take turns, and each figure is the median of its rounds.
 """
@@ -119,16 +119,17 @@ class Photos:
         return prepare_with_pillow(self._paths[index])
 
 
-def photos() -> None:
-    """All decode with `read_image` and resize with antialiasing, the peers by Pillow.
+def photos(suffix: str) -> None:
+    """scikit-image's pictures of one format.
 
-    They normalise each photo, on their workers. Treadle normalises the batch, on every core.
+    All decode with `read_image` and resize with antialiasing, the peers by Pillow. They normalise
+    each photo, on their workers. Treadle normalises the batch, on every core.
     """
     from torch.utils.data import DataLoader
 
     folder = Path(str(files("skimage") / "data"))
-    pictures = sorted(path for path in folder.iterdir() if path.suffix in (".jpg", ".png"))
-    count = 4 * BATCH * CORES
+    pictures = sorted(folder.glob(f"*.{suffix}"))
+    count = 3 * BATCH * CORES
     paths = [pictures[index % len(pictures)] for index in range(count)]
     loader = DataLoader(Photos(paths), BATCH, num_workers=CORES, persistent_workers=True)
     seconds_each(loader, count)  # its workers are forked before there are any threads
@@ -143,7 +144,7 @@ def photos() -> None:
         return through_spdl(builder.aggregate(BATCH).pipe(np.stack), count)
 
     def batches() -> Iterable[np.ndarray]:
-        with s.map([read_image, resize], paths, ahead=8 * CORES, device="cpu") as results:
+        with s.map([read_image, resize], paths, device="cpu") as results:
             for _ in range(count // BATCH):
                 yield s.run(normalise, np.stack(list(islice(results, BATCH))), device="cpu")
 
@@ -158,12 +159,14 @@ def photos() -> None:
                 "the floor: decoding alone, on every core": decoder,
             }
         )
-    print_header("decode, resize, normalise, batch", "photos/s", "Treadle's speed over it")
+    print_header(
+        f"{suffix}: decode, resize, normalise, batch", "photos/s", "Treadle's speed over it"
+    )
     for name, seconds in times.items():
         print_row(name, 1 / seconds, f"{seconds / times['Treadle']:.2f}x")
 
 
-PARTS = {part.__name__: part for part in (overhead, photos)}
+PARTS = {"overhead": overhead} | {each: functools.partial(photos, each) for each in ("jpg", "png")}
 
 if __name__ == "__main__":
     print(describe_machine())
