@@ -3,8 +3,10 @@
 import functools
 import inspect
 import itertools
+import sys
 from collections import Counter
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
+from types import ModuleType, NoneType
 from typing import Any, TypeAlias, TypeVar, cast
 
 import attrs
@@ -13,17 +15,18 @@ import numpy as np
 from ...devices.device import Device
 from ...errors import ValidationError
 from ...memory.ordering.region import Region, any_overlap
-from ...runtime.pytree import kind_of
+from ...runtime.pytree import ATOMS, kind_of
 from ...runtime.validation import check_count, check_seconds
 from ...workloads.tracing.captures import Captures
 from ..core import Core, check_function, is_recordable, unwrap_partial
 from ..jobs.arguments import Arguments
 from ..options import parse_options
 from .batching import Batched, BlockingBatched, name_of
+from .copies import copy_arguments
 from .limiter import Limiter
 from .stats import StageCounters
 
-_HOLD_THEIR_ELEMENTS: Any = (np.ndarray, list, tuple, range)
+_HOLD_ELEMENTS: Any = (np.ndarray, list, tuple, range)
 
 
 @attrs.frozen(eq=False)
@@ -85,13 +88,17 @@ class BoundStage:
         self.name = name
         self.retries, self.timeout, self.flatten = stage.retries, stage.timeout, stage.flatten
         self.options = parse_options({**given, "writes": stage.writes}, core.planner)
-        self._check(core, stage, is_batched=batched is not None)
-        if stage.flatten and not self.is_recordable:
-            function = _listing(function, self.is_async)
+        executor = self.options.choice.executor or core.pool
+        is_job = not (self.is_async or self.is_recordable)
+        in_process = is_job and executor is not None and not executor.is_automatic
+        self._check(core, stage, function, in_process)
+        is_ordered = stage.ordered or bool(self.options.writes)
+        keeps_state = is_ordered and not (in_process or batched)
+        if (stage.flatten or keeps_state) and not self.is_recordable:
+            function = _detaching(function, self.is_async, stage.flatten, keeps_state)
         self.work: Any = (
             functools.partial(function, *args, **keywords) if args or keywords else function
         )
-        is_ordered = stage.ordered or bool(self.options.writes)
         limit = 1 if is_ordered else stage.concurrency
         #: An item takes its turn here before the stage, and gives that of `releases` back after it.
         self.limiter = self.releases = Limiter(limit, is_ordered) if limit else None
@@ -101,7 +108,6 @@ class BoundStage:
         self.keeps = False
         #: The items that it adds to the default `ahead`: two batches, so that one fills meanwhile.
         self.width = stage.concurrency or (2 * batched.max_size if batched else 0)
-        executor = self.options.choice.executor or core.pool
         workers = None if self.is_async or executor is None else executor.workers.count
         self.counters = StageCounters(name, min(filter(None, (limit, workers)), default=None))
 
@@ -111,8 +117,9 @@ class BoundStage:
         reads, writes = Arguments(core.system, args, keywords, self.options).regions()
         return [*reads, *Captures([function]).regions()], writes
 
-    def _check(self, core: Core, stage: Stage, is_batched: bool) -> None:
+    def _check(self, core: Core, stage: Stage, function: Any, in_process: bool) -> None:
         problem, writes = None, self.options.writes
+        is_batched = kind_of(function) is Batched
         if (stage.ordered or writes) and stage.concurrency not in (None, 1):
             problem = "takes items one at a time, so it can't have a concurrency above 1"
         elif writes and stage.retries:
@@ -121,6 +128,13 @@ class BoundStage:
             problem = "is async or batched, so writes and device go to the jobs that it starts"
         elif self.is_async and not is_batched and core.frontend.thread is None:
             problem = "is async, which needs an event loop: use td.open_scheduler"
+        elif inspect.isasyncgenfunction(function) and not stage.flatten:
+            problem = "is an async generator: to send on what it yields, give it flatten=True"
+        elif in_process and stage.ordered and not writes and _has_own_state(function):
+            problem = (
+                "is ordered, but a worker process gets a new copy of its object for each item:"
+                " bind the state with functools.partial, and name it in writes="
+            )
         if problem:
             raise ValidationError(f"the stage {self.name} {problem}")
 
@@ -188,17 +202,35 @@ def _is_async(function: Any) -> bool:
     )
 
 
-def _listing(function: Any, is_async: bool) -> Any:
-    """The function, made to run any generator that it returns to its end, within its own call."""
+def _has_own_state(function: Any) -> bool:
+    """Whether it is a method of an object, or an object that can be called."""
+    owner = getattr(function, "__self__", None) if inspect.isroutine(function) else function
+    return not isinstance(owner, NoneType | ModuleType | type | np.ufunc)
 
-    def listed(*args: Any, **keywords: Any) -> Any:
-        result = function(*args, **keywords)
-        is_lazy = isinstance(result, Iterable) and not isinstance(result, _HOLD_THEIR_ELEMENTS)
-        return list(cast("Iterable[Any]", result)) if is_lazy else cast("Any", result)
 
-    async def listed_async(*args: Any, **keywords: Any) -> Any:
-        result = function(*args, **keywords)
-        return [each async for each in result] if inspect.isasyncgen(result) else await result
+def _detaching(function: Any, is_async: bool, flattens: bool, keeps_state: bool) -> Any:
+    """The function, made to return nothing that it could change while the item goes on.
 
-    listed.__name__ = name_of(function)
-    return listed_async if is_async else listed
+    A generator runs to its end within the call, and may reuse a buffer for its elements.
+    """
+
+    def finish(result: Any, unshared: object) -> Any:
+        kind = kind_of(result)
+        if flattens and issubclass(kind, Iterable) and not issubclass(kind, _HOLD_ELEMENTS):
+            return list(map(copy_arguments, result))
+        if not keeps_state or kind in ATOMS:
+            return result
+        owns_memory = kind is np.ndarray and result.base is None
+        is_fresh = owns_memory and sys.getrefcount(result) <= sys.getrefcount(unshared)
+        return result if is_fresh else copy_arguments(result)
+
+    def detached(*args: Any, **keywords: Any) -> Any:
+        return finish(function(*args, **keywords), object())
+
+    async def detached_async(*args: Any, **keywords: Any) -> Any:
+        if inspect.isasyncgen(result := function(*args, **keywords)):
+            return [copy_arguments(each) async for each in result]
+        return finish(await result, object())
+
+    detached.__name__ = name_of(function)
+    return detached_async if is_async else detached

@@ -196,7 +196,7 @@ class Stream(Generic[T]):
         """Enforces timeouts. No attempt that starts during a sleep is due before its end."""
         seconds, stopped = shortest, threading.Event()
         self._cancelled.on_done(stopped.set)
-        while not stopped.wait(seconds):
+        while not stopped.wait(min(seconds, threading.TIMEOUT_MAX)):
             moment = now()
             deadlines = [item.expire(moment) for each in self._windows for item in each.items()]
             seconds = min([moment + shortest, *filter(None, deadlines)]) - now()

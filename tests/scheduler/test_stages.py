@@ -305,6 +305,54 @@ async def test_a_slow_consumer_gets_the_newest_results():
         assert [each async for each in results] == [17, 18, 19] and results.dropped == 17
 
 
+class Total:
+    def __init__(self):
+        self.value = np.zeros(2)
+
+    def add(self, n):
+        self.value += n
+        return {"total": self.value}
+
+    async def add_async(self, n):
+        return self.add(n)
+
+    def add_each(self, n):
+        yield from map(self.add, range(n))
+
+    async def add_each_async(self, n):
+        for each in self.add_each(n):
+            yield each
+
+
+@on_a_loop
+async def test_an_item_keeps_the_state_that_it_was_given():
+    cases = [
+        (td.Stage(Total().add, ordered=True), range(4)),
+        (td.Stage(Total().add_async, ordered=True), range(4)),
+        (td.Stage(Total().add_each, flatten=True), [4]),
+        (td.Stage(Total().add_each_async, flatten=True), [4]),
+    ]
+    async with td.open_scheduler(POOL) as s:
+        for stage, items in cases:
+            assert [each["total"][0] for each in await collect(s, stage, items)] == [0, 1, 3, 6]
+        total, made = Total(), []
+        bare = td.Stage(lambda n: total.add(n)["total"], ordered=True)
+        assert [each[0] for each in await collect(s, bare, range(4))] == [0, 1, 3, 6]
+        fresh = td.Stage(lambda n: (made.append(id(x := np.ones(n))), x)[1], ordered=True)
+        assert list(map(id, await collect(s, fresh, [3]))) == made  # nobody else has it: no copy
+
+
+@on_a_loop
+async def test_stages_that_would_lose_their_state_or_elements_are_refused():
+    async with td.open_scheduler([*POOL, td.Processes(1)]) as s:
+        with pytest.raises(td.ValidationError, match="new copy of its object"):
+            await collect(s, td.Stage(Total().add, ordered=True, device="process"), [1])
+        with pytest.raises(td.ValidationError, match="flatten=True"):
+            await collect(s, Total().add_each_async, [1])
+        assert await collect(s, td.Stage(abs, ordered=True, device="process"), []) == []
+        assert await collect(s, td.Stage(abs, timeout=1e300), [-1]) == [1]
+
+
 def test_stats_name_the_bottleneck_and_progress_counts(capsys):
     slow = td.Stage(lambda n: time.sleep(0.02), concurrency=1, name="[slow]")
     with td.BlockingScheduler(POOL) as s, s.map([abs, abs, slow], range(6), progress=True) as found:
