@@ -1,6 +1,6 @@
 """What a device is asked to do: operations over numbered slots, and the memory in those slots."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 from ..memory.allocation.memory_space import MemorySpace, View
@@ -102,7 +102,7 @@ class Slots:
         self.memory: list[Any] = []
         self.scalars = scalars
 
-    def require(self, slots: Iterable[int]) -> None:
+    def require(self, slots: Collection[int]) -> None:
         """A device calls this as it starts work on these slots, before it reads `memory`."""
 
     def hold(self, view: View) -> Place:

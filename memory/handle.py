@@ -140,7 +140,8 @@ class BaseHandle(Tensor):
         await closing.wait()
 
     def _open_extent(self) -> Extent:
-        self._extent.storage.system.check_open()
+        if (system := self._extent.storage.system).closed_because is not None:
+            system.check_open()
         handle: BaseHandle | None = self
         while handle is not None:
             if handle._closing is not None:

@@ -17,8 +17,6 @@ T = TypeVar("T")
 class HandleAccess(Access, Generic[T]):
     """An access that runs `action` once its predecessors have ended, on the last one's thread."""
 
-    __slots__ = ("_granted", "_system", "outcome")
-
     def __init__(
         self,
         system: MemorySystem,

@@ -49,6 +49,8 @@ class Storage:
         #: The fixed space of imported or exported memory, which its owner may change between jobs.
         self.location: MemorySpace | None = None
         self.borrowed: Borrowed | None = None
+        #: Whether its owner must be told of each access, as a dma-buf's must.
+        self.is_fenced = False
         #: Whether this holds a job's result, which outlives the scheduler.
         self.is_result = False
         self._identity = object()
@@ -68,7 +70,7 @@ class Storage:
     @classmethod
     def borrow(cls, system: MemorySystem, borrowed: Borrowed) -> "Storage":
         storage = cls(system, borrowed.nbytes, borrowed.source)
-        storage.borrowed = borrowed
+        storage.borrowed, storage.is_fenced = borrowed, borrowed.fence is not None
         storage.location = borrowed.block.space
         storage._set_copies({storage.location: borrowed.block})
         storage._names = borrowed.names or None

@@ -5,12 +5,16 @@ from typing import Any
 
 from ..errors import Busy
 from ..memory.system import MemorySystem, raise_own_map_conflict
-from ..runtime.completion import DONE, Completion
+from ..runtime.completion import Completion
 from ..runtime.priority import Priority, ShareQueue
 
 
 class Admission:
-    """The lock guards the count and the queue. `pending` changes by atomic calls alone."""
+    """`pending` and `_taken` change by atomic calls. The lock guards the rest.
+
+    One who waits sets `_is_watched` and then counts; one who leaves uncounts and then reads it.
+    So one of them sees the other.
+    """
 
     def __init__(self, system: MemorySystem, slots: int, option: str) -> None:
         self.pending: set[Any] = set()
@@ -18,17 +22,26 @@ class Admission:
         self._slots = slots
         self._option = option
         self._lock = threading.Lock()
-        self._taken = 0
+        #: An entry for each caller who has a slot, or waits for one.
+        self._taken: list[None] = []
+        #: How many entries `try_take` allows: none, once it drains.
+        self._offered = slots
         self._waiting = ShareQueue[Completion[None]]()
         self._waiting_count = 0
         self._drained: Completion[None] | None = None
+        self._is_watched = False
 
     def try_take(self) -> bool:
-        with self._lock:
-            if self._taken >= self._slots or self._drained is not None:
-                return False
-            self._taken += 1
+        taken = self._taken
+        taken.append(None)
+        if len(taken) <= self._offered:
             return True
+        with self._lock:  # of two that raced for the last slot, the second gets it
+            if len(taken) <= self._offered:
+                return True
+            taken.pop()
+        self._wake()
+        return False
 
     async def take(self, priority: Priority, wait: bool) -> None:
         granted = self.request(priority, wait)
@@ -47,11 +60,11 @@ class Admission:
             raise Busy(f"all {self._option}={self._slots} slots are taken, and wait=False")
         granted = Completion[None]()
         with self._lock:
-            self._taken += 1
-            if self._taken - self._waiting_count <= self._slots:
-                return DONE
+            self._is_watched = True
+            self._taken.append(None)
             self._waiting_count += 1
             self._waiting.push(granted, priority)
+        self._wake()
         return granted
 
     def check_can_wait(self) -> None:
@@ -60,35 +73,37 @@ class Admission:
         if len(stuck.intersection(self.pending.copy())) >= self._slots:
             raise_own_map_conflict()
 
-    def leave(self, job_state: object = None) -> None:
+    def leave(self) -> None:
         """Frees a slot, or hands it straight to someone who waits."""
-        if job_state is not None:
-            self.pending.discard(job_state)
-        with self._lock:
-            self._taken -= 1
-            wakes = self._drained if not self._taken else None
-            if self._waiting_count:
-                self._waiting_count -= 1
-                wakes = self._waiting.pop()
-        if wakes is not None:
-            wakes.finish()
+        self._taken.pop()
+        if self._is_watched:
+            self._wake()
 
     def drain(self) -> Completion[None]:
         """Done once every slot is free. Waiters get theirs, and find the scheduler closed."""
         with self._lock:
             drained = self._drained = Completion[None]()
-            waiting = [self._waiting.pop() for _ in range(self._waiting_count)]
-            self._waiting_count = 0
-            is_empty = not self._taken
-        for each in [*waiting, drained if is_empty else None]:
-            if each is not None:
-                each.finish()
+            self._offered, self._is_watched = 0, True
+        self._wake()
         return drained
 
     def withdraw(self, granted: Completion[None], priority: Priority) -> None:
         with self._lock:
-            if was_waiting := self._waiting.remove(granted, priority):
-                self._waiting_count -= 1
-                self._taken -= 1
-        if not was_waiting:
-            self.leave()
+            self._waiting_count -= self._waiting.remove(granted, priority)
+            self._taken.pop()
+        self._wake()
+
+    def _wake(self) -> None:
+        """Gives the free slots to those who wait."""
+        with self._lock:
+            count = self._waiting_count
+            if self._drained is None:
+                count = min(max(self._slots - (len(self._taken) - count), 0), count)
+            woken = [self._waiting.pop() for _ in range(count)]
+            self._waiting_count -= count
+            self._is_watched = bool(self._waiting_count) or self._drained is not None
+            if not self._taken:
+                woken.append(self._drained)
+        for each in woken:
+            if each is not None:
+                each.finish()

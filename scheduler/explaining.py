@@ -64,7 +64,7 @@ async def _explain_segment(
     choice = job.choice
     if choice.is_free:
         choice = core.planner.free_choice(core.placement.retired)
-    _, ports, _ = core.binder.bind(call, outs, keeps_results=False)
+    _, ports = core.binder.bind(call, outs, keeps_results=False)
     plans = core.planner.plans(call.dataflow, ports, choice)
     await core.frontend.wait(planning := plans.plan())
     planning.unwrap()

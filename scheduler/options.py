@@ -46,26 +46,29 @@ class Options:
             )
 
 
-_NAMES, _MEDIUM = JobOptions.__optional_keys__, Priority.MEDIUM
-
-
 def parse_options(given: Mapping[str, Any], planner: Planner) -> Options:
-    for name in given:
-        if name not in _NAMES:
+    options = Options(planner.anywhere)
+    for name, value in given.items():
+        if name == "out":
+            options.out = value
+            options.names_others |= value is not None
+        elif name == "device":
+            options.choice = planner.choice(value)
+        elif name == "priority":
+            options.priority = check_priority(value)
+        elif name in ("after", "writes"):
+            setattr(options, name, several := _several(value))
+            options.names_others |= bool(several)
+        elif name != "wait":
             raise ValidationError(
                 f"{name!r} is not an option; they are {', '.join(JobOptions.__annotations__)}."
                 f" To pass a keyword to the work, use functools.partial(work, {name}=...)"
             )
-    priority, wait = given.get("priority", _MEDIUM), given.get("wait", True)
-    check_priority(priority)
-    if not isinstance(wait, bool):
-        raise ValidationError(f"wait must be True or False, not {wait!r}")
-    after = _several(given["after"]) if "after" in given else ()
-    writes = _several(given["writes"]) if "writes" in given else ()
-    out = given.get("out")
-    names_others = bool(after or writes or out is not None)
-    choice = planner.choice(given.get("device"))
-    return Options(choice, priority, wait, after, out, writes, names_others)
+        elif isinstance(value, bool):
+            options.wait = value
+        else:
+            raise ValidationError(f"wait must be True or False, not {value!r}")
+    return options
 
 
 def check_priority(priority: Any) -> Priority:

@@ -34,30 +34,23 @@ class _Poison:
 class Access:
     """A node of the dependency graph: the regions that some work reads and writes."""
 
-    __slots__ = (
-        "awaited",
-        "followers",
-        "is_over",
-        "is_writer",
-        "poisoned",
-        "priority",
-        "reads",
-        "writes",
-    )
+    __slots__ = ("__dict__", "is_over", "priority")
+
+    # Most accesses never meet another, so these stay with the class until one is set.
+    #: A region that is both read and written is in both.
+    reads: Sequence[Region] = ()
+    writes: Sequence[Region] = ()
+    #: Whether it writes anything, which must be known before `locate`.
+    is_writer = False
+    awaited: "set[Access] | None" = None
+    followers: "dict[Access, None] | None" = None
+    #: The regions that its predecessors left half written.
+    poisoned: dict[Region, _Poison] | None = None
 
     def __init__(self, priority: Priority) -> None:
         self.priority = priority
-        #: A region that is both read and written is in both.
-        self.reads: Sequence[Region] = ()
-        self.writes: Sequence[Region] = ()
-        #: Whether it writes anything, which must be known before `locate`.
-        self.is_writer = False
-        self.awaited: set[Access] | None = None
-        self.followers: dict[Access, None] | None = None
         #: An access that ends before it begins stays in the graph until its predecessors leave.
         self.is_over = False
-        #: The regions that its predecessors left half written.
-        self.poisoned: dict[Region, _Poison] | None = None
 
     def locate(self) -> None:
         """Sets `reads` and `writes`. Any thread may call, once they could meet other accesses'."""
@@ -76,10 +69,6 @@ class Access:
         return None
 
 
-class _Barrier(Access):
-    __slots__ = ()
-
-
 class AccessLog:
     """The pending accesses, indexed by the regions that they read and write.
 
@@ -91,7 +80,7 @@ class AccessLog:
         self._readers = RegionIndex[Access]()
         self._writers = RegionIndex[Access]()
         #: Accesses that can't conflict with any other so far: a lone writer, or any readers.
-        self._unlocated: dict[Access, None] = {}
+        self._unlocated: dict[Access, bool] = {}
         self.has_writers = False
 
     @property
@@ -107,7 +96,7 @@ class AccessLog:
             else:
                 is_apart = not self.has_writers and len(self._unlocated) < _MOST_UNLOCATED
             if is_apart:
-                self._unlocated[access] = None
+                self._unlocated[access] = True
                 self.has_writers = access.is_writer
             else:
                 self._add_located(access, awaited := awaited or set())
@@ -157,9 +146,12 @@ class AccessLog:
         """
         with self._lock:
             access.is_over = True
-            if access in self._unlocated:
-                self._leave_unlocated(access)
-            if not (access.reads or access.writes or access.followers or access.awaited):
+            if self._unlocated.pop(access, False):
+                self.has_writers = False  # or it would have been located
+                if not (access.followers or access.awaited):
+                    return []
+                access.reads = access.writes = ()
+            elif not (access.reads or access.writes or access.followers or access.awaited):
                 return []
             if access.poisoned or failure:
                 _update_poisoned(access, wrote, failure)
@@ -170,11 +162,6 @@ class AccessLog:
             while passing:
                 self._pass(passing.pop(), passing, ready)
             return ready
-
-    def _leave_unlocated(self, access: Access) -> None:
-        del self._unlocated[access]
-        self.has_writers = False  # or it would have been located
-        access.reads = access.writes = ()
 
     def held_up_by(self, accesses: Iterable[Access]) -> set[Access]:
         """Every access that can't begin until one of these has ended."""
@@ -246,7 +233,7 @@ class AccessLog:
         regions = [region for region, _ in entries]
         start, stop = min(r.start for r in regions), max(r.stop for r in regions)
         bounds = Region(regions[0].identity, start, stop)
-        barrier = _Barrier(Priority.LOW)
+        barrier = Access(Priority.LOW)
         barrier.is_over = True
         if index is self._writers:
             barrier.writes = (bounds,)

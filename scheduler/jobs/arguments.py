@@ -30,47 +30,35 @@ _ARRAY: Any = np.ndarray
 class Arguments:
     """After `take`, handles are `Held`, and a job is its result or `Pending` outputs, if known."""
 
-    __slots__ = (
-        "_live",
-        "_system",
-        "_unmatched",
-        "_written",
-        "args",
-        "exports",
-        "is_known",
-        "kwargs",
-        "needs",
-        "out",
-        "outs",
-        "read",
-        "snapshot",
-        "written",
-    )
+    __slots__ = ("__dict__", "_system", "args", "exports", "is_known", "kwargs", "needs", "read")
+
+    # Most jobs never change these, so they stay with the class.
+    #: Among `read`, those that `writes` names.
+    written: Sequence[Any] = ()
+    outs: Sequence[Any] = ()
+    #: The option, in containers of its own.
+    out: Any = None
+    #: `None` if no argument is a container.
+    snapshot: Snapshot | None = None
+    _live: dict[int, Any] | tuple[()] = ()
+    #: The layouts that `writes` names.
+    _targets: set[Hashable] | None = None
 
     def __init__(
         self, system: MemorySystem, args: tuple[Any, ...], kwargs: dict[str, Any], options: Options
     ) -> None:
-        self._system = system
+        self._system, self.args, self.kwargs = system, args, kwargs
         #: Arrays, `Held` tensors, buffers and DLPack producers.
         self.read: list[Any] = []
-        self.written: list[Any] = []
-        self.outs: Sequence[Any] = ()
-        #: The option, in containers of its own.
-        self.out: Any = None
         self.needs: list[JobState] = []
         #: They keep the buffers under its arrays from being closed.
         self.exports: list[memoryview] = []
-        #: `None` if no argument is a container.
-        self.snapshot: Snapshot | None = None
-        self._live: dict[int, Any] | tuple[()] = ()
         #: Whether the types of all the arguments are known yet.
         self.is_known = True
-        self._written: set[Hashable] | None = None
         if options.names_others:
             self._take_options(options)
-        self.args, self.kwargs = args, kwargs
         for value in args:
-            if type(value) is np.ndarray and value.base is None and not self._written:
+            if type(value) is _ARRAY and value.base is None and not options.writes:
                 self.read.append(value)
             elif type(value) not in ATOMS:
                 self.read.clear()
@@ -78,17 +66,16 @@ class Arguments:
                 break
         if kwargs:
             self.kwargs = {name: self.take(each) for name, each in kwargs.items()}
-        if self._written and self._unmatched:
+        if options.writes and self._unmatched:
             raise ValidationError(
                 "writes names an array or handle that is not among the arguments."
                 " Closures are not tracked, so pass it as an argument"
             )
 
     def take(self, value: Any) -> Any:
-        kind = pytree.kind_of(value)
-        if kind in ATOMS:
+        if (kind := pytree.kind_of(value)) in ATOMS:
             return value
-        if kind is np.ndarray or pytree.node_for(kind) is None:
+        if pytree.node_for(kind) is None:
             return self._take_leaf(value)
         if self.snapshot is None:
             self.snapshot = Snapshot(self._live)
@@ -131,23 +118,24 @@ class Arguments:
             else:
                 targets += filter(_is_tensor, pytree.leaves_of(each))
         self._live = walk.mapped
-        self._written = {layout_of(self._target("writes", each)) for each in targets}
-        self._unmatched = set(self._written)
+        self._targets = {layout_of(self._target("writes", each)) for each in targets}
+        self._unmatched = set(self._targets)
+        self.written = self._written = list[Any]()
 
     def _take_leaf(self, leaf: Any) -> Any:
         if isinstance(leaf, _ARRAY):
             if leaf.base is not None:
                 self._hold_export(leaf)
         elif isinstance(leaf, BaseHandle):
-            leaf = self._hold(leaf)
+            leaf = Held(extent_of(leaf, self._system))
         elif isinstance(leaf, BaseJob):
             return self._take_job(leaf)
         elif not (isinstance(leaf, Held) or is_producer(leaf)):
             return leaf
         self.read.append(leaf)
-        if self._written and (layout := layout_of(leaf)) in self._written:
+        if self._targets and (layout := layout_of(leaf)) in self._targets:
             self._unmatched.discard(layout)
-            self.written.append(leaf)
+            self._written.append(leaf)
             if isinstance(leaf, Held):
                 leaf.is_written = True
         return leaf
@@ -155,9 +143,6 @@ class Arguments:
     def _hold_export(self, array: Array) -> None:
         if (export := export_behind(array)) is not None:
             self.exports.append(export)
-
-    def _hold(self, handle: BaseHandle, is_written: bool = False) -> Held:
-        return Held(extent_of(handle, self._system), is_written)
 
     def _take_job(self, job: BaseJob) -> Any:
         job_state, path = self._depend_on(job)
@@ -181,9 +166,9 @@ class Arguments:
 
     def _target(self, option: str, target: Any) -> Any:
         if isinstance(target, BaseHandle):
-            tensor = self._hold(target, is_written=True)
+            tensor = Held(extent_of(target, self._system), is_written=True)
             writable = tensor.extent.storage.writable
-        elif is_array(target):
+        elif isinstance(target, _ARRAY):
             if target.base is not None:
                 self._hold_export(target)
             tensor, writable = target, target.flags.writeable

@@ -8,73 +8,88 @@ from typing import Any
 
 from ...devices.device import Device
 from ...errors import JobCancelled
-from ...runtime.completion import DONE, Completion, call_flat
+from ...runtime.completion import DONE, Completion, call_flat, spawn
 from ...runtime.metrics import now
 from ..placement import Candidate
 from ..planning.plan import Plan
 from .state import JobState
-from .workspace import Workspace
+from .workspace import Claim, Workspace
 
 
 async def execute(
-    job: JobState,
-    candidate: Candidate[Plan],
-    operands: list[Any],
-    scalars: Sequence[Any],
-    is_short: bool,
+    job: JobState, candidate: Candidate[Plan], operands: list[Any], scalars: Sequence[Any]
 ) -> list[Any]:
     """For each output that was to be allocated, an array or a `Held` tensor.
 
     Short work that meets no wait runs straight through, and never joins a backlog.
     """
-    plan, core = candidate.plan, job.core
-    placement, budget = core.placement, core.system.budget
-    assignment = None if is_short else placement.assign(candidate)
-    workspace = Workspace(job, plan, operands, scalars)
+    plan, core, is_short = candidate.plan, job.core, candidate.is_short
+    assignment = None if is_short else core.placement.assign(candidate)
+    workspace, bound = Workspace(job, plan, operands, scalars), plan.bound
     reservation = results = None
+    claims: list[Claim] = []
     try:
-        if not plan.prepared and plan.tasks:
-            await job.until(plan.build())
-        if plan.fetches:
-            for fetch in [operands[port].storage.bring_to_host() for port in plan.fetches]:
-                await job.until(fetch)
-        if plan.needs:
-            reservation = budget.reserve(plan.needs, job)
+        if plan.fetches or not plan.prepared:
+            await _await_readiness(job, plan, operands)
+        if bound.needs:
+            reservation = core.system.budget.reserve(bound.needs, job)
             if reservation.completion is not DONE:
                 await reservation.completion
-        if plan.needs_claims:
-            workspace.claim(operands)
-        if workspace.fenced:
-            await _run_fenced(job, plan, workspace)
-        elif (ended := _launch(job, plan, workspace, is_short)) is not DONE:
-            assignment = assignment or placement.assign(candidate)
+        if bound.claims:
+            workspace.claim(claims)
+        if is_short:
+            device = job.culprit = plan.tasks[0].device
+            ended = device.launch(plan.prepared[0], workspace, job, workspace.allocate_now())
+        else:
+            ended = _launch(job, plan, workspace, claims)
+        if ended is not DONE:
+            assignment = assignment or core.placement.assign(candidate)
             await ended
-        job.culprit = None
-        results = workspace.results(operands, reservation)
+        job.culprit, outputs = None, workspace.memory[bound.results]
+        if plan.kept:
+            assert reservation is not None
+            workspace.keep(plan, operands, outputs, reservation)
+        results = outputs
         return results
     finally:
-        job.started_at, job.ran_on = workspace.started_at or job.started_at, plan.devices
+        started_at, job.ran_on = workspace.started_at, plan.devices
+        job.started_at = started_at or job.started_at
         if assignment is not None:
-            placement.complete(assignment, workspace.started_at, now(), results is not None)
-        elif results is not None and workspace.started_at is not None:
-            placement.observe(candidate, now() - workspace.started_at)
-        had_claims = workspace.release()
-        if reservation is not None or had_claims:
-            budget.release(reservation)
+            core.placement.complete(assignment, started_at, now(), results is not None)
+        elif results is not None and started_at is not None:
+            core.placement.observe(candidate, now() - started_at)
+        workspace.memory.clear()
+        for storage, space, write in claims:
+            storage.unclaim(space, write)
+        if claims or reservation:  # a claim may have kept a copy from being spilled
+            core.system.budget.release(reservation)
 
 
-async def _run_fenced(job: JobState, plan: Plan, workspace: Workspace) -> None:
-    async with contextlib.AsyncExitStack() as fences:
-        for storage, write in workspace.fenced:
-            await fences.enter_async_context(storage.fenced(write, job))
-        await _launch(job, plan, workspace, is_short=False)
+async def _await_readiness(job: JobState, plan: Plan, operands: list[Any]) -> None:
+    if plan.tasks and not plan.prepared:
+        await job.until(plan.build())
+    for fetch in [operands[port].storage.bring_to_host() for port in plan.fetches]:
+        await job.until(fetch)
 
 
-def _launch(job: JobState, plan: Plan, workspace: Workspace, is_short: bool) -> Completion[None]:
+def _launch(
+    job: JobState, plan: Plan, workspace: Workspace, claims: Sequence[Claim]
+) -> Completion[None]:
+    if any(storage.is_fenced for storage, _, _ in claims):
+        return spawn(_launch_fenced(job, plan, workspace, claims))
     if len(plan.tasks) != 1:
         return _TaskGraph(job, plan, workspace).completion if plan.tasks else DONE
     device = job.culprit = plan.tasks[0].device
-    return device.launch(plan.prepared[0], workspace, job, is_short and workspace.allocate_now())
+    return device.launch(plan.prepared[0], workspace, job)
+
+
+async def _launch_fenced(
+    job: JobState, plan: Plan, workspace: Workspace, claims: Sequence[Claim]
+) -> None:
+    async with contextlib.AsyncExitStack() as fences:
+        for storage, _, write in claims:
+            await fences.enter_async_context(storage.fenced(write, job))
+        await _launch(job, plan, workspace, ())
 
 
 class _TaskGraph:

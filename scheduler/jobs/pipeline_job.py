@@ -40,7 +40,10 @@ class _Whole:
 
 
 class PipelineJob(RecordedJob):
-    __slots__ = ("_history", "_keeps_results", "body", "outs", "plain")
+    __slots__ = ("_history", "_keeps_results", "body", "outs")
+
+    #: The call of the plain function that takes the place of a recording, and why it does.
+    plain: tuple[FunctionCall, str] | None = None
 
     def __init__(
         self,
@@ -66,21 +69,10 @@ class PipelineJob(RecordedJob):
         self.choice = choice = options.choice
         self._keeps_results, self.outs = keeps_results, arguments.outs
         self._source = (work, args, kwargs, contextvars.copy_context(), arguments)
-        self._call = self._captures = None
+        self._call = None
         self.body: BodyRun | None = None
-        #: The call of the plain function that takes the place of a recording, and why it does.
-        self.plain: tuple[FunctionCall, str] | None = None
         is_late = work.reads_values or not arguments.is_known
-        log = core.system.log
-        if log.has_writers and not is_late:
-            is_late = log.is_being_written(self.find_captures().regions())
-        elif is_late:
-            self.read_captures()
-            self._captures = None  # nothing is promised of the variables that it reads late
-        if is_late or explains:
-            self._history: Any = None
-            if self._captures is not None:
-                self.read_captures()
+        if (is_late or explains or core.system.log.has_writers) and self._defer(is_late, explains):
             return
         if work.identity is not None:
             key = history_key((work.identity, choice), args, kwargs)
@@ -100,6 +92,21 @@ class PipelineJob(RecordedJob):
             self._captures = None
         elif self.body is not None and not self.has_entered:
             self.body = None
+
+    def _defer(self, is_late: bool, explains: bool) -> bool:
+        """Whether it can't be recorded yet. If so, it is ordered by what it captures."""
+        if is_late:
+            self.read_captures()
+            self._captures = None  # nothing is promised of the variables that it reads late
+        else:
+            log = self.core.system.log
+            is_blocked = log.has_writers and log.is_being_written(self.find_captures().regions())
+            if not (is_blocked or explains):
+                return False
+            if self._captures is not None:
+                self.read_captures()
+        self._history: Any = None
+        return True
 
     @property
     def recording(self) -> Call | None:
@@ -129,8 +136,10 @@ class PipelineJob(RecordedJob):
     def let_go(self) -> None:
         if self.body is not None:
             self.body.turn.finish(error=JobCancelled(f"the job {self.name} was cancelled"))
-        self._call = self.plain = self._source = self._captures = self.body = None
+        self._call = self._source = self.body = None
         self.outs = ()
+        if self.plain or self._captures:
+            self.plain = self._captures = None
 
     def run(self) -> None:
         if (call := self._call) is not None and self.body is None:

@@ -33,13 +33,13 @@ _NO_DEVICES = frozenset[Device]()
 class RecordedJob(JobState):
     """The base of `PipelineJob`, with all that a body's segments need of it."""
 
-    __slots__ = ("_call", "_captures", "_source", "choice")
+    __slots__ = ("_call", "_source", "choice")
 
     choice: Choice
     #: The last segment, once the body has returned.
     _call: Call | None
     #: What the body can reach, if it doesn't end on its caller's thread.
-    _captures: Captures | None
+    _captures: Captures | None = None
     #: The work, its arguments and keywords, its context, and the `Arguments`.
     _source: Any
 
@@ -53,19 +53,18 @@ class RecordedJob(JobState):
         """With `keeps_results`, those that aren't in `outs` may stay on their device."""
         if self.needs:
             call.tensors = [resolve(tensor) for tensor in call.tensors]
-        if not call.dataflow.roots:
+        core, choice, dataflow, failed = self.core, self.choice, call.dataflow, _NO_DEVICES
+        if not dataflow.roots:
             return call.assemble(())
-        core, choice, failed = self.core, self.choice, _NO_DEVICES
         while True:
             if (core.placement.retired or failed) and choice.is_free:
                 choice = core.planner.free_choice(core.placement.retired | failed)
-            operands, ports, is_resident = core.binder.bind(call, outs, keeps_results)
-            plans = core.planner.plans(call.dataflow, ports, choice)
+            operands, ports = core.binder.bind(call, outs, keeps_results)
+            plans = core.planner.plans(dataflow, ports, choice)
             while (candidate := pick(plans)) is None:
                 await self.until(plans.plan())
             try:
-                is_short = is_resident and candidate.is_short
-                results = await execute(self, candidate, operands, call.scalars, is_short)
+                results = await execute(self, candidate, operands, call.scalars)
                 break
             except Moved:
                 for each in operands:
@@ -75,8 +74,8 @@ class RecordedJob(JobState):
                 is_unbuilt = error is candidate.plan.build_error
                 if not (is_unbuilt and choice.is_free and plans.survives_failed_build()):
                     failed |= {self._blame(error, plans, choice)}
-        if call.dataflow.checks:
-            await _fetch_flags(results, len(call.dataflow.outputs))
+        if dataflow.checks:
+            await _fetch_flags(results, len(dataflow.outputs))
             value = call.deliver(results)
         else:
             value = call.assemble(results)

@@ -32,79 +32,67 @@ class JobState(Access):
     __slots__ = (
         "_claim",
         "_completion",
-        "_watched",
         "core",
         "culprit",
-        "dependents",
         "exports",
         "failure",
         "has_entered",
-        "has_held",
-        "has_written",
         "is_awaited",
         "is_cancelled",
-        "is_delivered",
         "is_done",
-        "is_in_log",
-        "is_rejected",
         "is_with_caller",
-        "keeps_locals",
         "name",
         "needs",
-        "out",
-        "out_at_submit",
-        "preview",
         "ran_on",
-        "reader",
-        "received",
         "started_at",
         "value",
     )
 
+    # Most jobs never change these, so they stay with the class: setting each would cost every job.
+    _watched: set[Stoppable] | None = None
+    #: Those that wait on it by argument or `after`.
+    dependents: "set[JobState] | None" = None
+    #: The option as it was given, and a copy that the caller can't refill.
+    out: Any = None
+    out_at_submit: Any = None
+    #: Stand-ins for its outputs, arranged like them, if their types are known beforehand.
+    preview: Any = None
+    #: Whether `value` has tensors that stay on a device.
+    has_held = False
+    #: Its result as the user has it, once it is delivered.
+    received: Any = None
+    is_delivered = False
+    #: Whether an error keeps the variables of the work's frames, for a debugger.
+    keeps_locals = False
+    #: False if it waits for nothing, and nothing could ever wait for it.
+    is_in_log = True
+    #: Whether its body failed before it had its place in the order.
+    is_rejected = False
+    #: For a body that is still reading what it captures: `reading` ends that, or `rejection`.
+    reader: Any = None
+    #: Whether it has started on the caller's memory.
+    has_written = False
+
     def __init__(self, core: Services, name: str, priority: Priority) -> None:
-        Access.__init__(self, priority)
-        self.core = core
-        self.name = name
-        self.is_done = False
-        #: Made only if someone has to wait.
-        self._completion: Completion[None] | None = None
+        self.core, self.name, self.priority = core, name, priority
+        self.is_over = self.is_done = self.is_cancelled = self.has_entered = False
         #: See `JobContext`.
         self.is_with_caller = self.is_awaited = False
+        #: Made only if someone has to wait.
+        self._completion: Completion[None] | None = None
         #: The device to blame if it fails now.
         self.culprit: Device | None = None
         #: When its work began, and the devices of the plan that it followed.
         self.started_at: float | None = None
         self.ran_on: Sequence[Device] = ()
-        #: The jobs that it depends on, by argument or `after`; and those that wait on it so.
-        self.needs: Sequence[JobState] = ()
-        self.dependents: set[JobState] | None = None
-        #: The option as it was given, and a copy that the caller can't refill.
-        self.out: Any = None
-        self.out_at_submit: Any = None
-        #: Released as it settles: what keeps the buffers under its arrays open, and observations.
-        self.exports: Sequence[Releasable] = ()
-        #: Stand-ins for its outputs, arranged like them, if their types are known beforehand.
-        self.preview: Any = None
         #: Its result as dependents get it, with tensors that stay on a device `Held`.
         self.value: Any = None
-        self.has_held = False
-        #: Its result as the user has it, once it is delivered.
-        self.received: Any = None
-        #: Whether an error keeps the variables of the work's frames, for a debugger.
-        self.keeps_locals = False
         self.failure: Failure | None = None
-        self.is_delivered = False
-        self.is_cancelled = False
-        #: False if it waits for nothing, and nothing could ever wait for it.
-        self.is_in_log = True
-        #: Whether it has its place in the order, and whether its body failed on the way there.
-        self.has_entered = self.is_rejected = False
-        #: For a body that is still reading what it captures: `reading` ends that, or `rejection`.
-        self.reader: Any = None
-        #: Whether it has started on the caller's memory.
-        self.has_written = False
+        #: The jobs that it depends on, by argument or `after`.
+        self.needs: Sequence[JobState] = ()
+        #: Released as it settles: what keeps the buffers under its arrays open, and observations.
+        self.exports: Sequence[Releasable] = ()
         self._claim = [None]
-        self._watched: set[Stoppable] | None = None
 
     @property
     def completion(self) -> Completion[None]:
@@ -256,7 +244,8 @@ class JobState(Access):
             calls = core.system.log.leave(self, wrote=True)
         else:
             self.is_over, calls = True, None  # or a job that names it would wait for ever
-        core.admission.leave(self)
+        core.admission.pending.discard(self)
+        core.admission.leave()
         self.is_done = True
         if (completion := self._completion) is not None:
             # Users keep finished jobs by the thousand, and each object slows the garbage collector.

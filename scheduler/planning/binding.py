@@ -18,15 +18,18 @@ from ...memory.system import MemorySystem
 from ...runtime.cache import Cache
 from ...workloads.ir.dataflow import Call, Constant
 from ..tensors import Held
-from .plan import Port
+from .port import Port
 
 #: An array, or a tensor in a storage.
 Operand: TypeAlias = Array | Extent
 
 _LARGE_BYTES = 4 << 20
 _KEPT_LAYOUTS = 4096
-_FRESH_RESULT = Port(frozenset(), is_fresh=True)
-_KEPT_RESULT = Port(frozenset(), is_fresh=True, is_keepable=True)
+_ARRAY: Any = np.ndarray
+#: The bits of `flags.num` for C order and alignment, which NumPy's C interface fixes.
+_DENSE_ALIGNED = 0x101
+_FRESH_RESULT = [Port(frozenset(), is_fresh=True)]
+_KEPT_RESULT = [Port(frozenset(), is_fresh=True, is_keepable=True)]
 
 
 class Binder:
@@ -46,46 +49,38 @@ class Binder:
 
     def bind(
         self, call: Call, outs: Sequence[Any], keeps_results: bool
-    ) -> tuple[list[Any], list[Port], bool]:
-        """The operands as they lie now, a port for each input and output, and whether they are
-        resident: no page fault on a file, or fence, could hold up whoever touches them.
+    ) -> tuple[list[Any], list[Port]]:
+        """The operands as they lie now, and a port for each input and output.
 
         With `keeps_results`, those that aren't in `outs` may stay on their device.
         """
         operands: list[Any] = []
         ports: list[Port] = []
-        is_resident, has_devices = True, self._device_spaces
         for tensor in (*call.tensors, *outs) if outs else call.tensors:
-            operand: Any = tensor if type(tensor) is np.ndarray else self._operand(tensor)
-            if type(operand) is Extent:
-                port = self._port_of_extent(operand)
-                is_resident = is_resident and operand.storage.borrowed is None
+            if type(tensor) is not _ARRAY and type(tensor := self._operand(tensor)) is Extent:
+                port = self._port_of_extent(tensor)
             else:
-                flags = operand.flags
-                if flags.c_contiguous and flags.aligned and operand.dtype.isnative:
-                    port = self._dense
-                else:
-                    port = self._port_of_layout(operand)
-                if has_devices and operand.nbytes > _LARGE_BYTES:
-                    port = self._with_staging(port, operand)
-                if operand.base is not None and _is_mapped(operand):
-                    is_resident = False
-            operands.append(operand)
+                is_plain = tensor.flags.num & _DENSE_ALIGNED == _DENSE_ALIGNED
+                port = self._dense if is_plain and tensor.dtype.isnative else self._port_of(tensor)
+                if self._device_spaces and tensor.nbytes > _LARGE_BYTES:
+                    port = self._with_staging(port, tensor)
+                if tensor.base is not None and _is_mapped(tensor):
+                    port = port._replace(may_stall=True)
+            operands.append(tensor)
             ports.append(port)
         if outs:
             _note_overlaps(operands, ports, call.tensors)
-        fresh = _KEPT_RESULT if keeps_results and has_devices else _FRESH_RESULT
-        ports += [fresh] * (len(call.dataflow.roots) - len(outs))
-        return operands, ports, is_resident
+        fresh = _KEPT_RESULT if keeps_results and self._device_spaces else _FRESH_RESULT
+        return operands, ports + fresh * (len(call.dataflow.roots) - len(outs))
 
     def _operand(self, tensor: Any) -> Any:
-        if type(tensor) is Held:  # an empty one's storage may have closed
+        if type(tensor) is Held:
             info, extent = tensor.info, tensor.extent
-            if not info.size:
+            if not info.size:  # its storage may have closed
                 return np.empty(info.shape, info.dtype)
-            storage, host = extent.storage, self._system.host
-            if storage.location is host and not (storage.borrowed and storage.borrowed.fence):
-                return extent.array(storage.block_in(host))  # it has no other copy, and can't move
+            storage = extent.storage
+            if storage.location is self._system.host and not storage.is_fenced:
+                return extent.array(storage.block_in(storage.location))  # which can't move
             return extent
         if type(tensor) is not Constant:
             return np.asarray(tensor)
@@ -100,7 +95,7 @@ class Binder:
         self._constants[constant] = extent
         return extent
 
-    def _port_of_layout(self, array: Array) -> Port:
+    def _port_of(self, array: Array) -> Port:
         key = array.shape, array.strides, array.dtype, array.flags.aligned
         return self._layouts.get(key) or self._layouts.put(
             key, _port_of_view(View.of(array, self._system.host))
@@ -126,13 +121,10 @@ class Binder:
             )
         view = extent.view(storage.block_in(location))
         if location is not self._system.host:
-            return _stored(_port_of_view(view))
-        port = _stored(self._port_of_layout(array := extent.array(view.block)))
+            return _port_of_view(view)._replace(is_stored=True)
+        array = extent.array(view.block)
+        port = self._port_of(array)._replace(is_stored=True, may_stall=storage.is_fenced)
         return self._with_staging(port, array) if info.nbytes > _LARGE_BYTES else port
-
-
-def _stored(port: Port) -> Port:
-    return Port(port.spaces, port.strides, port.misfit, is_stored=True)
 
 
 def _port_of_view(view: View) -> Port:
@@ -157,15 +149,12 @@ def _is_mapped(array: Array) -> bool:
 def _note_overlaps(operands: list[Operand], ports: list[Port], inputs: Sequence[Any]) -> None:
     for port in range(len(inputs), len(operands)):
         output = operands[port]
-        shared: list[int] = []
         for index, given in enumerate(inputs):
             if type(given) is not Constant and _overlap(output, operands[index]):
-                shared.append(index)
-        if shared:
-            overlaps = tuple((index, _is_same_view(output, operands[index])) for index in shared)
-            ports[port] = ports[port]._replace(overlaps=overlaps)
-        for index in shared:  # a copy of what the job overwrites would be stale at once
-            ports[index] = ports[index]._replace(is_keepable=False)
+                shared = index, _is_same_view(output, operands[index])
+                ports[port] = ports[port]._replace(overlaps=(*ports[port].overlaps, shared))
+                # A copy of what the job overwrites would be stale at once.
+                ports[index] = ports[index]._replace(is_keepable=False)
 
 
 def _overlap(one: Operand, other: Operand) -> bool:

@@ -9,7 +9,8 @@ from ...memory.allocation.memory_space import MemorySpace
 from ...memory.info import Strides, TensorInfo, dense_strides, reach
 from ...memory.system import MemorySystem
 from ...workloads.ir.program import Launchable, Program, Step
-from .plan import Plan, Port
+from .plan import Plan
+from .port import Port
 from .sequence import Sequencer
 
 

@@ -20,7 +20,8 @@ from ...workloads.ir.program import Program, Step
 from ...workloads.passes.fusion import fuse
 from .builder import Builder, Site, location_of, would_overwrite_gaps
 from .loops import add_loop, launched_by
-from .plan import Plan, Port
+from .plan import Plan
+from .port import Port
 from .tiling.chunked_step import add_streamed
 from .tiling.oversized import Oversized
 

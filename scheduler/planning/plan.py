@@ -3,9 +3,8 @@
 The first slots are the ports; the rest are working memory.
 """
 
-import functools
 from collections import Counter
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import attrs
@@ -13,37 +12,13 @@ import attrs
 from ...devices.commands import Command, Launch, Place
 from ...devices.device import Device, Executable
 from ...memory.allocation.liveness import Allocation
-from ...memory.allocation.memory_space import MemorySpace, View
-from ...memory.info import Strides, TensorInfo
+from ...memory.allocation.memory_space import MemorySpace
+from ...memory.info import TensorInfo
 from ...memory.system import MemorySystem
 from ...runtime.completion import DONE, Completion, spawn
 from ...workloads.ir.program import cached
-
-
-class Port(NamedTuple):
-    """All that planning knows about one of a job's inputs or outputs, besides its type."""
-
-    #: Where its bytes are: nowhere, for a fresh result or a handle that was never used.
-    spaces: frozenset[MemorySpace]
-    #: In bytes; `None` is C order.
-    strides: Strides | None = None
-    #: Why no device can compute on it as it lies.
-    misfit: str | None = None
-    #: Whether it may be brought to the host.
-    is_movable: bool = False
-    #: Whether a device's copy of it may stay there after the job.
-    is_keepable: bool = False
-    is_fresh: bool = False
-    #: For an output, the inputs that share bytes with it, and whether each is the very same view.
-    overlaps: tuple[tuple[int, bool], ...] = ()
-    #: Whether it is large and in ordinary memory, so that threads must stage it for a device.
-    needs_staging: bool = False
-    #: Whether it is a tensor in a storage, and not an array.
-    is_stored: bool = False
-
-    def needs_fetch(self, location: MemorySpace | None) -> bool:
-        """Whether its bytes must first be brought to the space where a plan uses it."""
-        return location is not None and location not in self.spaces and not self.is_fresh
+from .bound_plan import BoundPlan
+from .port import Port
 
 
 class Task(NamedTuple):
@@ -104,55 +79,24 @@ class Plan:
         return +needs
 
     @cached
-    def given_ports(self) -> tuple[tuple[int, MemorySpace], ...]:
-        """Those that the job supplies and the plan uses, each with the space that it is used in."""
-        pairs = zip(self.ports, self.locations, strict=True)
-        return tuple(
-            (n, location)
-            for n, (port, location) in enumerate(pairs)
-            if location and not port.is_fresh
-        )
-
-    @cached
-    def needs_claims(self) -> bool:
-        """Whether any of those is an output or a tensor in a storage."""
-        return any(n >= self.input_count or self.ports[n].is_stored for n, _ in self.given_ports)
-
-    @cached
-    def allocators(self) -> Mapping[int, Callable[[], Any]]:
-        """By slot, what allocates a job's results on the host, and its working memory."""
-        system, allocators = self.system, dict[int, Callable[[], Any]]()
-        for number, (port, info) in enumerate(zip(self.ports, self.infos, strict=True)):
-            if not port.is_fresh or number in self.kept:
-                continue
-            if number in self.downloads:
-                allocators[number] = functools.partial(system.array_for_transfers, info)
-            else:
-                allocators[number] = system.host.array_maker(info)
-        for slot, (space, nbytes) in enumerate(self.allocations, len(self.locations)):
-            info = TensorInfo(nbytes, "u1")
-            if space is system.host:
-                allocators[slot] = system.host.array_maker(info, is_aligned=True)
-            else:
-                allocators[slot] = functools.partial(_new_view, space, info)
-        return allocators
-
-    @cached
-    def empty_slots(self) -> tuple[None, ...]:
-        """One for each slot that the job doesn't supply."""
-        return (None,) * (sum(port.is_fresh for port in self.ports) + len(self.allocations))
-
-    @cached
-    def empty_results(self) -> tuple[int, ...]:
-        """The fresh results that have no elements, so that no task asks for them."""
-        return tuple(
-            n for n, info in enumerate(self.infos) if n in self.allocators and not info.size
+    def bound(self) -> BoundPlan:
+        ports = list(zip(self.ports, self.infos, self.locations, strict=True))
+        return BoundPlan(
+            self.system,
+            ports,
+            self.input_count,
+            self.kept,
+            self.downloads,
+            self.allocations,
+            self.needs,
         )
 
     @cached
     def may_run_inline(self) -> bool:
         is_built_in = all(each.workload.built_in for each in self.executables)
-        return is_built_in and len(self.tasks) == 1 and self.tasks[0].device.allows_inline
+        if not is_built_in or any(port.may_stall for port in self.ports):
+            return False
+        return len(self.tasks) == 1 and self.tasks[0].device.allows_inline
 
     def running_slot(self, slot: int) -> int:
         return (
@@ -210,7 +154,3 @@ class Plan:
             for task in self.tasks
         )
         self._building = self._building or DONE
-
-
-def _new_view(space: MemorySpace, info: TensorInfo) -> View:
-    return View.dense(space.allocate(info.nbytes), info)

@@ -14,8 +14,9 @@ from ...workloads.ir.dataflow import Dataflow, in_order
 from ..placement import Placement
 from .builder import Site
 from .drafting import Preference, plan_candidates, plan_reference
-from .plan import Plan, Port
+from .plan import Plan
 from .plan_set import PlanSet
+from .port import Port
 
 _KEPT_PLANS = 1024
 #: NumPy serves a job while its kernels build if that takes less time than a build, in seconds.
@@ -52,12 +53,14 @@ class Planner:
         self._names = {"cpu", "opencl", "process", *(each.name for each in self._expected())}
         self._choose = functools.lru_cache(64)(self._choose_anew)
         self.free_choice = functools.lru_cache(16)(self._free_choice)
-        self._anywhere = self.free_choice(frozenset[Device]())
+        self.anywhere = self.free_choice(frozenset[Device]())
         self._plans = Cache[tuple[object, ...], PlanSet](_KEPT_PLANS)
 
     def choice(self, device: Any) -> Choice:
         if device is None:
-            return self._anywhere
+            return self.anywhere
+        if type(device) is str and device in self._names:
+            return self._choose(device)
         if isinstance(device, list | tuple) and device:
             return self._choose(tuple(map(self._name_of, cast("Sequence[Any]", device))))
         return self._choose(self._name_of(device))

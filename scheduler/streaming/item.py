@@ -51,8 +51,6 @@ class Owner(Protocol):
 class _Gate(JobState):
     """Holds back a job that has its place in the order already, until its item's turn comes."""
 
-    __slots__ = ()
-
     def open(self) -> None:
         call_flat(self.core.system.log.leave(self, wrote=True))
 

@@ -11,7 +11,8 @@ from ....memory.allocation.liveness import Allocation
 from ....memory.allocation.memory_space import MemorySpace, is_dense
 from ....memory.info import Strides, TensorInfo, dense_strides
 from ....workloads.ir.dataflow import Dataflow
-from ..plan import Plan, Port, Task
+from ..plan import Plan, Task
+from ..port import Port
 from .axes import Tiling
 
 

@@ -15,7 +15,8 @@ from ....memory.info import TensorInfo
 from ....workloads.ir.dataflow import Dataflow, Node, apply, in_order
 from ....workloads.ir.primitives import Elementwise, Input, Reduce, Reshape
 from ....workloads.ir.scatter import ScatterReduce
-from ..plan import Plan, Port
+from ..plan import Plan
+from ..port import Port
 from .assembly import Part, in_turn, keeps_tiles_apart, tile_parts
 from .axes import Tiling, reduction_tilings, tilings
 
