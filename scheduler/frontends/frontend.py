@@ -26,6 +26,8 @@ class Frontend(abc.ABC):
     defers_cancellation = False
     #: Whether its users count on every `run` letting other tasks run.
     always_pauses = False
+    #: Threads that race on it only pause a little more or less often.
+    _paused_at = 0.0
 
     @abc.abstractmethod
     async def wait(
@@ -50,7 +52,14 @@ class Frontend(abc.ABC):
         """Lets other tasks run. Under trio, it raises no cancellation."""
 
     def is_pause_due(self) -> bool:
-        return False
+        if (moment := now()) - self._paused_at < _BURST_SECONDS:
+            return False
+        if any_worker_is_active():
+            # Kernels and the loop's own pause drop the GIL too briefly for a worker to take it.
+            time.sleep(1e-5)
+            moment = now()
+        self._paused_at = moment
+        return True
 
     async def checkpoint(self) -> None:
         await self.raise_if_cancelled()
@@ -69,17 +78,6 @@ class LoopFrontend(Frontend):
         self.thread = threading.get_ident()
         self._calls = deque[Callable[[], object]]()
         self._is_scheduled = False
-        self._paused_at = 0.0
-
-    def is_pause_due(self) -> bool:
-        if (moment := now()) - self._paused_at < _BURST_SECONDS:
-            return False
-        if any_worker_is_active():
-            # The loop's own pause lets go of the GIL too briefly for a worker to wake and take it.
-            time.sleep(1e-5)
-            moment = now()
-        self._paused_at = moment
-        return True
 
     def post(self, call: Callable[[], object]) -> None:
         """Any thread may call. The flag is cleared before the deque is read, so none is missed."""

@@ -40,11 +40,13 @@ def record(
         stand_ins: list[Any] = []
         for value in args:
             if type(value) is np.ndarray:
-                stand_ins.append(_tracer_for(recording, value, value))
+                node = recording.add_input(value, value.shape, value.dtype)
             elif isinstance(value, Tensor):
-                stand_ins.append(_tracer_for(recording, value, value.info))
+                node = recording.add_input(value, value.info.shape, value.info.dtype)
             else:
-                stand_ins.append(_with_tracers(recording, value))
+                stand_ins.append(value if type(value) in ATOMS else _with_tracers(recording, value))
+                continue
+            stand_ins.append(ReadOnlyTracer(recording, node))
         kwargs, has_begun = kwargs and _with_tracers(recording, kwargs), True
         result = recording.run(stand_ins, kwargs)
         is_lone = kind_of(result) in ORDINARY_TRACERS and result.recording is recording

@@ -20,6 +20,8 @@ from ..tracer import ORDINARY_TRACERS, ArrayTracer, ScalarTracer, Tracer, as_tra
 
 _NEGATIVE_POWER = "Integers to negative integer powers are not allowed."
 _MISTAKES_AND_REFUSALS = (*MISTAKES, NotRecordable)
+#: For callers who unpack what it returns, and so take `None` as one more `TypeError`.
+_resolve: Callable[..., Any] = resolve
 
 
 def call(
@@ -69,23 +71,22 @@ def binary_operator(
     """`call` as an operator method, with a fast path for scalar and tracer operands."""
 
     def operate(x: Tracer, other: Any) -> Tracer:
-        recording, kind, node = x.recording, kind_of(other), None
+        recording, kind = x.recording, kind_of(other)
         if len(recording.tracers) < recording.limit and error_state() is recording.error_state:
             try:
                 if kind in SCALAR_TYPES:
                     scalars = recording.scalars
-                    left, right = (kind, x.node) if reflected else (x.node, kind)
-                    if resolved := resolve(ufunc, None, len(scalars), left, right):
-                        result, (convert,) = resolved
-                        scalars.append(convert(other))
-                        node = result
-                elif kind in ORDINARY_TRACERS and other.recording is recording and not reflected:
-                    resolved = resolve(ufunc, None, 0, x.node, other.node)
-                    node = resolved and resolved[0]
+                    if reflected:
+                        node, (convert,) = _resolve(ufunc, None, len(scalars), kind, x.node)
+                    else:
+                        node, (convert,) = _resolve(ufunc, None, len(scalars), x.node, kind)
+                    scalars.append(convert(other))
+                    return (ArrayTracer if node.info.shape else ScalarTracer)(recording, node)
+                if kind in ORDINARY_TRACERS and other.recording is recording and not reflected:
+                    node, _ = _resolve(ufunc, None, 0, x.node, other.node)
+                    return (ArrayTracer if node.info.shape else ScalarTracer)(recording, node)
             except _MISTAKES_AND_REFUSALS:
                 pass  # `call` handles the error.
-            if node is not None:
-                return (ArrayTracer if node.info.shape else ScalarTracer)(recording, node)
         return attempt(recording, record, plain, (other, x) if reflected else (x, other), {})
 
     def record(*values: Any) -> Tracer:
