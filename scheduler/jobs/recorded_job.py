@@ -111,9 +111,10 @@ class RecordedJob(JobState):
     def _roots(self) -> list[Any]:
         """All that the body is given, apart from the arrays that get tracers."""
         work, args, kwargs, _, arguments = self._source
-        roots = [x for x in pytree.leaves_of((args, kwargs)) if not isinstance(x, LEAVES)]
-        # Containers' classes have methods too.
-        return [work.function, *roots, *(arguments.snapshot.types() if arguments.snapshot else ())]
+        given = (*args, *kwargs.values())
+        if arguments.snapshot:  # containers' classes have methods too
+            given = (*pytree.leaves_of(given), *arguments.snapshot.types())
+        return [work.function, *(each for each in given if not isinstance(each, LEAVES))]
 
     def _check_capture(self, arguments: Arguments, array: Array) -> None:
         """For an array that the search missed, and that the job therefore hasn't waited for."""

@@ -78,9 +78,9 @@ class Binder:
             info, extent = tensor.info, tensor.extent
             if not info.size:  # its storage may have closed
                 return np.empty(info.shape, info.dtype)
-            storage = extent.storage
-            if storage.location is self._system.host and not storage.is_fenced:
-                return extent.array(storage.block_in(storage.location))  # which can't move
+            storage, host = extent.storage, self._system.host
+            if storage.location is host and not storage.is_fenced:
+                return extent.array(storage.block_in(host))  # it has no other copy, and can't move
             return extent
         if type(tensor) is not Constant:
             return np.asarray(tensor)
@@ -120,11 +120,9 @@ class Binder:
                 is_stored=True,
             )
         view = extent.view(storage.block_in(location))
-        if location is not self._system.host:
-            return _port_of_view(view)._replace(is_stored=True)
-        array = extent.array(view.block)
-        port = self._port_of(array)._replace(is_stored=True, may_stall=storage.is_fenced)
-        return self._with_staging(port, array) if info.nbytes > _LARGE_BYTES else port
+        port = _port_of_view(view)._replace(is_stored=True, may_stall=storage.is_fenced)
+        is_large = location is self._system.host and info.nbytes > _LARGE_BYTES
+        return self._with_staging(port, extent.array(view.block)) if is_large else port
 
 
 def _port_of_view(view: View) -> Port:

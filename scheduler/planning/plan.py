@@ -91,10 +91,13 @@ class Plan:
             self.needs,
         )
 
+    @property
+    def is_built_in(self) -> bool:
+        return all(each.workload.built_in for each in self.executables)
+
     @cached
     def may_run_inline(self) -> bool:
-        is_built_in = all(each.workload.built_in for each in self.executables)
-        if not is_built_in or any(port.may_stall for port in self.ports):
+        if not self.is_built_in or any(port.may_stall for port in self.ports):
             return False
         return len(self.tasks) == 1 and self.tasks[0].device.allows_inline
 

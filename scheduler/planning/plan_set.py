@@ -54,9 +54,11 @@ class PlanSet:
 
     def survives_failed_build(self) -> bool:
         """Whether the next job has another plan to try, even if that is NumPy's."""
-        if self.compiled and any(each.plan.build_error is None for each in self.compiled.all):
+        plans = [each.plan for each in self.compiled.all] if self.compiled else []
+        if any(plan.build_error is None for plan in plans):
             return True
-        self.allow_numpy()
+        if all(plan.is_built_in for plan in plans):  # NumPy can't stand in for a user's kernel
+            self.allow_numpy()
         self._report()
         return self.interim is not None
 

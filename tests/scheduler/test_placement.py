@@ -2,11 +2,12 @@
 
 import functools
 
+import anyio
 import numpy as np
 import pytest
 
 import treadle as td
-from support.frontends import on_every_frontend
+from support.frontends import PATIENCE, on_every_frontend
 from treadle.scheduler.jobs import execution, workspace
 from treadle.scheduler.planning.plan import Plan
 
@@ -29,8 +30,9 @@ async def test_the_pool_runs_a_job_while_its_kernel_builds(open_scheduler):
     async with open_scheduler(BOTH) as s:
         with s.profile() as first:
             await s.run(heavy, X)
-        await s.run(heavy, X, device="opencl")
-        assert "once it is built" not in str(await s.explain(heavy, X))
+        with anyio.fail_after(PATIENCE):
+            while "with NumPy until then" in str(await s.explain(heavy, X)):
+                await s.run(heavy, X)
     assert set(devices_in(first)) == {"cpu"}
 
 

@@ -8,7 +8,8 @@ from support.frontends import PATIENCE
 
 
 def cpu_seconds(threads):
-    return [time.clock_gettime(time.pthread_getcpuclockid(each.ident)) for each in threads]
+    running = [each for each in threads if each.is_alive()]
+    return [time.clock_gettime(time.pthread_getcpuclockid(each.ident)) for each in running]
 
 
 async def until_idle(threads):

@@ -3,7 +3,6 @@
 import dis
 import functools
 import inspect
-import sysconfig
 from pathlib import Path
 from types import CodeType, FrameType
 from typing import Any
@@ -13,7 +12,7 @@ import numpy as np
 from ...errors import ValidationError
 
 _LIBRARIES = (str(Path(__file__).parents[1]), str(Path(np.__file__).parent))
-_STANDARD_LIBRARY = sysconfig.get_path("stdlib")
+_STANDARD_LIBRARY = str(Path(inspect.__file__).parent)
 
 
 class NotRecordable(Exception):
