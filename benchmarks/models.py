@@ -1,31 +1,29 @@
-"""MiniLM through the scheduler, beside ONNX Runtime on the CPU or PyTorch on a GPU.
+"""ONNX models through the scheduler, beside ONNX Runtime on the CPU or PyTorch on a GPU.
 
-    python benchmarks/models.py          # needs the `peers` extra; downloads the model
-    python benchmarks/models.py --gpu    # needs PyTorch and transformers; downloads nothing
+    python benchmarks/models.py [PART ...]  # needs the `peers` extra; downloads MiniLM
+    python benchmarks/models.py --gpu       # needs PyTorch and transformers; downloads nothing
 
 Without CUDA, `--gpu` runs the same work on the CPU, and `--small` makes that brief.
 """
 
 import argparse
 import functools
-import itertools
 import sys
-from collections.abc import Awaitable, Callable
-from pathlib import Path
+import time
+from collections.abc import Awaitable, Callable, Iterable
 from typing import Any
 
+import networks
 import numpy as np
 import onnx
+import onnxruntime
 import trio
 from timing import describe_machine, median_seconds, print_header, print_row
 
 import treadle as td
 
-CALLERS, CALLS_EACH = 64, 4
-SUBJECTS = ["Rain", "My neighbour", "The new engineer", "A flock of geese from the north"]
-VERBS = ["ruined", "was delayed by", "never saw", "came back to"]
-OBJECTS = ["dinner.", "the old bridge.", "our trip to the coast.", "what was left of the harvest."]
-SENTENCES = [" ".join(words) for words in itertools.product(SUBJECTS, VERBS, OBJECTS)]
+CALLERS = 32
+RANDOM = np.random.default_rng(0)
 
 Rival = Callable[[], Awaitable[Any]]
 
@@ -37,9 +35,9 @@ def awaitable(function: Callable[..., Any], *args: Any) -> Rival:
     return call
 
 
-def check(ours: Any, theirs: Any) -> None:
+def check(ours: Any, theirs: Any, tolerance: float = 1e-4) -> None:
     error = np.linalg.norm(np.subtract(ours, theirs)) / np.linalg.norm(theirs)
-    if not error < 1e-4:
+    if not error < tolerance:
         sys.exit(f"the results differ by {error:.2g} of their norm")
 
 
@@ -48,128 +46,142 @@ async def race(name: str, ours: Rival, theirs: Rival, seconds: float) -> None:
     print_row(name, times["ours"] * 1e3, times["theirs"] * 1e3, times["theirs"] / times["ours"])
 
 
-async def warm_up(s: td.Scheduler, call: Callable[..., Awaitable[Any]]) -> None:
-    """Waits for the kernels, which otherwise build meanwhile, and lets placement time its plans."""
-    if any(device.name.startswith("opencl") for device in s.devices):
-        await call(device="opencl")
-    deadline = trio.current_time() + 1
+def minilm(file: str = "model") -> onnx.ModelProto:
+    from huggingface_hub import hf_hub_download
+
+    return onnx.load(hf_hub_download("Xenova/all-MiniLM-L6-v2", f"onnx/{file}.onnx"))
+
+
+def tokens(length: int, rows: int = 1) -> list[np.ndarray]:
+    ids = RANDOM.integers(1000, 30_000, (rows, length))
+    return [ids, np.ones_like(ids), np.zeros_like(ids)]
+
+
+def normal(*shape: int) -> list[np.ndarray]:
+    return [RANDOM.standard_normal(shape, np.float32)]
+
+
+MODELS = {
+    "MiniLM, 16 tokens": (minilm, tokens(16)),
+    "MiniLM, 128 tokens": (minilm, tokens(128)),
+    "int8 MiniLM, 128 tokens": (functools.partial(minilm, "model_quantized"), tokens(128)),
+    "four convolutions": (networks.convolutions, normal(1, 64, 56, 56)),
+    "ResNet-18": (functools.partial(networks.resnet, 18), normal(1, 3, 224, 224)),
+    "ResNet-50": (functools.partial(networks.resnet, 50), normal(1, 3, 224, 224)),
+    "TopK, 500 of 30,000": (networks.top_k, normal(1, 30_000)),
+}
+
+
+def alone(model: onnx.ModelProto) -> Callable[..., Any]:
+    """ONNX Runtime with its default options."""
+    session = onnxruntime.InferenceSession(model.SerializeToString())
+    names = [each.name for each in session.get_inputs()]
+    return lambda *inputs: session.run(None, dict(zip(names, inputs, strict=True)))
+
+
+async def warm_up(call: Rival, seconds: float) -> None:
+    deadline = trio.current_time() + seconds
     while trio.current_time() < deadline:
         await call()
 
 
-async def crowd(embed: Callable[..., Awaitable[Any]], requests: list[Any]) -> list[Any]:
-    """Each of the callers asks for several sentences, one after another."""
-    results: list[Any] = [None] * (CALLERS * CALLS_EACH)
+async def warm_shapes(s: td.Scheduler, names: Iterable[str], seconds: float) -> None:
+    print_header("one warm call, ms", "default", "treadle", "ONNX Runtime", "default's speed ratio")
+    for name in names:
+        make, inputs = MODELS[name]
+        proto = make()
+        default, own = (td.load_onnx(proto, engine) for engine in (None, "treadle"))
+        rivals = {
+            "own": functools.partial(s.run, own, *inputs, device="cpu"),
+            "default": functools.partial(s.run, default, *inputs),
+            "theirs": awaitable(alone(proto), *inputs),
+        }
+        await rivals["own"]()
+        await warm_up(rivals["default"], 1.5)
+        check(await rivals["default"](), await rivals["theirs"](), 0.05 if "int8" in name else 1e-4)
+        ms = {key: 1e3 * x for key, x in (await median_seconds(rivals, seconds)).items()}
+        print_row(name, ms["default"], ms["own"], ms["theirs"], ms["theirs"] / ms["default"])
 
-    async def caller(number: int) -> None:
-        for turn in range(CALLS_EACH):
-            request = requests[(number + 17 * turn) % len(requests)]
-            results[number * CALLS_EACH + turn] = await embed(*request)
+
+async def timed(work: Rival) -> tuple[float, float]:
+    """Its milliseconds, and the event loop's longest lag meanwhile."""
+    lags = [0.0]
+
+    async def watch() -> None:
+        while True:
+            due = time.perf_counter() + 0.005
+            await trio.sleep(0.005)
+            lags.append(time.perf_counter() - due)
+
+    await trio.sleep(0.1)  # ONNX Runtime's own threads poll for a while
+    async with trio.open_nursery() as nursery:
+        nursery.start_soon(watch)
+        start = time.perf_counter()
+        await work()
+        seconds = time.perf_counter() - start
+        nursery.cancel_scope.cancel()
+    return 1e3 * seconds, 1e3 * max(lags)
+
+
+async def new_shapes(s: td.Scheduler) -> None:
+    async def sentences(run: Callable[..., Awaitable[Any]], turn: int) -> None:
+        for length in range(5 + turn, 155, 5):
+            await run(*tokens(length))
+
+    async def generate(run: Callable[..., Awaitable[Any]], turn: int) -> None:
+        state = normal(1, 1, 768) + normal(1, 12, 1 + 30 * turn, 64) * 12
+        for _ in range(30):
+            state = await run(*state)
+
+    print_header("30 new shapes, ms", "default", "ONNX Runtime", "speed ratio", "longest loop lag")
+    for name, proto, work in [
+        ("MiniLM, 5 to 154 tokens", minilm(), sentences),
+        ("a decoder with a growing cache", networks.decoder(), generate),
+    ]:
+        ours, session = functools.partial(s.run, td.load_onnx(proto)), alone(proto)
+
+        async def theirs(*inputs: Any, session: Any = session) -> Any:
+            return session(*inputs)
+
+        turns = [
+            [await timed(functools.partial(work, run, turn)) for run in (ours, theirs)]
+            for turn in range(5)
+        ]
+        (mine, _), (other, _) = np.median(turns, axis=0).tolist()
+        print_row(name, mine, other, other / mine, max(turn[0][1] for turn in turns))
+
+
+async def rate(call: Rival, seconds: float) -> float:
+    """The calls a second, of callers who each wait for one answer before they ask for the next."""
+    count, start = 0, trio.current_time()
+
+    async def caller() -> None:
+        nonlocal count
+        while trio.current_time() < start + seconds:
+            await call()
+            count += 1
 
     async with trio.open_nursery() as nursery:
-        for number in range(CALLERS):
-            nursery.start_soon(caller, number)
-    return results
+        for _ in range(CALLERS):
+            nursery.start_soon(caller)
+    return count / (trio.current_time() - start)
 
 
-async def on_cpu(s: td.Scheduler, parts: list[str], seconds: float) -> None:
-    sys.path.append(str(Path(__file__).parents[1] / "examples"))
-    import embeddings
-    import onnxruntime
+async def service(s: td.Scheduler) -> None:
+    proto, photo = networks.resnet(18), RANDOM.integers(256, size=(224, 224, 3), dtype=np.uint8)
 
-    path, tokenizer_path = embeddings.find_files()
-    model, session = td.load_onnx(path), onnxruntime.InferenceSession(path)
-    tokenizer = embeddings.load_tokenizer(tokenizer_path)
-    requests = [embeddings.tokenize(tokenizer, sentence) for sentence in SENTENCES]
+    def classify(model: Callable[..., Any], photos: np.ndarray) -> np.ndarray:
+        planes = (photos.transpose(0, 3, 1, 2).astype(np.float32) / 255 - 0.45) / 0.225
+        return td.softmax(model(planes)[0])
 
-    def feed(ids: np.ndarray) -> dict[str, np.ndarray]:
-        ones = np.ones_like(ids)
-        return {"input_ids": ids, "attention_mask": ones, "token_type_ids": 0 * ones}
-
-    print_header("MiniLM", "Treadle, ms", "ONNX Runtime, ms", "speed ratio")
-    text, _ = embeddings.tokenize(tokenizer, " ".join(SENTENCES))
-    for length in (16, 128) if "single" in parts else ():
-        inputs = feed(text[None, :length].copy())
-        ours = functools.partial(s.run, model, *inputs.values())
-        theirs = awaitable(session.run, None, inputs)
-        await warm_up(s, ours)
-        check(await ours(), await theirs())
-        await race(f"one call, {length} tokens", ours, theirs, seconds)
-    if "crowd" not in parts:
-        return
-
-    def embed_alone(ids: np.ndarray, mask: np.ndarray) -> np.ndarray:
-        inputs = feed(ids[None, : mask.sum()])  # Alone, it needs no padding.
-        return embeddings.pool(session.run(None, inputs)[0], inputs["attention_mask"])[0]
-
-    embed = embeddings.embedding_pipeline(model)
-
-    def ours(**options: Any) -> Awaitable[list[Any]]:
-        return crowd(s.batched(embed, **options), requests)
-
-    theirs = functools.partial(
-        crowd, functools.partial(trio.to_thread.run_sync, embed_alone), requests
-    )
-    await warm_up(s, ours)
-    check(await ours(), await theirs())
-    await race(f"{CALLERS} callers, {CALLS_EACH} short sentences each", ours, theirs, 2 * seconds)
-
-
-def bert_as_onnx(bert: Any) -> onnx.ModelProto:
-    """A transformers `BertModel`, written out by hand, as exporters differ between versions."""
-    config, make_node = bert.config, onnx.helper.make_node
-    weights = {name: tensor.cpu().numpy() for name, tensor in bert.state_dict().items()}
-    nodes: list[onnx.NodeProto] = []
-
-    def node(operator: str, *inputs: Any, **attributes: Any) -> str:
-        names = [each if isinstance(each, str) else constant(each) for each in inputs]
-        nodes.append(make_node(operator, names, [f"v{len(nodes)}"], **attributes))
-        return nodes[-1].output[0]
-
-    def constant(value: Any) -> str:
-        array = np.asarray(value, np.float32 if isinstance(value, float) else None)
-        return node("Constant", value=onnx.numpy_helper.from_array(array))
-
-    def linear(x: str, name: str) -> str:
-        return node("Add", node("MatMul", x, weights[f"{name}.weight"].T), weights[f"{name}.bias"])
-
-    def norm(x: str, name: str) -> str:
-        scale, bias = weights[f"{name}.LayerNorm.weight"], weights[f"{name}.LayerNorm.bias"]
-        return node("LayerNormalization", x, scale, bias, epsilon=config.layer_norm_eps)
-
-    def residual(x: str, change: str, name: str) -> str:
-        return norm(node("Add", linear(change, f"{name}.dense"), x), name)
-
-    def heads(x: str, name: str, order: list[int]) -> str:
-        split = node("Reshape", linear(x, name), [0, 0, config.num_attention_heads, -1])
-        return node("Transpose", split, perm=order)
-
-    def embedding(kind: str) -> np.ndarray:
-        return weights[f"embeddings.{kind}_embeddings.weight"]
-
-    places = node("Slice", embedding("position"), [0], node("Shape", "ids", start=1))
-    x = node("Add", node("Gather", embedding("word"), "ids"), embedding("token_type")[0])
-    x = norm(node("Add", x, places), "embeddings")
-    is_padding = node("Equal", node("Unsqueeze", "mask", [1, 2]), 0)
-    scale = (config.hidden_size // config.num_attention_heads) ** -0.5
-    for layer in (f"encoder.layer.{number}" for number in range(config.num_hidden_layers)):
-        query = heads(x, f"{layer}.attention.self.query", [0, 2, 1, 3])
-        key = heads(x, f"{layer}.attention.self.key", [0, 2, 3, 1])
-        value = heads(x, f"{layer}.attention.self.value", [0, 2, 1, 3])
-        scores = node("Mul", node("MatMul", query, key), scale)
-        shares = node("Softmax", node("Add", scores, node("Where", is_padding, -1e30, 0.0)))
-        mixed = node("Transpose", node("MatMul", shares, value), perm=[0, 2, 1, 3])
-        x = residual(x, node("Reshape", mixed, [0, 0, -1]), f"{layer}.attention.output")
-        x = residual(x, node("Gelu", linear(x, f"{layer}.intermediate.dense")), f"{layer}.output")
-
-    declare = onnx.helper.make_tensor_value_info
-    inputs = [
-        declare(name, onnx.TensorProto.INT64, ["batch", "tokens"]) for name in ("ids", "mask")
-    ]
-    graph = onnx.helper.make_graph(
-        nodes, "bert", inputs, [declare(x, onnx.TensorProto.FLOAT, None)]
-    )
-    return onnx.helper.make_model(graph, opset_imports=[onnx.helper.make_opsetid("", 20)])
+    batched = s.batched(td.pipeline(functools.partial(classify, td.load_onnx(proto))))
+    ours = functools.partial(batched, photo)
+    theirs = functools.partial(trio.to_thread.run_sync, classify, alone(proto), photo[None])
+    print_header(f"ResNet-18, {CALLERS} callers, photos/s", "batched", "to_thread", "speed ratio")
+    for name, seconds in ("the first 15 s", 15), ("warm", 5):
+        mine, other = await rate(ours, seconds), await rate(theirs, 5)
+        print_row(name, mine, other, mine / other)
+    check(await ours(), (await theirs())[0])
 
 
 async def on_gpu(s: td.Scheduler, is_small: bool, seconds: float) -> None:
@@ -183,7 +195,7 @@ async def on_gpu(s: td.Scheduler, is_small: bool, seconds: float) -> None:
         hidden_size=384, num_hidden_layers=6, num_attention_heads=12, intermediate_size=1536
     )
     bert = BertModel(config, add_pooling_layer=False).eval().to(place)
-    model, random = td.load_onnx(bert_as_onnx(bert)), np.random.default_rng(0)
+    model, random = td.load_onnx(networks.bert_as_onnx(bert)), RANDOM
     device = next(each for each in s.devices if each.name.startswith("opencl"))
     run = functools.partial(s.run, device=device.name)
 
@@ -224,17 +236,22 @@ async def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("--gpu", action="store_true")
     parser.add_argument("--small", action="store_true")
-    parser.add_argument("--only", choices=["single", "crowd"], help="one part of the CPU's")
+    parser.add_argument("parts", nargs="*", help="any of: warm, shapes, service")
+    parser.add_argument("--only", default="", help="the warm models whose names contain this")
     parser.add_argument("--seconds", type=float, default=1.5, help="for each rival in each row")
     options = parser.parse_args()
     print(describe_machine())
     async with td.open_scheduler() as s:
         if options.gpu:
             await on_gpu(s, options.small, options.seconds)
-        else:
-            await on_cpu(
-                s, [options.only] if options.only else ["single", "crowd"], options.seconds
-            )
+            return
+        parts = options.parts or ["warm", "shapes", "service"]
+        if "warm" in parts:
+            await warm_shapes(s, [x for x in MODELS if options.only in x], options.seconds)
+        if "shapes" in parts:
+            await new_shapes(s)
+        if "service" in parts:
+            await service(s)
 
 
 if __name__ == "__main__":

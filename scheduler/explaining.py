@@ -62,6 +62,9 @@ async def _explain_segment(
         return Explanation(job.name, None, [])
     call.tensors = [_stand_in(tensor) for tensor in call.tensors]
     choice = job.choice
+    if not isinstance(found := core.expansions.resolve(call, choice), Call):
+        await core.frontend.wait(found)
+    call = found if isinstance(found, Call) else found.unwrap()
     if choice.is_free:
         choice = core.planner.free_choice(core.placement.retired)
     _, ports = core.binder.bind(call, outs, keeps_results=False)
@@ -75,8 +78,8 @@ async def _explain_segment(
     ]
     basis = "the earliest finish" if rivals else "the only choice"
     why = f"{basis if choice.is_free else 'as device= asks'}; {core.placement.why(best)}"
-    if plans.interim and not best.plan.is_built:
-        why += ", and with NumPy until then"
+    if plans.interim and not (best.plan.is_built or call.dataflow.foreign):
+        why += f", and with {plans.interim.plan.executables[0].workload.name} until then"
     return explain_plan(job.name, best.plan, why, rivals, core.pool)
 
 

@@ -13,6 +13,7 @@ from .failures import Failures
 from .frontends.frontend import Frontend
 from .placement import Placement
 from .planning.binding import Binder
+from .planning.expansions import Expansions
 from .planning.planner import Planner
 
 
@@ -39,6 +40,7 @@ class Services:
         self.failures = Failures()
         self.placement = Placement()
         self.planner = Planner(self.system, self.roster, self.placement)
+        self.expansions = Expansions(self.system.background)
         self.binder = Binder(self.system)
         self.bodies = Bodies(self.pool.workers.count if self.pool else 1)
 

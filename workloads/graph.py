@@ -14,6 +14,7 @@ from ..memory.system import logs_with_writers
 from ..runtime.pytree import Contents, Slot, contents_of, copy_tree, kind_of, leaves_of, map_leaves
 from .ir.dataflow import Call, Check, Constant, Dataflow, Node, Workload, apply, in_order
 from .ir.primitives import Input
+from .passes.inlining import inline
 from .pipeline import OWN_CALL, Recordable
 from .reference.dtypes import native
 from .reference.elementwise import CAST, ERF, SATURATE, UFUNCS, WHERE, Operation
@@ -230,20 +231,7 @@ def _replay(call: Call) -> list[Tracer]:
     return [fresh(output) for output in outputs]
 
 
-@functools.lru_cache(maxsize=1024)
-def _inlined(
-    dataflow: Dataflow, inputs: tuple[Node, ...], scalars_before: int
-) -> tuple[list[Node], list[Check]]:
-    """Copies a dataflow's outputs and checks onto other inputs. Cached, as models are large."""
-    copies: dict[Node, Node] = {}
-    for node in in_order(dataflow.roots):
-        if isinstance(node.workload, Input):
-            copies[node] = inputs[node.workload.index]
-        else:
-            operands = (copies[operand] for operand in node.operands)
-            copies[node] = apply(node.workload.shift_scalars(scalars_before), *operands)
-    checks = [attrs.evolve(check, failed=copies[check.failed]) for check in dataflow.checks]
-    return [copies[output] for output in dataflow.outputs], checks
+_inlined = functools.lru_cache(maxsize=1024)(inline)
 
 
 @attrs.frozen

@@ -18,6 +18,7 @@ from ...runtime.completion import DONE, Completion
 from ...runtime.metrics import now
 from ...runtime.workers import Workers
 from ...workloads.ir.extern import Custom
+from ...workloads.ir.foreign import ForeignCall
 from ...workloads.ir.host_step import HostStep
 from ...workloads.ir.product_step import Product
 from ...workloads.ir.program import Launchable
@@ -27,6 +28,7 @@ from ..executor import HostExecutor, NamedJob
 from ..host_loops import HostLoops, has_loops
 from ..phase import NO_PHASE, Phase
 from ..phase_runner import PhaseRunner
+from .foreign import phases_of
 from .host_tiles import HostTiles
 from .pool_settings import PoolSettings, SchedulerType
 from .python_steps import PythonExecutable, PythonStep
@@ -78,7 +80,15 @@ class CpuPool(HostExecutor):
         self._metrics = system.metrics
         may_bind = hasattr(os, "sched_getaffinity") and options.executor is None
         self._helper_cores = sorted(options.affinity or os.sched_getaffinity(0)) if may_bind else []
-        self._parts = PoolParts(name, self.workers, options.executor, self.execute, system.metrics)
+        self._parts = PoolParts(
+            name,
+            self.workers,
+            options.executor,
+            self.execute,
+            system.metrics,
+            self._threads,
+            options.affinity,
+        )
         self._lock = threading.Lock()
         self._backend: NativeBackend | None = None
         self._is_stopped = False
@@ -91,7 +101,9 @@ class CpuPool(HostExecutor):
 
     def estimate(self, workload: Launchable) -> float:
         if isinstance(workload, Reference):
-            return workload.dataflow.cost * 1e-9
+            return workload.seconds
+        if isinstance(workload, ForeignCall):
+            return workload.usage.seconds
         if isinstance(workload, Product):
             return super().estimate(workload) / _PRODUCT_ADVANTAGE
         return super().estimate(workload)
@@ -179,6 +191,8 @@ class CpuPool(HostExecutor):
         if isinstance(workload, HostStep):
             tiles = HostTiles(workload, self.workers.count)
             return PythonExecutable(workload, tiles.phases, tiles.scratch_bytes)
+        if isinstance(workload, ForeignCall):
+            return PythonExecutable(workload, phases_of(workload))
         if isinstance(workload, Custom):
             return PythonExecutable(workload, UserTiles(workload, self.workers.count).phases)
         return self._native().compile(workload)

@@ -16,6 +16,7 @@ from ...workloads.ir.program import Launchable
 from ..commands import Launch, Slots, Transfer
 from ..copying import copy_on_host
 from ..phase import Phase
+from .foreign import Caller, caller
 from .step import PoolParts
 
 # NumPy keeps its error state in a context variable. Kernels give no warnings either.
@@ -52,13 +53,17 @@ class PythonStep:
         pool.metrics.count_launch()
         inputs = [slots.array(place, writable=False) for place in command.inputs]
         outputs = [slots.array(place, writable=True) for place in command.outputs]
+        context = _without_warnings.copy()
+        context.run(caller.set, Caller(job_context, pool))
         for phase in command.executable.phases(inputs, outputs, slots.scalars):
-            run = functools.partial(pool.execute, self._run_tile, command, phase)
+            run = functools.partial(pool.execute, self._run_tile, context, command, phase)
             yield Phase(phase.tiles, run)
 
-    def _run_tile(self, launch: Launch, phase: Phase, tile: int) -> None:
+    def _run_tile(
+        self, context: contextvars.Context, launch: Launch, phase: Phase, tile: int
+    ) -> None:
         start, metrics = now(), self._pool.metrics
-        _without_warnings.copy().run(phase.run, tile)
+        context.copy().run(phase.run, tile)
         if metrics.listeners:
             parameters = launch.describe() | {"tile": f"{tile + 1} of {phase.tiles}"}
             name = launch.executable.workload.name

@@ -1,13 +1,14 @@
 """A whole dataflow computed with plain NumPy, which serves its jobs while their kernels build."""
 
 from collections.abc import Hashable, Iterator, Sequence
-from typing import Any
+from typing import Any, cast
 
 import attrs
 import numpy as np
 
 from ...memory.info import Array, Strides
 from ...workloads.ir.dataflow import Dataflow
+from ...workloads.ir.foreign import ForeignCall
 from ...workloads.ir.program import Buffer, Program, Step
 from ..phase import Phase
 
@@ -18,9 +19,23 @@ class Reference:
 
     dataflow: Dataflow
 
-    name = "NumPy"
-    built_in = True
     arithmetic = 0
+
+    @property
+    def name(self) -> str:
+        return " and ".join(dict.fromkeys(call.name for call in self._foreign)) or "NumPy"
+
+    @property
+    def built_in(self) -> bool:
+        return all(call.built_in for call in self._foreign)
+
+    @property
+    def seconds(self) -> float:
+        return self.dataflow.cost * 1e-9 + sum(call.usage.seconds for call in self._foreign)
+
+    @property
+    def _foreign(self) -> list[ForeignCall]:
+        return [cast("ForeignCall", node.workload) for node in self.dataflow.foreign]
 
     @property
     def structure(self) -> Hashable:

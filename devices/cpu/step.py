@@ -20,6 +20,9 @@ class PoolParts(NamedTuple):
     #: Makes a call for one of the workers: on that worker, or on the executor.
     execute: Callable[..., Any]
     metrics: Metrics
+    #: How many threads may share one step, and the cores that they are bound to, if any.
+    threads: int
+    affinity: frozenset[int] | None
 
 
 class Step(Protocol):

@@ -1,12 +1,16 @@
-"""ONNX models as pipelines.
+"""ONNX models as pipelines, with two engines.
 
-`reading` checks the file, `translation` turns it into a `network` of `operators` and `bodies`, and
-`model` runs that under the recorder, once for each shape. `backend` is ONNX's own interface.
+`reading` checks the file. ONNX Runtime (`runtime`) serves any shape at once. For Treadle's own
+engine, `translation` makes a `network` of `operators` and `bodies`, which `compiled` runs under the
+recorder. `model` records a call, with the shapes that `forecast` expects, and `callees` says when a
+shape is worth compiling. `stages` cuts up a model that only partly compiles. `backend` is ONNX's
+own interface.
 """
 
 import os
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal
 
+from ...errors import ValidationError
 from ..extras import require
 
 if TYPE_CHECKING:
@@ -15,17 +19,22 @@ if TYPE_CHECKING:
     from .model import OnnxModel
 
 
-def load_onnx(path: "str | os.PathLike[str] | ModelProto") -> "OnnxModel":
+def load_onnx(
+    path: "str | os.PathLike[str] | ModelProto",
+    engine: Literal["treadle", "onnxruntime"] | None = None,
+) -> "OnnxModel":
     """A model as a pipeline: inputs in the model's order or by name, outputs as a tuple.
+
+    Without an `engine`, ONNX Runtime serves each new shape, and Treadle's own kernels take over
+    where they are measured quicker.
 
     It reads the whole file, so on an event loop use `await scheduler.run(td.load_onnx, path)`.
     Raises `UnsupportedError`, naming all that is missing, or `ValidationError` for a bad file.
     """
+    if engine not in (None, "treadle", "onnxruntime"):
+        raise ValidationError(f"engine must be 'treadle', 'onnxruntime' or None, not {engine!r}")
     require("onnx", "onnx")
-    from . import bodies  # noqa: F401  # pyright: ignore[reportUnusedImport]
     from .model import OnnxModel
     from .reading import read_model
-    from .translation import translate_model
 
-    name, model = read_model(path)
-    return OnnxModel(name, *translate_model(name, model))
+    return OnnxModel(read_model(path), engine)

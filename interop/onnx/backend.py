@@ -10,7 +10,7 @@ from ...errors import UnsupportedError
 from ...memory.info import Array
 from ...scheduler.blocking import BlockingScheduler
 from . import load_onnx
-from .model import OnnxModel
+from .model import Engine, OnnxModel
 
 
 class PreparedModel(base.BackendRep):
@@ -34,9 +34,10 @@ class Backend(base.Backend):
         model: ModelProto,
         device: str = "CPU",
         scheduler: BlockingScheduler | None = None,
+        engine: Engine = None,
         **kwargs: Any,
     ) -> PreparedModel:
-        """The model runs on `scheduler` with the job options in `kwargs`, or else with NumPy.
+        """The model runs on `scheduler` with the job options in `kwargs`, or else directly.
 
         `device` is "CPU" for the pool, or "OPENCL".
         """
@@ -44,12 +45,14 @@ class Backend(base.Backend):
             raise UnsupportedError(f"device must be 'CPU' or 'OPENCL', not {device!r}")
         if scheduler is None and device != "CPU":
             raise UnsupportedError(f"device {device!r} needs scheduler=, a td.BlockingScheduler")
-        return PreparedModel(load_onnx(model), scheduler, {"device": device.lower(), **kwargs})
+        return PreparedModel(
+            load_onnx(model, engine), scheduler, {"device": device.lower(), **kwargs}
+        )
 
     @classmethod
     def is_compatible(cls, model: ModelProto, device: str = "CPU", **kwargs: Any) -> bool:
         try:
-            load_onnx(model)
+            load_onnx(model, kwargs.get("engine"))
         except UnsupportedError:
             return False
         return cls.supports_device(device)

@@ -1,93 +1,203 @@
-"""A loaded model: a pipeline that is recorded once for each shape of its inputs."""
+"""A loaded model: a pipeline, or a part of one, that either engine may run."""
 
 import functools
-from collections.abc import Hashable
-from typing import Any
+from collections.abc import Hashable, Sequence
+from typing import Any, Literal, TypeAlias, cast
 
-import numpy as np
-
-from ...memory.info import Array, Tensor, TensorInfo
+from ...errors import TreadleError, UnsupportedError, ValidationError
+from ...memory.info import Tensor, TensorInfo
 from ...runtime.cache import Cache
-from ...workloads.graph import Graph, array_types, trace
+from ...runtime.pytree import map_leaves
+from ...scheduler.jobs.pipeline_job import PipelineJob
+from ...workloads.graph import array_types
 from ...workloads.ir.dataflow import Call
+from ...workloads.ir.extern import Definition
+from ...workloads.ir.hints import Hints
 from ...workloads.pipeline import OWN_CALL, NotRecordable, Recordable
-from ...workloads.tracing import Tracer
-from .network import Network
+from ...workloads.tracing import Tracer, record
+from ...workloads.tracing.breaks import attempt, in_numpy
+from ...workloads.tracing.proxies import unwrapped
+from ...workloads.tracing.recording import Recording, active
+from ...workloads.tracing.runner import Job
+from ...workloads.tracing.tracer import fresh_array, node_of, open_loops
+from . import bodies  # noqa: F401  # pyright: ignore[reportUnusedImport]
+from .callees import Engines, Unshaped, Variant
+from .compiled import Compiled
+from .forecast import forecast
+from .reading import Source, nodes_in
+from .runtime import NAME, Runtime, departs_from_the_text
 from .signature import Signature
-from .weights import Weights
+from .stages import cut_into_stages
+from .translation import translate_model
 
-_KEPT_GRAPHS = 256
-#: For the constants that depend on a shape, such as masks, of which each graph has its own.
-_KEPT_BYTES = 256 << 20
+Engine: TypeAlias = Literal["treadle", "onnxruntime"] | None
+
+_KEPT_VARIANTS = 1024
 
 
 class OnnxModel(Recordable):
-    """Made by `td.load_onnx`. Called directly, it runs with NumPy. Any thread may use it."""
+    """Made by `td.load_onnx`. Called directly, it needs no scheduler. Any thread may use it."""
 
     function = OWN_CALL
 
-    def __init__(self, name: str, signature: Signature, network: Network) -> None:
-        self.name = name
+    def __init__(self, source: Source, engine: Engine) -> None:
+        self.name = source.name
+        self._signature = signature = Signature.of(source.name, source.model.graph)
         #: Each has a `name`, a `dtype` and a `shape`, in which a dynamic axis is a string.
         self.inputs, self.outputs = signature.inputs, signature.outputs
-        self._signature, self._network = signature, network
-        self._weights = Weights(network.constants)
-        plain: set[int] = set()
-        network.body.add_plain_inputs(plain)
-        #: The inputs whose values decide a shape, an axis or a branch.
-        self._plain = [number for number in range(len(self.inputs)) if number in plain]
-        self.reads_values = bool(self._plain)
-        self._graphs = Cache[Hashable, Graph[tuple[Array, ...]]](_KEPT_GRAPHS, _KEPT_BYTES)
+        runtime, compiled = _load_engines(signature, source, engine)
+        self._forecast = forecast(signature, source.model, compiled)
+        hints = Hints(0) if self._forecast.is_rowwise else None
+        definition = Definition(NAME, has_cpu=True, opencl=None, has_sizes=False, hints=hints)
+        is_steady = compiled is not None and not compiled.plain
+        compiled = None if engine == "onnxruntime" else compiled
+        self._engines = Engines(self.name, runtime, compiled, definition, is_steady)
+        self._variants = Cache[Hashable, Variant](_KEPT_VARIANTS)
+        self._is_numeric = all(port.is_numeric for port in self.inputs)
+        self.reads_values = bool(compiled and compiled.plain)
+        #: Set if only parts of it can be compiled. It is then a body that calls those in turn.
+        self._source = source if engine is None and compiled is None else None
+        self.identity = self._source and id(self)
 
     def record(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
-        if not kwargs and (graph := self._graphs.get((array_types(args),))):
-            return graph.bind(args)
-        graph, tensors = self._specialise(args, kwargs)
-        return graph.record(tensors, {})
+        return self._record(None, args, kwargs)
 
-    def __call__(self, /, *args: Any, **kwargs: Any) -> tuple[Array, ...]:
-        graph, tensors = self._specialise(args, kwargs)
-        with np.errstate(all="ignore"):
-            return graph(*tensors)
+    def record_for(self, job: Job, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
+        return self._record(cast("PipelineJob", job), args, kwargs)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
+        if (recording := active.get()) is None:
+            return self._run(*self._signature.bind(args, kwargs))
+        inputs = self._signature.bind(*map_leaves((args, kwargs), unwrapped))
+        job = cast("PipelineJob | None", recording.job)
+        if not self._is_numeric:
+            return in_numpy(recording, self._not_numeric(), self._run, inputs, {})
+        if self._uses_stages(job):
+            return self._run_stages(*inputs)
+        variant, compiled = self._variant(inputs), self._engines.compiled
+        if compiled and (open_loops.get() or self._needs_graph(variant, job)):
+            return compiled.run(inputs)
+        outputs = variant.outputs
+        callee = variant if outputs else Unshaped(variant)
+        add = functools.partial(self._add_call, recording, variant, callee, outputs)
+        results = attempt(recording, add, lambda *arrays: tuple(callee.run(arrays)), inputs, {})
+        if isinstance(callee, Variant):
+            return results
+        why = f"the shapes of {self.name}'s outputs are known only once it has run"
+        return in_numpy(recording, why, callee.take, results, {})
 
     def __repr__(self) -> str:
         return f"<ONNX model {self._signature} -> {', '.join(map(str, self.outputs))}>"
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return OnnxModel, (self.name, self._signature, self._network)
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: x for name, x in vars(self).items() if name not in ("_variants", "_stages")}
 
-    def _specialise(
-        self, args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> tuple[Graph[tuple[Array, ...]], tuple[Any, ...]]:
-        """The graph for these arguments, and those of them that it takes."""
-        inputs = self._signature.bind(args, kwargs)
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _variants=Cache(_KEPT_VARIANTS))
+
+    def _record(self, job: PipelineJob | None, args: Any, kwargs: dict[str, Any]) -> Call:
+        if kwargs or (variant := self._variants.get(array_types(args))) is None:
+            args = self._signature.bind(args, kwargs)
+            if not self._is_numeric:
+                raise NotRecordable(self._not_numeric(), self.name, 0)
+            variant = self._variant(args)
+        if self._uses_stages(job):
+            return record(self._run_stages, args, {}, job)
+        if (compiled := self._engines.compiled) and self._needs_graph(variant, job):
+            graph, tensors = compiled.specialise(args)
+            return graph.record(tensors, {})
+        if job is None or job.outs:
+            if variant.outputs is None:
+                raise NotRecordable("its outputs' shapes aren't known before it runs", self.name, 0)
+        elif variant.has_library and not variant.is_recorded and not self._prefers_body(job):
+            return variant.bind(args, None)  # ONNX Runtime's own arrays, without a copy
+        return variant.bind(args, variant.outputs)
+
+    def _variant(self, inputs: Sequence[Any]) -> Variant:
         described = [each.info if isinstance(each, Tensor) else each for each in inputs]
-        types = tuple([(each.shape, each.dtype) for each in described])
-        plain = {number: self._value_of(number, inputs[number]) for number in self._plain}
-        key = types, *[value.tobytes() for value in plain.values()]
-        if (graph := self._graphs.get(key)) is None:
-            graph = self._trace([TensorInfo(*each) for each in types], plain)
-            own = [each.array for each in graph.constants if each not in self._weights.packs]
-            nbytes = sum(array.nbytes for array in (*own, *plain.values()))
-            graph = self._graphs.put(key, graph, nbytes)
-        return graph, tuple([each for number, each in enumerate(inputs) if number not in plain])
+        key = tuple([(each.shape, each.dtype) for each in described])
+        if (variant := self._variants.get(key)) is None:
+            infos = self._signature.check(inputs)
+            variant = Variant(self._engines, infos, self._forecast.output_types(infos))
+            variant = self._variants.put(key, variant)
+        return variant
 
-    def _value_of(self, number: int, given: Any) -> Array:
-        if not isinstance(given, Tensor):
-            return np.array(given, given.dtype.newbyteorder("="))
-        reason = f"the value of {self.name}'s input {self.inputs[number].name!r} decides a shape"
-        raise NotRecordable(f"{reason}, and is in a handle", self.name, 0)
+    def _prefers_body(self, job: PipelineJob) -> bool:
+        return job.choice.prefers_bodies and self._engines.compiled is not None
 
-    def _trace(self, infos: list[TensorInfo], plain: dict[int, Array]) -> Graph[tuple[Array, ...]]:
-        self._signature.check(infos)
-        examples = [info for number, info in enumerate(infos) if number not in plain]
-        graph = trace(functools.partial(self._interpret, plain), *examples)
-        graph.name = self.name
-        return graph
+    def _needs_graph(self, variant: Variant, job: PipelineJob | None) -> bool:
+        """Whether Treadle's own graph must be recorded now, as no foreign call can stand for it."""
+        if job is None:  # a graph, or a batch whose rows are to be followed
+            is_known = self._forecast.is_rowwise is not None and variant.outputs is not None
+            return not (is_known and variant.may_have_body)
+        if variant.outputs is not None and variant.may_have_body:
+            return False
+        return not variant.has_library or job.choice.prefers_bodies or bool(job.outs)
 
-    def _interpret(self, plain: dict[int, Array], *tracers: Any) -> tuple[Any, ...]:
-        inputs, lift = list(tracers), self._weights.lift
-        for number, value in plain.items():
-            inputs.insert(number, value)
-        results = self._network.run(inputs, lift)
-        return tuple(each if isinstance(each, Tracer) else lift(each) for each in results)
+    def _add_call(
+        self,
+        recording: Recording,
+        variant: Variant,
+        callee: Variant | Unshaped,
+        outputs: Sequence[TensorInfo] | None,
+        *inputs: Any,
+    ) -> tuple[Tracer, ...]:
+        if open_loops.get():
+            recording.refuse(f"only {NAME} can run {self.name}, and it is called in a loop")
+        operands = list(map(node_of, inputs))
+        recording.scalars.append(callee)
+        return tuple(map(fresh_array, variant.nodes(operands, len(recording.scalars) - 1, outputs)))
+
+    def _run(self, *inputs: Any) -> tuple[Any, ...]:
+        if any(isinstance(each, Tensor) for each in inputs):
+            raise ValidationError(f"only a scheduler can run {self.name} on handles or jobs")
+        self._signature.check(inputs)
+        return tuple(self._engines.run(inputs))
+
+    def _not_numeric(self) -> str:
+        return f"{self.name} takes inputs that are no arrays of numbers"
+
+    def _uses_stages(self, job: PipelineJob | None) -> bool:
+        if self._source is None or job is None or not job.choice.may_leave_pool:
+            return False
+        return bool(self._stages)
+
+    @functools.cached_property
+    def _stages(self) -> "list[OnnxModel]":
+        assert self._source is not None
+        try:
+            return [OnnxModel(*each) for each in cut_into_stages(self._source)]
+        except TreadleError:
+            return []
+
+    def _run_stages(self, *inputs: Any) -> tuple[Any, ...]:
+        values = {port.name: each for port, each in zip(self.inputs, inputs, strict=True)}
+        for stage in self._stages:
+            results = stage(*[values[port.name] for port in stage.inputs])
+            values.update(zip([port.name for port in stage.outputs], results, strict=True))
+        return tuple(values[port.name] for port in self.outputs)
+
+
+def _load_engines(
+    signature: Signature, source: Source, engine: Engine
+) -> tuple[Runtime | None, Compiled | None]:
+    """Treadle's is loaded whichever is asked for, as it tells what the outputs' shapes will be."""
+    compiled = problem = None
+    try:
+        compiled = Compiled(signature, translate_model(signature, source), source.weights)
+    except (UnsupportedError, ValidationError) as error:
+        if engine == "treadle":
+            raise
+        problem = type(error), str(error)
+    is_disputed = compiled and any(map(departs_from_the_text, nodes_in(source.model.graph)))
+    if engine == "treadle" or (engine is None and is_disputed):
+        return None, compiled
+    try:
+        (runtime := Runtime(signature, source)).load()
+    except UnsupportedError as error:
+        if engine == "onnxruntime":
+            raise UnsupportedError(f"{source.name}: {error}") from None
+        if problem is not None:
+            raise problem[0](f"{problem[1]}; and {error}") from None
+        return None, compiled
+    return runtime, compiled

@@ -11,7 +11,7 @@ import attrs
 import numpy as np
 
 from ...errors import UnsupportedError, ValidationError
-from ...memory.info import Array
+from ...memory.info import Array, DType
 from ...workloads.tracing import Tracer
 from ...workloads.tracing.refusals import MISTAKES, as_validation_error
 from .operators.table import Operator, Role
@@ -20,6 +20,11 @@ from .operators.table import Operator, Role
 Values: TypeAlias = dict[int, Any]
 #: Brings an ordinary array into the recording.
 Lift: TypeAlias = Callable[[Array], Any]
+
+
+def widened(value: Any) -> Any:
+    """As in ONNX Runtime, a float16 model is computed in float32, where its sums can't overflow."""
+    return value.astype(np.float32) if value.dtype == np.float16 else value
 
 
 @attrs.frozen
@@ -31,6 +36,8 @@ class Step:
     #: `None` for an optional input or output that is left out.
     inputs: tuple[int | None, ...]
     outputs: tuple[int | None, ...]
+    #: Whether it gives float32 for float16.
+    widens: bool = False
 
     def inputs_as(self, *roles: Role) -> set[int]:
         role = self.operator.role
@@ -68,7 +75,8 @@ class Step:
             raise UnsupportedError(f"{self.label}: it can give only {len(results)} of its outputs")
         for number, value in zip(self.outputs, results, strict=False):
             if number is not None:
-                values[number] = value if isinstance(value, Tracer) else np.asarray(value)
+                value = value if isinstance(value, Tracer) else np.asarray(value)
+                values[number] = widened(value) if self.widens else value
 
 
 @attrs.frozen
@@ -120,6 +128,17 @@ class Network:
 
     body: Block
     constants: dict[int, Array]
+    #: For a network whose steps widen, the dtypes of its outputs.
+    dtypes: tuple[DType, ...] | None = None
+
+    @property
+    def branches(self) -> bool:
+        return any(isinstance(step, Choice) for step in self.body.steps)
 
     def run(self, inputs: Sequence[Any], lift: Lift) -> list[Any]:
-        return self.body.run(dict(enumerate(inputs)) | self.constants, lift)
+        if self.dtypes is None:
+            return self.body.run(dict(enumerate(inputs)) | self.constants, lift)
+        results = self.body.run(dict(enumerate(map(widened, inputs))) | self.constants, lift)
+        with np.errstate(over="ignore"):
+            pairs = zip(results, self.dtypes, strict=True)
+            return [x.astype(dtype) if dtype == np.float16 else x for x, dtype in pairs]

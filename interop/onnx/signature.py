@@ -1,15 +1,15 @@
 """A model's inputs and outputs, and the matching of a call's arguments to them."""
 
+from collections.abc import Sequence
 from typing import Any, Self
 
 import attrs
 import numpy as np
-from onnx import ValueInfoProto
+from onnx import GraphProto, ValueInfoProto, helper
 
-from ...errors import UnsupportedError, ValidationError
-from ...memory.info import DType, Tensor, TensorInfo
+from ...errors import ValidationError
+from ...memory.info import COMPUTE_DTYPES, DType, Tensor, TensorInfo
 from ...workloads.tracing import Tracer
-from .reading import dtype_of
 
 
 @attrs.frozen
@@ -17,24 +17,31 @@ class Port:
     """An input or output, as the model declares it."""
 
     name: str
+    #: `object` for strings, and for what is no tensor.
     dtype: DType
     #: A dynamic axis has its name, or "?". `None` if even the rank is left open.
     shape: tuple[int | str, ...] | None
+    #: "tensor", or else "sequence", "map" or "optional", given as a list, a dict or `None`.
+    kind: str = "tensor"
 
     @classmethod
     def of(cls, declared: ValueInfoProto) -> Self:
-        kind = declared.type.WhichOneof("value") or "no_type"
-        if kind != "tensor_type":
-            raise UnsupportedError(f"inputs or outputs of {kind.replace('_', ' ')}")
+        kind = (declared.type.WhichOneof("value") or "no").removesuffix("_type")
         tensor = declared.type.tensor_type
+        if kind != "tensor" or tensor.elem_type not in helper.get_all_tensor_dtypes():
+            return cls(declared.name, np.dtype(object), None, kind)
         shape = tuple(
             axis.dim_value
             if axis.HasField("dim_value") and axis.dim_value >= 0
             else axis.dim_param or "?"
             for axis in tensor.shape.dim
         )
-        dtype = dtype_of(tensor.elem_type)
+        dtype = np.dtype(helper.tensor_dtype_to_np_dtype(tensor.elem_type))
         return cls(declared.name, dtype, shape if tensor.HasField("shape") else None)
+
+    @property
+    def is_numeric(self) -> bool:
+        return self.dtype in COMPUTE_DTYPES
 
     def admits(self, info: TensorInfo) -> bool:
         shape = info.shape if self.shape is None else self.shape
@@ -44,7 +51,8 @@ class Port:
 
     def __str__(self) -> str:
         axes = "..." if self.shape is None else ", ".join(map(str, self.shape))
-        return f"{self.name}: {self.dtype}[{axes}]"
+        described = f"{self.dtype}[{axes}]" if self.kind == "tensor" else self.kind
+        return f"{self.name}: {described}"
 
 
 @attrs.frozen
@@ -52,6 +60,10 @@ class Signature:
     name: str
     inputs: tuple[Port, ...]
     outputs: tuple[Port, ...]
+
+    @classmethod
+    def of(cls, name: str, graph: GraphProto) -> Self:
+        return cls(name, tuple(map(Port.of, graph.input)), tuple(map(Port.of, graph.output)))
 
     def bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
         """An array, tracer or `Tensor` for each input, in the model's order."""
@@ -68,13 +80,22 @@ class Signature:
             for port, value in zip(self.inputs, args, strict=True)
         ]
 
-    def check(self, infos: list[TensorInfo]) -> None:
-        for port, info in zip(self.inputs, infos, strict=True):
-            if not port.admits(info):
-                raise ValidationError(f"{self.name} takes {port}, but got {info}")
+    def check(self, inputs: Sequence[Any]) -> tuple[TensorInfo, ...]:
+        """The types of the numeric inputs, in native byte order."""
+        infos: list[TensorInfo] = []
+        for port, given in zip(self.inputs, inputs, strict=True):
+            if port.is_numeric:
+                like = given.info if isinstance(given, Tensor) else given
+                if not port.admits(like):
+                    got = f"{like.dtype}{list(like.shape)}"
+                    raise ValidationError(f"{self.name} takes {port}, but got {got}")
+                infos.append(TensorInfo(like.shape, port.dtype))
+        return tuple(infos)
 
     def _array(self, port: Port, value: Any) -> Any:
         """Python's numbers, and lists of them, adapt to the input's dtype."""
+        if not port.is_numeric:
+            return np.array(value, object) if port.kind == "tensor" else value
         try:
             array = np.asarray(value)
             if not isinstance(value, list | tuple | int | float):

@@ -6,17 +6,18 @@ from collections import ChainMap
 from collections.abc import Generator, Iterable, Sequence
 from typing import Any, TypeAlias
 
-import onnx.inliner
-from onnx import GraphProto, ModelProto, NodeProto, OperatorSetIdProto, defs
+import attrs
+import numpy as np
+from onnx import GraphProto, NodeProto, OperatorSetIdProto, TensorProto, defs
 
 from ...errors import TreadleError, UnsupportedError, ValidationError
 from ...memory.info import Array
 from ...workloads.tracing import lift
-from .network import Block, Choice, Network, Step
+from .network import Block, Choice, Network, Step, widened
 from .operators.table import NEWEST_OPSET, OLDEST_OPSET, OPERATORS, Operator, Role
-from .reading import array_of, value_of
+from .reading import Source, array_of, dtype_of, value_of, with_types
 from .rewriting import simplified
-from .signature import Port, Signature
+from .signature import Signature
 
 #: The numbers of the values that a graph can see, by name.
 Scope: TypeAlias = ChainMap[str, int]
@@ -24,30 +25,38 @@ Scope: TypeAlias = ChainMap[str, int]
 _DEFAULT_DOMAIN = ("", "ai.onnx")
 
 
-def translate_model(name: str, model: ModelProto) -> tuple[Signature, Network]:
-    if model.functions:
-        model = onnx.inliner.inline_local_functions(model)
-    graph, translator = model.graph, Translator(name, model.opset_import)
-    # Older models list their weights among the inputs too.
-    weights = {tensor.name for tensor in graph.initializer}
-    declared = [each for each in graph.input if each.name not in weights]
-    ports: list[Port] = []
-    for each in (*declared, *graph.output):
+def translate_model(signature: Signature, source: Source) -> Network:
+    graph, opsets = with_types(source.model).graph, source.model.opset_import
+    translator = Translator(source.name, opsets, source.weights, widens=True)
+    ports = (*signature.inputs, *signature.outputs)
+    for port, declared in zip(ports, (*graph.input, *graph.output), strict=True):
         with translator.noting_missing():
-            ports.append(Port.of(each))
-    network = translator.network([each.name for each in declared], graph)
-    return Signature(name, tuple(ports[: len(declared)]), tuple(ports[len(declared) :])), network
+            if port.kind != "tensor":
+                raise UnsupportedError(f"inputs or outputs of {port.kind} type")
+            dtype_of(declared.type.tensor_type.elem_type)
+    network = translator.network([port.name for port in signature.inputs], graph)
+    return attrs.evolve(network, dtypes=tuple(port.dtype for port in signature.outputs))
 
 
 class Translator:
     """It goes on past what is unsupported, so as to name all of that at once."""
 
-    def __init__(self, name: str, opsets: Iterable[OperatorSetIdProto]) -> None:
-        self._name = name
+    def __init__(
+        self,
+        name: str,
+        opsets: Iterable[OperatorSetIdProto],
+        weights: dict[str, Array] | None = None,
+        *,
+        widens: bool = False,
+    ) -> None:
+        """If it `widens`, float16 values are float32 between the nodes."""
+        self._name, self._weights, self._widens = name, weights or {}, widens
         self._opset = max((o.version for o in opsets if o.domain in _DEFAULT_DOMAIN), default=0)
         self._numbers = itertools.count()
         self._constants: dict[int, Array] = {}
         self._missing: set[str] = set()
+        #: The names of the widened values.
+        self._halves: set[str] = set()
 
     @contextlib.contextmanager
     def noting_missing(self) -> Generator[None]:
@@ -55,6 +64,14 @@ class Translator:
             yield
         except UnsupportedError as error:
             self._missing.add(str(error))
+
+    def supports(self, node: NodeProto) -> bool:
+        """Whether it has the node's operator, with those attributes. An `If` doesn't count."""
+        try:
+            self._step(node, tuple(0 if name else None for name in node.input), ())
+        except TreadleError:
+            return False
+        return True
 
     def network(self, inputs: Sequence[str], graph: GraphProto) -> Network:
         body = self._block(graph, ChainMap({name: next(self._numbers) for name in inputs}))
@@ -65,10 +82,15 @@ class Translator:
         return Network(body, {n: array for n, array in self._constants.items() if n in needed})
 
     def _block(self, graph: GraphProto, scope: Scope) -> Block:
+        for each in (*graph.input, *graph.value_info, *graph.output) if self._widens else ():
+            if each.type.tensor_type.elem_type == TensorProto.FLOAT16:
+                self._halves.add(each.name)
         for tensor in graph.initializer:
             scope[tensor.name] = number = next(self._numbers)
             with self.noting_missing():
-                self._constants[number] = array_of(tensor)
+                is_apart = tensor.data_location == TensorProto.EXTERNAL
+                array = self._weights[tensor.name] if is_apart else array_of(tensor)
+                self._constants[number] = widened(array) if self._widens else array
         for sparse in graph.sparse_initializer:
             scope[sparse.values.name] = next(self._numbers)
             self._missing.add("sparse weights")
@@ -109,7 +131,12 @@ class Translator:
             attributes = operator.keywords(inputs, attributes, node, self._opset)
         except TypeError as error:
             raise ValidationError(f"{self._name} has a malformed {label}: {error}") from None
-        return Step(label, operator, attributes, inputs, outputs)
+        if not self._halves.isdisjoint(node.input[:1]):
+            if node.op_type == "Cast" and attributes["to"] == np.float16:
+                attributes["to"] = np.dtype(np.float32)  # in the file, it changes nothing
+            elif node.op_type == "Clip":
+                attributes["largest"] = np.float32(np.finfo(np.float16).max)
+        return Step(label, operator, attributes, inputs, outputs, self._widens)
 
     def _operator(self, node: NodeProto) -> Operator:
         name = node.op_type

@@ -14,8 +14,8 @@ _ALIGNMENT = 64
 
 
 class Weights:
-    def __init__(self, arrays: dict[int, Array]) -> None:
-        """Replaces the arrays by views of the packs, so that they are in memory once."""
+    def __init__(self, arrays: dict[int, Array], named: dict[str, Array]) -> None:
+        """Replaces the arrays by views of the packs, in `named` too, so they are in memory once."""
         #: The pack and offset of each view, by its `id`.
         self._places: dict[int, tuple[Constant, int]] = {}
         self._views: list[Array] = []
@@ -33,6 +33,7 @@ class Weights:
                 self._views.append(view)
                 offset += _padded(array)
         arrays.update({number: moved.get(id(array), array) for number, array in arrays.items()})
+        named.update({name: moved.get(id(array), array) for name, array in named.items()})
 
     def lift(self, array: Array) -> Any:
         if (place := self._places.get(id(array))) is None:

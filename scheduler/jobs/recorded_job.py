@@ -53,6 +53,10 @@ class RecordedJob(JobState):
         """With `keeps_results`, those that aren't in `outs` may stay on their device."""
         if self.needs:
             call.tensors = [resolve(tensor) for tensor in call.tensors]
+        is_last = call is self._call
+        if call.dataflow.foreign:
+            found = self.core.expansions.resolve(call, self.choice)
+            call = found if isinstance(found, Call) else await self.until(found)
         core, choice, dataflow, failed = self.core, self.choice, call.dataflow, _NO_DEVICES
         if not dataflow.roots:
             return call.assemble(())
@@ -79,7 +83,7 @@ class RecordedJob(JobState):
             value = call.deliver(results)
         else:
             value = call.assemble(results)
-        return self.out if self.out is not None and call is self._call else value
+        return self.out if self.out is not None and is_last else value
 
     def find_captures(self) -> Captures:
         if self._captures is None:

@@ -83,7 +83,9 @@ class Builder:
 
     def locate(self, buffer: int, device: Device) -> list[Located]:
         if buffer not in self.held:
-            self.held[buffer] = [Located(self.port_place(buffer, device))]
+            # Only an empty intermediate is read without having been written.
+            find = self.port_place if self.is_port(buffer) else self.new_place_for
+            self.held[buffer] = [Located(find(buffer, device))]
         return self.held[buffer]
 
     def usable(self, buffer: int, device: Device) -> Located | None:

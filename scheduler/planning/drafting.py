@@ -14,6 +14,7 @@ from ...memory.allocation.budget import Budget
 from ...memory.info import Strides, TensorInfo, dense_strides, reach
 from ...memory.layout import element_strides
 from ...workloads.ir.dataflow import Dataflow
+from ...workloads.ir.foreign import ForeignCall
 from ...workloads.ir.host_step import HostStep
 from ...workloads.ir.loop import Repeat
 from ...workloads.ir.program import Program, Step
@@ -59,6 +60,7 @@ def plan_candidates(
 ) -> list[Plan]:
     """One plan for each preference that leads somewhere new, or the first one's error."""
     drafter = _Drafter(site, budget, dataflow, ports)
+    rivals = dataflow.rival and plan_candidates(site, budget, dataflow.rival, ports, preferences)
     plans: dict[object, Plan] = {}
     errors: list[TreadleError] = []
     for preference in preferences:
@@ -67,9 +69,9 @@ def plan_candidates(
                 plans[devices] = drafter.plan(preference)
         except (UnsupportedError, OutOfMemoryError) as error:
             errors.append(error)
-    if not plans:
+    if not (plans or rivals):
         raise errors[0]
-    return list(plans.values())
+    return [*(rivals or ()), *plans.values()]
 
 
 def plan_reference(
@@ -229,7 +231,7 @@ def _assign(program: Program, preference: Preference, site: Site) -> tuple[list[
     for step in program.steps:
         workload = step.workload
         order = preference.devices
-        if isinstance(workload, HostStep):  # whatever the preference, only a pool calls NumPy
+        if isinstance(workload, HostStep | ForeignCall):  # only a pool runs these
             order = [each for each in (*order, *site.devices) if isinstance(each, CpuPool)] or order
         elif preference.by_speed:
             order = sorted(order, key=lambda device: device.estimate(workload))

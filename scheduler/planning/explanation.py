@@ -8,6 +8,7 @@ import attrs
 
 from ...devices.commands import Launch, LoopEnd, LoopStart, Place, Transfer
 from ...devices.device import Device
+from ...workloads.ir.foreign import ForeignCall
 from ...workloads.ir.host_step import HostStep
 from .plan import Plan
 
@@ -54,9 +55,9 @@ def explain_plan(
 
 
 def _where(plan: Plan) -> str:
-    return (
-        " and ".join(device.name for device in plan.devices) or "no device, as nothing is computed"
-    )
+    devices = " and ".join(device.name for device in plan.devices)
+    libraries = {x.workload.name for x in plan.executables if isinstance(x.workload, ForeignCall)}
+    return " with ".join([devices, *sorted(libraries)]) or "no device, as nothing is computed"
 
 
 def _port(plan: Plan, slot: int) -> str:
@@ -87,7 +88,7 @@ def _commands(plan: Plan, pool: Device | None) -> Iterator[str]:
             inputs = ", ".join(edge(place, device, uploaded) for place in command.inputs)
             outputs = ", ".join(edge(place, device, downloaded) for place in command.outputs)
             workload = command.executable.workload
-            kind = "host step" if isinstance(workload, HostStep) else "kernel"
+            kind = "host step" if isinstance(workload, HostStep | ForeignCall) else "kernel"
             yield f"{kind} {workload.name} on {device.name}: {inputs} -> {outputs}"
         elif isinstance(command, LoopStart):
             share = "pair of turns" if command.shift else "odd turn" if command.mask > 0 else "turn"

@@ -24,6 +24,7 @@ class PlanSet:
         "_background",
         "_make",
         "_make_reference",
+        "_numpy_seconds",
         "_placement",
         "_planning",
         "_spent",
@@ -37,6 +38,7 @@ class PlanSet:
         make_reference: Callable[[], Plan | None],
         placement: Placement,
         background: Workers,
+        numpy_seconds: float,
     ) -> None:
         """`make` takes as long as the graph is large, so it is called in the `background`."""
         self.compiled: Candidates[Plan] | None = None
@@ -45,7 +47,7 @@ class PlanSet:
         self._make, self._make_reference = make, make_reference
         self._placement, self._background = placement, background
         self._planning: Completion[None] | None = None
-        self._spent = 0.0
+        self._spent, self._numpy_seconds = 0.0, numpy_seconds
 
     def allow_numpy(self) -> None:
         """Lets NumPy serve whenever no compiled plan is built, if it can run this signature."""
@@ -71,7 +73,7 @@ class PlanSet:
             if candidate.plan.build_error is None:
                 candidate.plan.build()
         elif self.interim is not None and self._planning is None and may_plan:
-            self._spent += self.interim.plan.estimate + _JOB_SECONDS
+            self._spent += self._numpy_seconds + _JOB_SECONDS
             if self._spent >= _SECONDS_BEFORE_PLANNING:
                 self.plan().on_done(self._build)
         return self.interim

@@ -4,7 +4,8 @@ import functools
 from collections.abc import Sequence
 from typing import Any, cast
 
-from ...devices.device import Device
+from ...devices.cpu.device import CpuPool
+from ...devices.device import HOST_CORES, Device
 from ...devices.executor import HostExecutor
 from ...devices.roster import Roster
 from ...errors import UnsupportedError, ValidationError
@@ -34,7 +35,10 @@ class Choice:
         preferences: Sequence[Preference],
         executor: HostExecutor | None,
         names: str | tuple[str, ...] | None = None,
+        *,
+        is_limited: bool,
     ) -> None:
+        """`is_limited` says that there is a `memory_limit`."""
         self.devices = devices
         self.names = names
         self.preferences = preferences
@@ -42,6 +46,12 @@ class Choice:
         self.is_free = names is None
         #: Where plain functions run.
         self.executor = executor
+        candidates = devices if self.is_free else devices[:1]
+        is_off_pool = not any(isinstance(each, CpuPool) for each in candidates)
+        self.has_accelerator = self.is_free and any(x.hardware != HOST_CORES for x in devices)
+        self.may_leave_pool = is_off_pool or self.has_accelerator
+        #: Whether a foreign call's body must replace its library, whose memory can't be counted.
+        self.prefers_bodies = is_off_pool or is_limited
 
 
 class Planner:
@@ -49,6 +59,7 @@ class Planner:
         self._roster = roster
         self._system = system
         self._placement = placement
+        self._is_limited = system.budget.limit is not None
         self._site = Site(system.host, roster.devices, system)
         self._names = {"cpu", "opencl", "process", *(each.name for each in self._expected())}
         self._choose = functools.lru_cache(64)(self._choose_anew)
@@ -75,19 +86,22 @@ class Planner:
     def _plan_set(self, dataflow: Dataflow, ports: Sequence[Port], choice: Choice) -> PlanSet:
         site, budget = self._site, self._system.budget
         pool = self._roster.pool if self._roster.pool in choice.devices else None
-        has_room = budget.limit is None and _numpy_bytes(dataflow, pool) < site.host.capacity
-        seconds = dataflow.cost * 1e-9
+        plain = dataflow.rival or dataflow
+        has_room = budget.limit is None and _numpy_bytes(plain, pool) < site.host.capacity
+        seconds = plain.cost * 1e-9
+        # A library needs no plan for a new shape, wherever the job asked for the pool.
+        is_allowed = choice.is_free or (plain.foreign and not choice.prefers_bodies)
 
         def make_reference() -> Plan | None:
             is_on_host = all(site.host in port.spaces or not port.spaces for port in ports)
             fits = has_room or seconds < _LONGEST_UNCOUNTED
-            if not (choice.is_free and pool and is_on_host and fits):
+            if not (is_allowed and pool and is_on_host and fits):
                 return None
-            plan = plan_reference(site, budget, dataflow, ports, pool)
+            plan = plan_reference(site, budget, plain, ports, pool)
             return plan if budget.could_hold(plan.needs) else None
 
         make = functools.partial(self._candidates, dataflow, ports, choice)
-        plans = PlanSet(make, make_reference, self._placement, self._system.background)
+        plans = PlanSet(make, make_reference, self._placement, self._system.background, seconds)
         if seconds < _LONGEST_INTERIM:
             plans.allow_numpy()
         return plans
@@ -119,7 +133,8 @@ class Planner:
         on_host = tuple(device for device in devices if device.space is self._site.host)
         if len(on_host) > 1:  # between these, changing device costs no copy
             preferences.append(Preference(on_host, by_speed=True))
-        return Choice(devices, tuple(preferences), next(iter(self._roster.executors), None))
+        executor = next(iter(self._roster.executors), None)
+        return Choice(devices, tuple(preferences), executor, is_limited=self._is_limited)
 
     def _choose_anew(self, names: str | tuple[str, ...]) -> Choice:
         """Beside a GPU, "opencl" means the CPU's driver only for what the GPU refuses."""
@@ -137,7 +152,8 @@ class Planner:
                 f" {self._listing()}{reasons}. `treadle devices` says what was found"
             )
         orders = [(device,) for device in devices] if isinstance(names, str) else [devices]
-        return Choice(devices, tuple(map(Preference, orders)), self._executor_among(devices), names)
+        preferences, executor = tuple(map(Preference, orders)), self._executor_among(devices)
+        return Choice(devices, preferences, executor, names, is_limited=self._is_limited)
 
     def _executor_among(self, devices: Sequence[Device]) -> HostExecutor | None:
         executors = self._roster.executors

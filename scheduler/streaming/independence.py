@@ -74,7 +74,7 @@ class RowGuard:
         except NotRecordable:  # what a body does with values at a break can't be seen
             call = None
         if call is None or call.dataflow not in self._independent:
-            if not (call and stacked and _are_rows_independent(call, stacked, record_one_row)):
+            if not (call and stacked and are_rows_independent(call, stacked, record_one_row)):
                 logger.info("%s may mix the rows of a batch, so its calls run apart", work.name)
                 self._mixed.put(key, True)
                 raise MixedRows
@@ -94,7 +94,7 @@ class _Checked(Recordable):
         return self._record(args, kwargs)
 
 
-def _are_rows_independent(
+def are_rows_independent(
     call: Call, stacked: Sequence[Array], record_one_row: Callable[[], Call | None]
 ) -> bool:
     """Whether no output row depends on another row of `stacked`, on its place, or on their count.

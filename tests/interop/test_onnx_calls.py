@@ -11,7 +11,7 @@ import pytest
 from onnx.parser import parse_model
 
 import treadle as td
-from treadle.interop.onnx import model as model_module
+from treadle.interop.onnx import compiled
 
 WEIGHT = np.arange(12, dtype=np.float16).reshape(4, 3)
 X = np.arange(6, dtype=np.float32).reshape(2, 3)
@@ -21,8 +21,12 @@ def parse(text, opset=18):
     return parse_model(f'<ir_version: 9, opset_import: ["": {opset}]> {text}')
 
 
-@pytest.fixture
-def affine():
+@pytest.fixture(params=[None, "treadle", "onnxruntime"])
+def engine(request):
+    return request.param
+
+
+def load_affine(engine):
     proto = parse("""affine (float[N, 3] x, float[4] b) => (float[N, 4] y, int64[2] size) {
         wide = Cast <to = 1> (w)
         turned = Transpose(wide)
@@ -31,17 +35,23 @@ def affine():
         size = Shape(y)
     }""")
     proto.graph.initializer.append(onnx.numpy_helper.from_array(WEIGHT, "w"))
-    return td.load_onnx(proto)
+    return td.load_onnx(proto, engine)
 
 
 @pytest.fixture
-def reshaper():
+def affine(engine):
+    return load_affine(engine)
+
+
+@pytest.fixture
+def reshaper(engine):
     return td.load_onnx(
         parse("""reshaper (float[N, M] x, int64[1] rows) => (float[A, B] y) {
             rest = Constant <value_ints = [-1]> ()
             shape = Concat <axis = 0> (rows, rest)
             y = Reshape(x, shape)
-        }""")
+        }"""),
+        engine,
     )
 
 
@@ -65,11 +75,11 @@ async def test_by_position_by_name_pickled_and_inside_a_pipeline(configuration, 
                 size[:] = -1  # It is the receiver's own.
 
 
-def test_a_shape_is_recorded_once_and_all_share_the_folded_weights(request, monkeypatch):
+def test_a_shape_is_recorded_once_and_all_share_the_folded_weights(monkeypatch):
     traced = []
-    monkeypatch.setattr(model_module, "trace", lambda *a: traced.append(a) or td.trace(*a))
-    monkeypatch.setattr(model_module, "_KEPT_GRAPHS", 2)
-    affine = request.getfixturevalue("affine")
+    monkeypatch.setattr(compiled, "_KEPT_GRAPHS", 2)
+    affine = load_affine("treadle")
+    monkeypatch.setattr(compiled, "trace", lambda *a: traced.append(a) or td.trace(*a))
     calls = [affine.record((np.zeros((n, 3), "f4"), [0] * 4), {}) for n in (1, 2, 1, 2, 3, 1)]
     assert [examples[0].shape[0] for _, *examples in traced] == [1, 2, 3, 1]
     (weights,) = {call.tensors[2] for call in calls}
@@ -100,7 +110,7 @@ async def test_a_value_that_decides_a_shape_is_read_afresh(configuration, reshap
             (y,) = await s.run(reshaper, X, rows, device=configuration.device)
             assert np.array_equal(y, X.reshape(rows[0], -1))
         assert "plain function" not in str(await s.explain(reshaper, X, rows))
-        with pytest.raises(td.ValidationError, match="Reshape node 'y'"):
+        with pytest.raises(td.ValidationError, match="Reshape node"):
             await s.run(reshaper, X, [4])
 
 
@@ -124,10 +134,9 @@ async def test_such_a_value_waits_for_the_job_that_writes_it(reshaper):
         assert (await computed.result())[0].shape == (1, 6)
 
 
-async def test_such_a_value_computed_in_the_same_pipeline_falls_back(reshaper):
+async def test_such_a_value_computed_in_the_same_pipeline_is_a_break(reshaper):
     async with td.open_scheduler() as s:
-        with pytest.warns(match="input 'rows' decides a shape"):
-            (y,) = await s.run(td.pipeline(lambda x, n: reshaper(x, n + 1)), X, np.array([2]))
+        (y,) = await s.run(td.pipeline(lambda x, n: reshaper(x, n + 1)), X, np.array([2]))
     assert y.shape == (3, 2)
 
 
@@ -140,7 +149,8 @@ def test_a_branch_on_a_shape_leaves_the_data_to_the_device():
             y = If (alone) <
                 then_branch = yes () => (float[N] p) { p = Neg(x) },
                 else_branch = no () => (float[N] q) { q = Add(x, x) }>
-        }""")
+        }"""),
+        "treadle",
     )
     assert not model.reads_values
     assert [model(x)[0].tolist() for x in ([3], [3, 4])] == [[-3], [6, 8]]
@@ -156,7 +166,8 @@ async def test_linear_layers_on_one_input_are_one_product():
             second = Add(b, xv)
             first = Add(xu, a)
             y = Sub(first, second)
-        }""")
+        }"""),
+        "treadle",
     )
     async with td.open_scheduler([td.Cpu()]) as s:
         (y,) = await s.run(model, X, device="cpu")
@@ -191,4 +202,6 @@ def test_forms_that_the_node_tests_leave_out(opset, body):
     proto = parse(f"g (float[2, 4, 5, 6] x) => (float[] y) {{ {body} }}", opset)
     x = np.random.default_rng(0).standard_normal((2, 4, 5, 6), np.float32)
     (expected,) = onnxruntime.InferenceSession(proto.SerializeToString()).run(None, {"x": x})
-    np.testing.assert_allclose(td.load_onnx(proto)(x)[0], expected, atol=2e-5, strict=True)
+    np.testing.assert_allclose(
+        td.load_onnx(proto, "treadle")(x)[0], expected, atol=2e-5, strict=True
+    )

@@ -63,7 +63,8 @@ def test_corner(case):
     ]
     node = helper.make_node(operator, ["x", *names], ["y"], **attributes)
     graph = helper.make_graph([node], "g", [declared("x", x)], [declared("y", expected)], weights)
-    model = td.load_onnx(helper.make_model(graph, opset_imports=[helper.make_opsetid("", opset)]))
+    proto = helper.make_model(graph, opset_imports=[helper.make_opsetid("", opset)])
+    model = td.load_onnx(proto, "treadle")
     with td.BlockingScheduler([td.Cpu()]) as s:
         for (y,) in model(x), s.run(model, x, device="cpu"):
             np.testing.assert_array_equal(y, expected, strict=True)
@@ -84,6 +85,6 @@ def test_branches_have_scopes_of_their_own():
                 r = Neg(t)
             }>
     }"""
-    model = td.load_onnx(parse_model(text))
+    model = td.load_onnx(parse_model(text), "treadle")
     got = [model([1, 2], a, b)[0].tolist() for a, b in [(True, True), (True, False), (False, True)]]
     assert got == [[102, 104], [4, 6], [-3, -6]]

@@ -103,7 +103,7 @@ def test_all_that_is_missing_is_named_at_once():
             else_branch = no () => (float[2, 2] q) { q = Identity(x) }>
     }""")
     with pytest.raises(td.UnsupportedError) as caught:
-        td.load_onnx(model)
+        td.load_onnx(model, "treadle")
     assert str(caught.value).partition(": ")[2].split(", ") == [
         *("Det", "RandomUniformLike", "Relu with colour", "ScatterND with reduction=add"),
         *("acme.Magic", "dtype float8e4m3fn", "dtype string"),
@@ -112,7 +112,7 @@ def test_all_that_is_missing_is_named_at_once():
 
 def test_an_old_opset_is_refused_where_it_differs():
     text = "g (float[2] x) => (float[2] y) { a = Neg(x) y = Add(a, x) }"
-    with pytest.raises(td.UnsupportedError, match=r": Add of opset 6$"):
+    with pytest.raises(td.UnsupportedError, match=r": Add of opset 6; and ONNX Runtime can't"):
         td.load_onnx(parse(text, opset=6))
 
 

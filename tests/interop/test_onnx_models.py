@@ -52,7 +52,7 @@ def minilm(minilm_files):
     tokens = [tokenizer.encode(sentence, padding=None).ids for sentence in SENTENCES]
     ids = np.array([np.pad(each, (0, max(map(len, tokens)) - len(each))) for each in tokens], "i8")
     inputs = {"input_ids": ids, "attention_mask": np.sign(ids), "token_type_ids": 0 * ids}
-    return td.load_onnx(path), inputs, run_onnx_runtime(path, inputs)
+    return td.load_onnx(path, "treadle"), inputs, run_onnx_runtime(path, inputs)
 
 
 async def test_minilm(configuration, minilm):
@@ -96,7 +96,7 @@ def with_random_weights(model):
 @pytest.fixture(scope="module", params=["resnet50", "squeezenet", "shufflenet"])
 def classifier(request):
     proto = with_random_weights(onnx.load(LIGHT_MODELS / f"light_{request.param}.onnx"))
-    model = td.load_onnx(proto)
+    model = td.load_onnx(proto, "treadle")
     (port,) = model.inputs
     image = np.random.default_rng(1).standard_normal(port.shape, np.float32)
     return model, image, run_onnx_runtime(proto.SerializeToString(), {port.name: image})

@@ -36,7 +36,7 @@ def as_arrays(values):
 def passes(case, device, scheduler):
     """False if it is refused."""
     try:
-        prepared = Backend.prepare(case.model, device, scheduler)
+        prepared = Backend.prepare(case.model, device, scheduler, "treadle")
         for inputs, expected in case.data_sets:
             outputs = prepared.run(as_arrays(inputs))
             expected = [np.asarray(each) for each in as_arrays(expected)]
@@ -76,7 +76,7 @@ def test_fused_on_the_pool(cases):
 def test_on_opencl(cases):
     least = LEAST_PASSED
     if not os.environ.get("TREADLE_ALL_ONNX_CASES"):
-        loadable = [case for case in cases if Backend.is_compatible(case.model)]
+        loadable = [case for case in cases if Backend.is_compatible(case.model, engine="treadle")]
         cases, least = random.Random(6).sample(loadable, OPENCL_SAMPLE), OPENCL_SAMPLE
     with td.BlockingScheduler([td.OpenCL()]) as scheduler:
         assert count_passes(cases, "OPENCL", scheduler) >= least

@@ -31,6 +31,8 @@ class Workload(abc.ABC):
     reads: ClassVar[tuple[int, ...]] = ()
     #: Whether `evaluate` always returns new memory.
     allocates: ClassVar[bool] = True
+    #: Whether another library runs it: see `ForeignCall`.
+    is_foreign: ClassVar[bool] = False
 
     @abc.abstractmethod
     def infer(self, *operands: TensorInfo) -> TensorInfo:
@@ -167,6 +169,8 @@ class Dataflow:
     inputs: tuple[TensorInfo, ...]
     outputs: tuple[Node, ...]
     checks: tuple[Check, ...] = ()
+    #: Other work with the same signature and results. Whichever is measured quicker runs.
+    rival: "Dataflow | None" = None
 
     @functools.cached_property
     def roots(self) -> tuple[Node, ...]:
@@ -174,14 +178,20 @@ class Dataflow:
         return (*self.outputs, *(check.failed for check in self.checks))
 
     @functools.cached_property
+    def foreign(self) -> tuple[Node, ...]:
+        """The foreign calls, in order."""
+        return tuple(node for node in in_order(self.roots) if node.workload.is_foreign)
+
+    @functools.cached_property
     def cost(self) -> float:
-        """Roughly how many nanoseconds `evaluate` takes. Infinite with a custom workload."""
+        """Roughly NumPy's nanoseconds in `evaluate`. Infinite with a custom workload."""
         roots = self.roots
         copied = sum(root.info.nbytes for root in roots if not root.workload.allocates)
         delivery = len(roots) * CALL_COST / 2 + BYTE_COST * copied
         return delivery + sum(
             node.workload.cost(node.info, *(operand.info for operand in node.operands))
             for node in in_order(roots)
+            if not node.workload.is_foreign
         )
 
     def evaluate(self, arrays: Sequence[Array], scalars: Sequence[Any]) -> list[Array]:

@@ -137,9 +137,9 @@ def where(condition: Data, chosen: Data, other: Data) -> Any:
 
 
 @operator("Clip")
-def clip(x: Data, min: Data = None, max: Data = None) -> Any:
+def clip(x: Data, min: Data = None, max: Data = None, *, largest: Any = None) -> Any:
     if x.dtype in FLOAT_DTYPES:  # A bound that is left out is still finite.
-        largest = np.nextafter(x.dtype.type(np.inf), x.dtype.type(0))
+        largest = largest or np.nextafter(x.dtype.type(np.inf), x.dtype.type(0))
         min, max = -largest if min is None else min, largest if max is None else max
     raised = x if min is None else np.maximum(x, min)
     return raised if max is None else np.minimum(raised, max)

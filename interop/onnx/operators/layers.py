@@ -52,7 +52,7 @@ def _softmax(x: Any, axis: int) -> Any:
     # Along an axis that long, a float16 total could overflow.
     if x.dtype != np.float16 or x.size == 0 or x.shape[axis] > _LARGEST_FLOAT16:
         return td.softmax(x, axis)
-    # The specification rounds each step, and its tests notice.
+    # Inside an operator that the specification defines, it rounds each step, and its tests notice.
     powers = np.exp(x - x.max(axis, keepdims=True))
     return powers / powers.sum(axis, keepdims=True)
 

@@ -11,7 +11,6 @@ from ....workloads import functions as td
 from ....workloads.functions.coercion import as_float
 from ....workloads.functions.normalizations import log_of_total
 from ....workloads.tracing.handlers.reshaping import along
-from .movement import positions
 from .table import Data, Plain, operator
 
 #: Folds the axes down to length 1.
@@ -91,18 +90,16 @@ operator("ArgMin")(_position(np.argmin))
 
 @operator("TopK")
 def top(x: Data, k: Plain, *, axis: int = -1, largest: int = 1, sorted: int = 1) -> Any:
-    """There is no sort among the primitives, so it takes one pass for each of the `k`."""
     count, length = int(np.reshape(k, ())), x.shape[axis]
     if not 0 <= count <= length:
         raise ValueError(f"k is {count}, but the axis has {length} elements")
-    places, loser = positions(length, axis, x.ndim), extremes(x.dtype)[not largest]
-    is_left: Any = np.ones_like(x, bool)
-    found = [np.zeros_like(x, np.int64)[along(axis % x.ndim, slice(0))]]
-    for _ in range(count):
-        best = (_max if largest else _min)(np.where(is_left, x, loser), (axis,))
-        found.append(np.argmax(is_left & ((x == best) | (x != x)), axis, keepdims=True))
-        is_left = is_left & (found[-1] != places)
-    indices = np.concatenate(found, axis)
+    keys = as_float(x)[0] if x.dtype in FLOAT_DTYPES else x
+    # The sort is stable, so that of equal elements the first wins.
+    if largest:
+        order = length - 1 - np.flip(np.argsort(np.flip(keys, axis), axis, stable=True), axis)
+    else:
+        order = np.argsort(keys, axis, stable=True)
+    indices = order[along(axis % x.ndim, slice(count))]
     return np.take_along_axis(x, indices, axis), indices
 
 

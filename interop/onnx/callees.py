@@ -1,0 +1,159 @@
+"""A model as the callee of a foreign call: ONNX Runtime runs it, until its graph is quicker."""
+
+import logging
+from collections.abc import Sequence
+from typing import Any
+
+import attrs
+import numpy as np
+
+from ...errors import TreadleError, UnsupportedError, ValidationError
+from ...memory.info import Array, Shape, TensorInfo
+from ...runtime.metrics import now
+from ...workloads.ir.dataflow import Call, Dataflow, Node, apply
+from ...workloads.ir.extern import Definition, Result, TensorArgument
+from ...workloads.ir.foreign import ForeignCall, Usage
+from ...workloads.ir.primitives import Input
+from .compiled import Compiled
+from .runtime import NAME, Runtime
+
+logger = logging.getLogger("treadle")
+
+#: A shape is recorded once it has had so many runs, which took so many seconds in all. Those
+#: double with each shape that is recorded, so that a model with many loses little to planning.
+_LEAST_RUNS, _LEAST_SECONDS, _MOST_SECONDS = 8, 0.25, 8.0
+#: Beside a GPU the gain is so large that the runs are enough.
+_LEAST_RUNS_BESIDE_GPU = 2
+_DONE = (TensorInfo((), bool),)
+_UNSHAPED = Definition(NAME, has_cpu=True, opencl=None, has_sizes=False, hints=None)
+
+
+@attrs.define(eq=False)
+class Engines:
+    """Those that can run a model: at least one."""
+
+    name: str
+    runtime: Runtime | None
+    compiled: Compiled | None
+    definition: Definition
+    #: Whether its operators are all ones whose time depends only on shapes.
+    is_steady: bool
+    #: The seconds that the next shape must have taken before it is recorded.
+    threshold: float = _LEAST_SECONDS
+
+    def run(self, inputs: Sequence[Any]) -> Sequence[Any]:
+        """Where ONNX Runtime refuses the inputs, the other engine answers, or raises its error."""
+        if self.runtime is not None:
+            try:
+                return self.runtime.run(inputs)
+            except ValidationError:
+                if self.compiled is None:
+                    raise
+        assert self.compiled is not None
+        return self.compiled.run(inputs)
+
+
+class Variant:
+    """A model at one set of input types. Any thread changes it: a race records it twice."""
+
+    def __init__(
+        self, engines: Engines, infos: tuple[TensorInfo, ...], outputs: Sequence[TensorInfo] | None
+    ) -> None:
+        self.engines, self.infos = engines, infos
+        #: The outputs' types, if they are known before it runs.
+        self.outputs = outputs
+        self.usage = Usage()
+        self.has_library = engines.runtime is not None
+        self.may_have_body = engines.compiled is not None and not engines.compiled.plain
+        self.is_recorded = False
+        #: The outputs' shapes when ONNX Runtime first ran it.
+        self._seen: list[Shape] | None = None
+        self._dataflows: dict[Sequence[TensorInfo] | None, Dataflow] = {}
+
+    @property
+    def body(self) -> Call | None:
+        compiled = self.engines.compiled
+        graph = compiled.recorded(self.infos) if compiled and self.is_recorded else None
+        return graph and graph.bind(())
+
+    def is_worth_recording(self, has_accelerator: bool) -> bool:
+        usage = self.usage
+        if self.is_recorded or (has_accelerator and usage.runs >= _LEAST_RUNS_BESIDE_GPU):
+            return True
+        return usage.runs >= _LEAST_RUNS and usage.total >= self.engines.threshold
+
+    def record_body(self) -> None:
+        engines = self.engines
+        assert engines.compiled is not None
+        try:
+            graph = engines.compiled.graph(self.infos, {})
+            outputs = tuple(node.info for node in graph.bind(()).dataflow.outputs)
+            if self._seen not in (None, [info.shape for info in outputs]):
+                raise UnsupportedError("the engines disagree on the shapes of its outputs")
+        except TreadleError as error:
+            if not self.has_library:
+                raise
+            logger.info("%s stays with %s at these shapes, as %s", engines.name, NAME, error)
+            self.may_have_body = False
+            return
+        if not self.is_recorded:
+            engines.threshold = min(2 * engines.threshold, _MOST_SECONDS)
+        self.outputs, self.is_recorded = outputs, True
+
+    def run(self, inputs: Sequence[Array]) -> Sequence[Any]:
+        start = now()
+        results = self.engines.run(inputs)
+        self.usage.add(now() - start)
+        if self.may_have_body and self._seen is None:
+            self._seen = [each.shape for each in results]
+        return results
+
+    def nodes(
+        self, operands: Sequence[Node], position: int, outputs: Sequence[TensorInfo] | None
+    ) -> tuple[Node, ...]:
+        """The outputs of a call of the scalar at `position`: this, or if none, an `Unshaped`."""
+        engines = self.engines
+        definition = engines.definition if outputs else _UNSHAPED
+        types, usage = tuple(outputs or _DONE), self.usage
+        arguments = tuple(map(TensorArgument, range(len(operands))))
+        call = ForeignCall(
+            definition, position, arguments, self.infos, types, usage, engines.is_steady
+        )
+        node = apply(call, *operands)
+        return tuple([apply(Result(*each), node) for each in enumerate(types)])
+
+    def bind(self, tensors: Sequence[Any], outputs: Sequence[TensorInfo] | None) -> Call:
+        """The call of the model alone."""
+        if (dataflow := self._dataflows.get(outputs)) is None:
+            inputs = [apply(Input(*each)) for each in enumerate(self.infos)]
+            dataflow = self._dataflows[outputs] = Dataflow(
+                self.infos, self.nodes(inputs, 0, outputs)
+            )
+        if outputs:
+            return Call(dataflow, tensors, (self,), tuple)
+        callee = Unshaped(self)
+        return Call(dataflow, tensors, (callee,), callee.take)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_dataflows": {}, "is_recorded": False}
+
+
+class Unshaped:
+    """One call whose outputs' types aren't known. It keeps them, and its step gives only a flag."""
+
+    has_library, body = True, None
+
+    def __init__(self, variant: Variant) -> None:
+        self.may_have_body = variant.may_have_body and not variant.is_recorded
+        self.is_worth_recording, self.record_body = variant.is_worth_recording, variant.record_body
+        self._variant = variant
+        self._results: tuple[Any, ...] | None = None
+
+    def run(self, inputs: Sequence[Array]) -> Sequence[Array]:
+        self._results = tuple(self._variant.run(inputs))
+        return [np.ones((), bool)]
+
+    def take(self, flag: object) -> tuple[Any, ...] | None:
+        """The outputs, once it has run."""
+        results, self._results = self._results, None
+        return results

@@ -1,0 +1,97 @@
+"""Decides when a foreign call's body is recorded, so that compiled plans compete with its library.
+
+Recording and inlining a body take as long as it is large, so they are done in the background.
+"""
+
+import logging
+from collections.abc import Hashable
+from typing import Any
+
+import attrs
+import numpy as np
+
+from ...runtime.cache import Cache
+from ...runtime.completion import Completion
+from ...runtime.workers import Workers
+from ...workloads.ir.dataflow import Call, Dataflow, Node
+from ...workloads.ir.foreign import Callee
+from ...workloads.passes.inlining import expand
+from .planner import Choice
+
+logger = logging.getLogger("treadle")
+
+_KEPT_DATAFLOWS = 512
+
+
+class Expansions:
+    """Any thread may call. A race expands twice at worst."""
+
+    def __init__(self, background: Workers) -> None:
+        self._background = background
+        self._dataflows = Cache[Hashable, Dataflow](_KEPT_DATAFLOWS)
+        self._under_way: dict[Dataflow, Completion[Call]] = {}
+
+    def resolve(self, call: Call, choice: Choice) -> Call | Completion[Call]:
+        """What to run for a call that has foreign ones, or else the wait for that."""
+        if not (callees := _callees(call).values()):
+            return call
+        may_wait = choice.prefers_bodies or not all(each.has_library for each in callees)
+        bodies = _bodies(call)
+        dataflow = len(bodies) == len(callees) and self._dataflows.get(_key(call, bodies, choice))
+        if dataflow:
+            return _with_bodies(call, bodies, dataflow)
+        if may_wait:
+            return self._background.call(self._expand, call, choice)
+        is_due = any(each.is_worth_recording(choice.has_accelerator) for each in callees)
+        if is_due and not self._under_way:  # one at a time, as each holds the GIL
+            bare = attrs.evolve(call, tensors=(), assemble=tuple)  # the job's arrays may go
+            done = self._under_way[call.dataflow] = self._background.call(
+                self._expand, bare, choice
+            )
+            done.on_done(lambda: self._report(bare.dataflow))
+        return call
+
+    def _expand(self, call: Call, choice: Choice) -> Call:
+        callees = _callees(call).values()
+        for callee in callees:
+            callee.record_body()
+        if not (bodies := _bodies(call)):
+            return call
+        if (dataflow := self._dataflows.get(key := _key(call, bodies, choice))) is None:
+            parts = {node: (body.dataflow, len(body.scalars)) for node, body in bodies.items()}
+            dataflow, original = expand(call.dataflow, parts, len(call.scalars))
+            if not choice.prefers_bodies and all(each.has_library for each in callees):
+                dataflow = attrs.evolve(dataflow, rival=original)
+            for each in dataflow, original:  # so that no job has to walk them
+                _ = each.cost, each.foreign
+            dataflow = self._dataflows.put(key, dataflow)
+        return _with_bodies(call, bodies, dataflow)
+
+    def _report(self, dataflow: Dataflow) -> None:
+        done = self._under_way.pop(dataflow, None)
+        if done is not None and done.error is not None:
+            logger.warning("a model stays with its library, as %s", done.error)
+
+
+def _callees(call: Call) -> dict[Node, Callee]:
+    """Those that may have a body."""
+    nodes: Any = call.dataflow.foreign
+    callees = {node: call.scalars[node.workload.functions] for node in nodes}
+    return {node: callee for node, callee in callees.items() if callee.may_have_body}
+
+
+def _bodies(call: Call) -> dict[Node, Call]:
+    return {node: body for node, callee in _callees(call).items() if (body := callee.body)}
+
+
+def _key(call: Call, bodies: dict[Node, Call], choice: Choice) -> Hashable:
+    inlined = [(node, body.dataflow, len(body.scalars)) for node, body in bodies.items()]
+    return call.dataflow, len(call.scalars), choice.prefers_bodies, *inlined
+
+
+def _with_bodies(call: Call, bodies: dict[Node, Call], dataflow: Dataflow) -> Call:
+    tensors, scalars = [*call.tensors], [*call.scalars, np.False_]
+    for body in bodies.values():
+        tensors += body.tensors
+        scalars += body.scalars
+    return Call(dataflow, tensors, scalars, call.assemble)
