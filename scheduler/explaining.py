@@ -46,7 +46,7 @@ async def explain(core: Core, work: Any, args: tuple[Any, ...], options: Options
     last = await _explain_segment(core, job, call, job.outs)
     if job.body is None or not job.body.stops:
         return last
-    lines = ["as a plain function, which was measured to be quicker than this"] * job.prefers_plain
+    lines = [job.plain_choice] if job.plain_choice else []
     for stop, count in job.body.stops.items():
         if (segment := job.body.segments.get(stop)) is not None:
             lines += (await _explain_segment(core, job, segment, ())).lines

@@ -72,6 +72,7 @@ class BodyRun:
         self._fetched: dict[int, tuple[Any, Array]] = {}
         #: The plain function's estimated seconds, and whether it would be allowed, or took over.
         self._estimate, self._has_rival, self._gave_up = 0.0, False, False
+        self._tracing = 0.0
 
     @property
     def reading(self) -> Completion[None]:
@@ -117,7 +118,9 @@ class BodyRun:
         if succeeded and self.stops and not (self._explains or self.is_in_a_hurry):
             estimate = self._estimate if self._has_rival else float("inf")
             seconds, is_cold = now() - self._started_at, bool(self._unbuilt)
-            self._history.note_segments(seconds, estimate, gave_up=self._gave_up, is_cold=is_cold)
+            self._history.note_segments(
+                seconds, estimate, self._tracing, gave_up=self._gave_up, is_cold=is_cold
+            )
             for plans in () if self._gave_up else self._unbuilt:
                 plans.choose()  # which starts to plan
 
@@ -145,10 +148,10 @@ class BodyRun:
         is_on_pool = pool is not None and (choice.is_free or choice.devices[0] is pool)
         return is_on_pool and (limit is None or nbytes <= limit)
 
-    def report(self, seconds: float, nbytes: int, *, gave_up: bool) -> None:
+    def report(self, seconds: float, tracing: float, nbytes: int, *, gave_up: bool) -> None:
         if self._error is not None:  # the body swallowed it
             raise _Stopped
-        self._estimate, self._gave_up = seconds, gave_up
+        self._estimate, self._tracing, self._gave_up = seconds, tracing, gave_up
         self._has_rival = self._choice.is_free and self.allows_numpy(nbytes)
 
     def reach(self, why: NotRecordable, is_cut: bool) -> None:

@@ -14,6 +14,7 @@ from ...errors import ValidationError
 from ...memory.info import Array, is_array
 from ...memory.sources.producers import copy_of, is_producer, memory_of
 from ...runtime import pytree
+from ...workloads.reference.dtypes import native
 from ..leaves import ATOMS, LEAVES, leaves_of, map_leaves
 from ..tensors import Held
 from .arguments import Arguments, match_outs, resolve
@@ -146,7 +147,7 @@ def call_with_arrays(job_state: JobState, call: FunctionCall, hosted: dict[Held,
     if call.is_fallback or arguments.outs:
         result = pytree.map_leaves(result, _as_array if arguments.outs else _scalar_as_array)
     if call.is_fallback:
-        result = map_leaves(result, lambda leaf: leaf.copy() if is_array(leaf) else leaf)
+        result = map_leaves(result, _fresh)
     if type(result) not in ATOMS:
         result = pytree.map_leaves(result, loan.detach)
     if not arguments.outs:
@@ -190,6 +191,11 @@ def _explain_read_only(error: BaseException, name: str) -> None:
 def _scalar_as_array(leaf: Any) -> Any:
     """A pipeline's results are arrays, even those of shape ()."""
     return np.asarray(leaf) if issubclass(pytree.kind_of(leaf), np.generic) else leaf
+
+
+def _fresh(leaf: Any) -> Any:
+    """A pipeline's results are new, in C order and in native byte order."""
+    return leaf.astype(native(leaf.dtype), order="C") if is_array(leaf) else leaf
 
 
 def _as_array(leaf: Any) -> Any:

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from ...memory.info import Tensor
+from ...memory.system import MemorySystem
 from ...runtime import pytree
 from ...workloads.tracing import NotRecordable
 
@@ -14,6 +15,8 @@ from ...workloads.tracing import NotRecordable
 _QUICK_SECONDS = 2e-3
 #: The plain function is tried unless recording takes less than this share of its estimated time.
 _CLEAR_GAIN = 0.5
+#: It is also tried, as it may compile, if tracing is estimated to take this share of the time.
+_MUCH_TRACING = 0.25
 #: The slower way is tried again once the other has run for so many times what that would lose.
 _PATIENCE = 20
 #: After so many runs, one that has to plan counts too: its shapes may depend on the data.
@@ -25,6 +28,7 @@ class History:
     """For one function and one kind of arguments. Any thread changes it: a race costs a choice."""
 
     __slots__ = (
+        "_compiled",
         "_passed_over",
         "_plain",
         "_recorded",
@@ -43,6 +47,7 @@ class History:
         self.breaks = False
         #: Why it can't be given tracers, if it can't.
         self.obstacle = obstacle
+        self._compiled: Any = None
         #: Recent seconds in segments, and as a plain function. That is `None` while it is no rival.
         self._recorded = 0.0
         self._plain: float | None = None
@@ -52,6 +57,19 @@ class History:
     @property
     def is_plain_quicker(self) -> bool:
         return self._plain is not None and self._plain < self._recorded
+
+    @property
+    def plain_choice(self) -> str | None:
+        status = f" ({self._compiled.status})" if self._compiled else ""
+        text = f"as a plain function{status}, which was measured to be quicker than this"
+        return text if self.is_plain_quicker else None
+
+    def call_plainly(self, system: MemorySystem, /, *args: Any, **kwargs: Any) -> Any:
+        """On a worker: calls the first of `args` with the rest, compiled if that is quicker."""
+        from .compiled_body import CompiledBody  # which loads LLVM
+
+        self._compiled = self._compiled or CompiledBody(system)
+        return self._compiled.call(*args, **kwargs)
 
     def prefers_plain(self) -> bool:
         """Whether the next job should call the plain function, which may be as a trial."""
@@ -68,7 +86,7 @@ class History:
         self.is_known = True
 
     def note_segments(
-        self, seconds: float, estimate: float, *, gave_up: bool, is_cold: bool
+        self, seconds: float, estimate: float, tracing: float, *, gave_up: bool, is_cold: bool
     ) -> None:
         """`estimate` is the plain function's seconds. A cold run lacked some of its kernels."""
         self._runs += 1
@@ -77,12 +95,14 @@ class History:
         elif not is_cold or self._runs > _MOST_COLD_RUNS:
             self._passed_over += seconds
             self._recorded = _recent(self._recorded or seconds, seconds)
-            if self._plain is None and self._recorded > _CLEAR_GAIN * estimate:
+            is_doubtful = seconds > _CLEAR_GAIN * estimate or tracing > _MUCH_TRACING * seconds
+            if self._plain is None and is_doubtful and estimate < math.inf:
                 self._plain = 0.0
 
     def note_plain(self, seconds: float) -> None:
-        self._passed_over += seconds
-        self._plain = _recent(self._plain or seconds, seconds)
+        if self._compiled.is_settled:
+            self._passed_over += seconds
+            self._plain = _recent(self._plain or seconds, seconds)
 
 
 def _recent(before: float, seconds: float) -> float:

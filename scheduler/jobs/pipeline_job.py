@@ -178,8 +178,9 @@ class PipelineJob(RecordedJob):
         return self.plain is None
 
     @property
-    def prefers_plain(self) -> bool:
-        return self.body is not None and self._history.is_plain_quicker
+    def plain_choice(self) -> str | None:
+        """For `explain`: how the plain function runs, if that is the quicker way."""
+        return self._history.plain_choice if self.body is not None else None
 
     def _start_body(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         """A body that has never broken starts at once, to read what it captures as that is now."""
@@ -293,10 +294,12 @@ class PipelineJob(RecordedJob):
                 await body.close(succeeded=succeeded)
 
     async def _run_plainly(self, call: FunctionCall, why: str) -> Any:
-        start = now()
+        if why is not _QUICKER:
+            return await call_with_handles(self, call)
+        start, history = now(), self._history
+        call.function = functools.partial(history.call_plainly, self.core.system, call.function)
         value = await call_with_handles(self, call)
-        if why is _QUICKER:
-            self._history.note_plain(now() - start)
+        history.note_plain(now() - start)
         return value
 
     async def _record_late(self) -> BodyRun | None:

@@ -39,23 +39,23 @@ class Pace:
 
     def __init__(self) -> None:
         #: Estimated nanoseconds: what plain NumPy would have taken, and what recording added.
-        self.numpy = self._added = 0.0
+        self.numpy = self.added = 0.0
         #: The bytes of the largest tensor so far.
         self.largest = 0
         self._seen: set[Dataflow] = set()
 
     @property
     def pays(self) -> bool:
-        return self._added <= self.numpy + _SLACK
+        return self.added <= self.numpy + _SLACK
 
     def add(self, dataflow: Dataflow, operations: int) -> None:
         cost, largest = _weigh(dataflow)
         self.numpy += cost
         self.largest = max(self.largest, largest)
-        self._added += _SEGMENT + _OPERATION * operations
+        self.added += _SEGMENT + _OPERATION * operations
         if dataflow.roots and dataflow not in self._seen:
             if len(self._seen) < _REMEMBERED_SEGMENTS:
                 self._seen.add(dataflow)
             is_small = cost < _SMALL_OPERATION * operations and operations > 64
             if is_small or len(self._seen) > _FREE_SEGMENTS:
-                self._added += _NEW_SEGMENT + _NEW_OPERATION * operations
+                self.added += _NEW_SEGMENT + _NEW_OPERATION * operations

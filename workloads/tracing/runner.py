@@ -22,8 +22,8 @@ class Runner(Protocol):
     def reach(self, why: NotRecordable, is_cut: bool) -> None:
         """Notes a break or a cut, and waits until the job may touch its tensors."""
 
-    def report(self, seconds: float, nbytes: int, *, gave_up: bool) -> None:
-        """At the end: NumPy's estimated time and temporaries, and whether it had to take over."""
+    def report(self, seconds: float, tracing: float, nbytes: int, *, gave_up: bool) -> None:
+        """At the end: NumPy's estimated time, tracing's, NumPy's bytes, and if it took over."""
 
     def run(self, call: Call, outs: Sequence[Any]) -> Sequence[Any]:
         """The tensor of each output. The first ones are written to `outs`."""

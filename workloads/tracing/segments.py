@@ -110,7 +110,7 @@ class Segments:
         pace = self.pace
         pace.add(last.dataflow, 0)
         nbytes = _TEMPORARIES * pace.largest
-        self.runner.report(pace.numpy * 1e-9, nbytes, gave_up=self.is_eager)
+        self.runner.report(pace.numpy * 1e-9, pace.added * 1e-9, nbytes, gave_up=self.is_eager)
 
     def has_others(self, known: Collection[Tracer]) -> bool:
         """Whether the body has left a tracer somewhere, besides these."""

@@ -255,7 +255,9 @@ class _Printer(ThreadsPrinter):
         self.lines.append(f"{after}:")
 
     def print_break(self, statement: Value) -> None:
-        self.lines += [f"br label %{self._exits[-1]}", f"{self._label()}:"]
+        """Its attribute, which only this printer knows, is how many loops to leave."""
+        after = self._exits[-(statement.attribute or 1)]
+        self.lines += [f"br label %{after}", f"{self._label()}:"]
 
     def print_return(self, statement: Value) -> None:
         self.lines += ["ret void", f"{self._label()}:"]

@@ -144,6 +144,9 @@ class ValuePrinter:
     def print_address(self, value: Value, pointer: Value) -> str:
         return f"ptrtoint {typed(pointer)} to i64"
 
+    def print_pointer(self, value: Value, address: Value) -> str:
+        return f"inttoptr {typed(address)} to ptr"
+
     def print_splat(self, value: Value, scalar: Value) -> str:
         return self.spread(spell(scalar.type), name(scalar), value.lanes)
 

@@ -1,0 +1,75 @@
+"""A whole Python function as one native call, for one signature."""
+
+import ctypes
+import itertools
+import types
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ...memory.info import Array
+from ..codegen.host import host_target
+from ..codegen.translation.forms import dtypes_of, packed, unpacked
+from ..codegen.translation.kernel import Signature, translate
+from ..codegen.translation.nest import DONE, NEEDS_ROOM, Untranslatable
+from .compiler import load_code
+
+_ENTRY = ctypes.CFUNCTYPE(None, ctypes.c_char_p, ctypes.c_int64, ctypes.c_int64)
+#: The first arena for a function's own arrays, and how much more than it lacked the next one has.
+_FIRST_ARENA, _GROWTH = 1 << 24, 4
+
+
+class GaveUp(Exception):
+    """The kernel met an error or a rare case. The arguments are as they were."""
+
+
+class Arguments(NamedTuple):
+    signature: Signature
+    words: bytes
+    arrays: Sequence[Array]
+
+
+def pack(args: Sequence[Any], kwargs: dict[str, Any]) -> Arguments:
+    words, arrays = list[bytes](), list[Array]()
+    forms = tuple([packed(each, words, arrays) for each in (*args, *kwargs.values())])
+    for a, b in itertools.permutations(arrays, 2):
+        if a.flags.writeable and np.may_share_memory(a, b):
+            raise Untranslatable("it writes into memory that it also has under another name")
+    is_in_c_order = all(each.flags.c_contiguous for each in arrays)
+    return Arguments(Signature(forms, tuple(kwargs), is_in_c_order), b"".join(words), arrays)
+
+
+class CompiledFunction:
+    """Any thread may call it, once `build` has returned."""
+
+    def __init__(self, function: types.FunctionType, signature: Signature) -> None:
+        """Raises `Untranslatable`."""
+        self._kernel = translate(function, signature, host_target(1))
+        self._arena_bytes = _FIRST_ARENA
+
+    @property
+    def is_current(self) -> bool:
+        """Whether all that the function reads from outside is as it was."""
+        return all(guard.holds() for guard in self._kernel.guards)
+
+    def build(self) -> None:
+        self._code = load_code(self._kernel.source)
+
+    def call(self, arguments: Arguments, most_bytes: int) -> Any:
+        """The function's result, which may be a view of anything. It releases the GIL."""
+        saved = [(each, each.copy("K")) for each in arguments.arrays if each.flags.writeable]
+        while self._arena_bytes <= most_bytes:
+            arena = np.empty(self._arena_bytes, np.uint8)
+            words = np.zeros(2 + len(dtypes_of(self._kernel.result)), np.int64)
+            start = arena.ctypes.data
+            places = np.array([words.ctypes.data, start + -start % 64, start + arena.size])
+            _ENTRY(self._code.address)(places.tobytes() + arguments.words, 0, 1)
+            if words[0] == DONE:
+                return unpacked(self._kernel.result, iter(words[1:]), (arena, arguments.arrays))
+            for array, before in saved:
+                np.copyto(array, before)
+            if words[0] != NEEDS_ROOM:
+                break
+            self._arena_bytes = _GROWTH * (int(words[1]) - start)
+        raise GaveUp
