@@ -235,6 +235,11 @@ async def _one_first_call(nbytes: int) -> None:
 
 
 async def latency() -> None:
+    await _latency(["cpu"])
+    await _latency(["cpu", "opencl"])
+
+
+async def _latency(names: list[str]) -> None:
     large, small = np.ones(1 << 24, np.float32), np.ones(1 << 16, np.float32)
     lags: list[float] = []
 
@@ -248,16 +253,15 @@ async def latency() -> None:
             await trio.sleep(0.001)
             lags.append(time.perf_counter() - start - 0.001)
 
-    print_header("while LOW pipelines saturate every device, ms", "median", "p99")
+    print_header(f"while LOW pipelines saturate {' and '.join(names)}, ms", "median", "p99")
     async with td.open_scheduler() as s, trio.open_nursery() as nursery:
-        names = [device.name for device in s.devices]
         for name in names:
             await s.run(gate, small, device=name)
             await s.run(gate, large, device=name)
         for name in names * 4:
             nursery.start_soon(saturate, name)
         nursery.start_soon(tick)
-        for device in None, *names:
+        for device in None, *names[1:]:
             waits: list[float] = []
             for _ in range(1000):
                 await trio.sleep(0.002)

@@ -44,6 +44,7 @@ class Node:
 
     def __init__(self, kind: Any, base: Any, is_mutable: bool = True) -> None:
         self.kind, self.base, self.is_mutable = kind, base, is_mutable
+        self._has_dict = any("__dict__" in each.__dict__ for each in kind.__mro__)
         self._slots: dict[str, Any] = {
             name: slot
             for each in kind.__mro__
@@ -68,7 +69,7 @@ class Node:
         raise NotImplementedError
 
     def attributes(self, container: Any) -> dict[str, Any]:
-        found: dict[str, Any] = dict(container.__dict__) if self.kind.__dictoffset__ else {}
+        found: dict[str, Any] = dict(container.__dict__) if self._has_dict else {}
         for name, slot in self._slots.items():
             with contextlib.suppress(AttributeError):  # it is unset
                 found[name] = slot.__get__(container)

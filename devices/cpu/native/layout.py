@@ -18,6 +18,8 @@ class TeamWord:
     WORTH_WAKING = LINE + 1
     #: The helper whose core the latest leader is on. The others rank from the next one on.
     DISPLACED = 5
+    #: Until then, threads that compute keep their cores.
+    OFFERS_RESUME_AT = 6
 
     #: The most threads that may compute at once.
     THREADS = 2 * LINE

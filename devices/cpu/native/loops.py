@@ -34,6 +34,10 @@ _HELPER_SLICE = 200_000
 _CALLER_SLICE, _WORKER_SLICE = 1_000_000, 500_000
 #: A polling thread offers its core after so many turns, as the one it waits for may need it.
 _SPINS = 64
+#: One that computes offers it this often, or an event loop that wakes would wait for a clock tick.
+_OFFER_EVERY = 200_000
+#: A thread that keeps an offered core so long is another program's, so offers stop for a while.
+_KEPT_TOO_LONG, _NO_OFFERS = 1_500_000, 100_000_000
 
 # A NumPy array's data pointer, and a NumPy scalar's value, follow the object's header. Compiled
 # extensions have these offsets built in, so they are fixed.
@@ -66,6 +70,8 @@ def leader_loop(target: Target) -> ir.Function:
 
     def between_claims() -> Value:
         return_if_due()
+        with f.when(is_caller == 0):
+            f.offer_core()
         with f.when(is_shared):  # a worker may have left its core since the launch began
             f.wake(f.load(board + BoardWord.COMMAND + CommandWord.WORTH_WAKING))
         return f.flag(True).get()
@@ -149,6 +155,7 @@ class _Loop(ir.Function):
         super().__init__(target, ir.I64)
         self.arguments = arguments_of(self)
         self._time = self.array(ir.I64, 2)
+        self._offered_at = self.variable(self.as_index(0))
 
     def clock(self) -> Value:
         kind = self.constant(time.CLOCK_MONOTONIC, ir.Type(ir.I32))
@@ -174,6 +181,15 @@ class _Loop(ir.Function):
             spins.set(spins.get() + 1)
             with self.when(spins.get() % _SPINS == 0):
                 call_address(self.load(self.team + TeamWord.YIELD))
+
+    def offer_core(self) -> None:
+        moment, resumes_at = self.clock(), self.team + TeamWord.OFFERS_RESUME_AT
+        with self.when(moment - self._offered_at.get() > _OFFER_EVERY):
+            with self.when((self._offered_at.get() != 0) & (moment > atomic_load(resumes_at))):
+                call_address(self.load(self.team + TeamWord.YIELD))
+                with self.when(self.clock() - moment > _KEPT_TOO_LONG):
+                    store_release(resumes_at, moment + _NO_OFFERS)
+            self._offered_at.set(self.clock())
 
     def rank(self, number: Value) -> Value:
         """A helper's place among those that join in. The one on the leader's core comes last."""
@@ -306,6 +322,7 @@ def _help(f: _Loop, board: Value, rank: Value, has_worked: ir.Variable) -> None:
         joined_at = f.clock()
 
         def may_go_on() -> Value:
+            f.offer_core()
             return (f.clock() - joined_at < _HELPER_SLICE) & is_welcome()
 
         has_worked.set(f.claim_all(board, rank + 1, may_go_on))
