@@ -2,11 +2,17 @@
 
 import contextlib
 import math
+import sys
+import weakref
 from collections import deque
-from typing import TypeVar
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
 
 K = TypeVar("K")
 V = TypeVar("V")
+
+#: The flag of a class that was made at run time.
+_HEAP_TYPE = 1 << 9
 
 
 class Cache(dict[K, V]):
@@ -56,3 +62,29 @@ class Cache(dict[K, V]):
             key = self._order.popleft()
             self._sizes.pop(key, None)
             self.pop(key, None)
+
+
+class _PerClass(Cache[Any, V]):
+    def __init__(self, function: Callable[[Any], V]) -> None:
+        super().__init__(1024)
+        self._function = function
+        self._weak = weakref.WeakKeyDictionary[Any, V]()
+        self._recent = Cache[Any, V](8)
+
+    def __missing__(self, kind: Any) -> V:
+        if (known := self._recent.get(kind) or self._weak.get(kind, self)) is not self:
+            return cast("V", known)
+        value, module = self._function(kind), sys.modules.get(kind.__module__)
+        if not kind.__flags__ & _HEAP_TYPE or getattr(module, kind.__qualname__, None) is kind:
+            return self.put(kind, value)
+        if value is True or not value:
+            return self._weak.setdefault(kind, value)
+        return self._recent.put(kind, value)
+
+
+def per_class(function: Callable[[Any], V]) -> Callable[[Any], V]:
+    """Caches a function of a class. A local class may close over data, so it is held weakly.
+
+    Unless it is a bool or empty, a result may refer to its class: only the last few such are kept.
+    """
+    return _PerClass(function).__getitem__

@@ -1,8 +1,8 @@
 """Pytrees: walking and rebuilding the nested containers in arguments and results.
 
-A walk enters tuples, lists, deques, sets and dicts with their subclasses, and partials. It enters
-dataclasses, attrs classes, namespaces, and mappings and sequences that are written in Python
-through their attributes, so none of their own code runs. Anything else is a leaf.
+A walk enters tuples, lists, deques, sets and dicts with their subclasses, dicts' views, and
+partials. It enters dataclasses, attrs classes, namespaces, and mappings and sequences that are
+written in Python through their attributes, so none of their own code runs. Anything else is a leaf.
 """
 
 import contextlib
@@ -13,10 +13,12 @@ import itertools
 import operator
 import types
 from collections import OrderedDict, defaultdict, deque
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence, ValuesView
 from typing import Any, TypeAlias, cast
 
 import attrs
+
+from .cache import per_class
 
 #: Atoms: the immutable types that contain nothing. A walk skips them.
 ATOMS = frozenset([int, float, str, bytes, bool, complex, type(None)])
@@ -39,19 +41,38 @@ class Leaf:
     __slots__ = ()
 
 
+@per_class
+def _slots_of(kind: Any) -> dict[str, Any]:
+    return {
+        name: slot
+        for each in kind.__mro__
+        if "__slots__" in each.__dict__
+        for name, slot in each.__dict__.items()
+        if isinstance(slot, types.MemberDescriptorType)
+    }
+
+
+@per_class
+def _has_dict(kind: Any) -> bool:
+    return any("__dict__" in each.__dict__ for each in kind.__mro__)
+
+
+def attributes_of(owner: Any) -> dict[str, Any]:
+    """An object's own attributes, in a new dict. None of its code runs."""
+    kind = kind_of(owner)
+    found: dict[str, Any] = dict(owner.__dict__) if _has_dict(kind) else {}
+    for name, slot in _slots_of(kind).items():
+        with contextlib.suppress(AttributeError):  # it is unset
+            found[name] = slot.__get__(owner)
+    return found
+
+
 class Node:
     """How to read and rebuild one type of container, without calling its constructor or setters."""
 
     def __init__(self, kind: Any, base: Any, is_mutable: bool = True) -> None:
         self.kind, self.base, self.is_mutable = kind, base, is_mutable
-        self._has_dict = any("__dict__" in each.__dict__ for each in kind.__mro__)
-        self._slots: dict[str, Any] = {
-            name: slot
-            for each in kind.__mro__
-            if "__slots__" in each.__dict__
-            for name, slot in each.__dict__.items()
-            if isinstance(slot, types.MemberDescriptorType)
-        }
+        self._slots = _slots_of(kind)
 
     def contents(self, container: Any) -> Contents:
         """The container's members, in a new list or dict."""
@@ -68,13 +89,6 @@ class Node:
     def drop(self, container: Any, key: Any) -> None:
         raise NotImplementedError
 
-    def attributes(self, container: Any) -> dict[str, Any]:
-        found: dict[str, Any] = dict(container.__dict__) if self._has_dict else {}
-        for name, slot in self._slots.items():
-            with contextlib.suppress(AttributeError):  # it is unset
-                found[name] = slot.__get__(container)
-        return found
-
     def set_attribute(self, container: Any, name: str, value: Any) -> None:
         if name in self._slots:
             self._slots[name].__set__(container, value)
@@ -83,7 +97,7 @@ class Node:
 
     def _with_attributes_of(self, like: Any, built: Any) -> Any:
         if self.kind is not self.base:
-            for name, value in self.attributes(like).items():
+            for name, value in attributes_of(like).items():
                 self.set_attribute(built, name, value)
         return built
 
@@ -117,7 +131,7 @@ class _Dict(Node):
         if self.kind.__dictoffset__ and like.__dict__ is like:  # it serves as its own attributes
             object.__setattr__(built, "__dict__", built)
         elif self.kind is not self.base:
-            for name, value in self.attributes(like).items():
+            for name, value in attributes_of(like).items():
                 is_mirror = name in contents and self.base.get(like, name) is value
                 self.set_attribute(built, name, contents[name] if is_mirror else value)
         return built
@@ -131,7 +145,7 @@ class _Dict(Node):
 
 class _Record(Node):
     def contents(self, container: Any) -> Contents:
-        return self.attributes(container)
+        return attributes_of(container)
 
     def build(self, like: Any, contents: Any) -> Any:
         built = self.base.__new__(self.kind)
@@ -144,6 +158,16 @@ class _Record(Node):
 
     def drop(self, container: Any, key: Any) -> None:
         object.__delattr__(container, key)
+
+
+class _DictView(Node):
+    def contents(self, container: Any) -> Contents:
+        return list(container)
+
+    def build(self, like: Any, contents: Any) -> Any:
+        mapping: Any = dict if self.kind is self.base else OrderedDict
+        is_values = issubclass(self.kind, ValuesView)
+        return mapping(enumerate(contents)).values() if is_values else mapping(contents).items()
 
 
 class _Partial(Node):
@@ -161,12 +185,13 @@ _BUILT_IN: dict[Any, tuple[type[Node], bool]] = {
     **dict.fromkeys([tuple, frozenset], (_Items, False)),
     **dict.fromkeys([list, deque, set], (_Items, True)),
     **dict.fromkeys([dict, OrderedDict, defaultdict, types.MappingProxyType], (_Dict, True)),
+    **dict.fromkeys(map(kind_of, [{0: 0}.values(), {0: 0}.items()]), (_DictView, False)),
     types.SimpleNamespace: (_Record, True),
     functools.partial: (_Partial, False),
 }
 
 
-@functools.lru_cache(1024)
+@per_class
 def node_for(kind: Any) -> Node | None:
     """The `Node` for a type of container, or `None` for a leaf.
 

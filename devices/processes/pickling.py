@@ -13,6 +13,7 @@ import cloudpickle  # pyright: ignore[reportMissingTypeStubs]
 import numpy as np
 
 from ...memory.info import Array
+from ...runtime.cache import per_class
 
 #: A smaller array costs less to pickle than to share.
 _SMALLEST_SHARED = 64 << 10
@@ -56,7 +57,7 @@ def ids_in(value: Any) -> Container[int]:
     return pickler.memo.copy()
 
 
-@functools.lru_cache(1024)
+@per_class
 def chooses_its_state(kind: Any) -> bool:
     """Whether a class has code of its own for pickling, which may leave attributes out."""
     hooks = "__getstate__", "__reduce__", "__reduce_ex__"

@@ -20,7 +20,9 @@ from ..tensors import Held
 from .arguments import Arguments, match_outs, resolve
 from .state import JobState
 
-_READ_ONLY = re.compile(r"read-?only|writ(e?)able", re.IGNORECASE)
+_READ_ONLY = re.compile(
+    r"read-?only|read-write|writ(e?)able|output array is not acceptable", re.IGNORECASE
+)
 
 
 @attrs.define(eq=False, weakref_slot=False, on_setattr=attrs.setters.NO_OP)

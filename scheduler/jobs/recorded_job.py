@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 from ...devices.device import Device
 from ...errors import DeviceError, OutOfMemoryError, ValidationError
 from ...memory.extent import Extent
-from ...memory.info import Array
+from ...memory.info import Array, is_array
 from ...memory.ordering.region import any_overlap, regions_of
 from ...runtime import pytree
 from ...workloads.ir.dataflow import Call
@@ -118,7 +118,8 @@ class RecordedJob(JobState):
         given = (*args, *kwargs.values())
         if arguments.snapshot:  # containers' classes have methods too
             given = (*pytree.leaves_of(given), *arguments.snapshot.types())
-        return [work.function, *(each for each in given if not isinstance(each, LEAVES))]
+        roots = (x for x in given if not isinstance(x, LEAVES) or (is_array(x) and x.dtype == "O"))
+        return [work.function, *roots]
 
     def _check_capture(self, arguments: Arguments, array: Array) -> None:
         """For an array that the search missed, and that the job therefore hasn't waited for."""

@@ -55,6 +55,8 @@ KINDS = {
     "ordered": (lambda w: collections.OrderedDict(w=w), lambda c: c["w"]),
     "default": (lambda w: collections.defaultdict(list, w=w), lambda c: c["w"]),
     "chain": (lambda w: collections.ChainMap({}, {"w": w}), lambda c: c["w"]),
+    "values": (lambda w: {"w": w}.values(), lambda c: next(iter(c))),
+    "items": (lambda w: collections.OrderedDict(w=w).items(), lambda c: dict(c)["w"]),
     "proxy": (lambda w: types.MappingProxyType({"w": w}), lambda c: c["w"]),
     "user dict": (lambda w: collections.UserDict(w=w), lambda c: c["w"]),
     "mapping": (lambda w: Lookup(w=w), lambda c: c["w"]),

@@ -49,6 +49,14 @@ def partial(table):
     return functools.partial(td.pipeline(lambda table, x: x * table[: len(x)]), table)
 
 
+def local_class(table):
+    class Scale:
+        def __call__(self, x):
+            return x * table[: len(x)]
+
+    return td.pipeline(Scale())
+
+
 def model(table):
     proto = onnx.parser.parse_model("""<ir_version: 9, opset_import: ["": 18]>
         m (float[N] x) => (float[N] y) { index = Cast <to = 7> (x)  y = Gather(table, index) }""")
@@ -77,7 +85,9 @@ def tables():
     tracemalloc.stop()
 
 
-@pytest.mark.parametrize("make", [workload, pipeline, graph, graph_in_a_pipeline, partial, model])
+@pytest.mark.parametrize(
+    "make", [workload, pipeline, graph, graph_in_a_pipeline, partial, local_class, model]
+)
 def test_what_work_holds_goes_with_it(configuration, make, tables):
     with td.BlockingScheduler(configuration.devices) as s:
         work = make(np.ones(TABLE_BYTES // 4, np.float32))

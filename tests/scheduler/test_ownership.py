@@ -1,8 +1,11 @@
 """Memory that a job reaches in other ways than as a plain array among its arguments."""
 
 import array
+import contextvars
 import gc
+import io
 import mmap
+import queue
 import traceback
 import weakref
 
@@ -41,7 +44,24 @@ def helper(x):
 def capturing(w):
     """Pipelines that multiply by `w`, and their further arguments."""
     model, view = Model(w), w[::-1]
+    weak, flat, get, boxed = weakref.ref(w), w.flat, w.__getitem__, np.array([None, None])
+    listed, generated = iter([w]), (each for each in [w])
+    variable = contextvars.ContextVar("w", default=None)
+    variable.set(w)
+
+    def tagged(x):
+        return x * tagged.w.max()
+
+    boxed[0] = tagged.w = w
     return [
+        (td.pipeline(tagged),),
+        (td.pipeline(lambda x: x * weak().max()),),
+        (td.pipeline(lambda x: x * flat[0]),),
+        (td.pipeline(lambda x: x * get(0)),),
+        (td.pipeline(lambda x, boxed: x * boxed[0].max()), boxed),
+        (td.pipeline(lambda x: x * next(listed).max()),),
+        (td.pipeline(lambda x: x * next(generated).max()),),
+        (td.pipeline(lambda x: x * variable.get().max()),),
         (td.pipeline(lambda x: x * w),),
         (td.pipeline(lambda x: x * float(view[0])),),
         (td.pipeline(lambda x, w=w: x * w.max()),),
@@ -103,11 +123,11 @@ async def test_a_body_that_waits_for_a_captured_array_runs_once():
 
 async def test_a_capture_that_cannot_be_ordered_is_an_error():
     gate, w, scale = Gate(), np.zeros(1), 1
-    hidden = weakref.ref(w)
+    (hidden := queue.SimpleQueue()).put(w)
     async with td.open_scheduler(POOL) as s:
         await s.submit(fill, gate, w, 1, writes=[w])
         with pytest.raises(td.ValidationError, match="pending job writes"):
-            await s.run(td.pipeline(lambda x: x + hidden()), np.ones(1))
+            await s.run(td.pipeline(lambda x: x + hidden.get()), np.ones(1))
         with pytest.raises(td.ValidationError, match="pending job writes"):
             td.trace(lambda x: x + w.sum(), w)
         job = await s.submit(td.pipeline(lambda x: x + w * scale), np.ones(1))
@@ -194,7 +214,15 @@ async def test_a_buffer_cannot_be_closed_under_a_job(role):
             await s.run(np.sum, x)
 
 
-@pytest.mark.parametrize("work", [np.ndarray.sort, lambda x: x.data.cast("B").__setitem__(0, 1)])
+@pytest.mark.parametrize(
+    "work",
+    [
+        np.ndarray.sort,
+        lambda x: x.data.cast("B").__setitem__(0, 1),
+        io.BytesIO(b"a").readinto,
+        lambda x: np.dot(np.eye(2), x, out=x),
+    ],
+)
 async def test_an_error_about_a_read_only_argument_names_the_option(work):
     async with td.open_scheduler(POOL) as s:
         with pytest.raises((ValueError, TypeError)) as caught:

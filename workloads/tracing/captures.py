@@ -4,11 +4,14 @@ A body may compute with a captured array where no tracer sees it, as in `x * w.s
 follows closures, defaults and containers, and the globals and attributes that the code names.
 """
 
+import contextvars
 import dis
 import functools
+import gc
 import sys
 import types
-from collections.abc import Callable, Iterable
+import weakref
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -16,12 +19,13 @@ import numpy as np
 from ...memory.info import is_array
 from ...memory.ordering.region import Region, regions_of
 from ...memory.sources.producers import is_producer, regions_of_producer
-from ...runtime.pytree import ATOMS, Node, contents_of, is_bare, kind_of, members_of
+from ...runtime.cache import per_class
+from ...runtime.pytree import ATOMS, attributes_of, contents_of, is_bare, kind_of, members_of
 
 _LIBRARIES = sys.stdlib_module_names | {"numpy", "treadle", "trio", "anyio"}
 #: Methods that syntax calls, and the attributes in which wrappers keep their functions.
 _IMPLIED = frozenset(
-    ["__call__", "__getitem__", "__getattr__", "__iter__", "__array__", "__wrapped__"]
+    ["__call__", "__getitem__", "__getattr__", "__iter__", "__next__", "__array__", "__wrapped__"]
 )
 #: Where our own objects keep the functions of pipelines and workloads.
 _USERS_CODE = ("function", "_functions", "cpu")
@@ -30,6 +34,18 @@ _REFLECTIVE = frozenset(["getattr", "vars", "__dict__", "attrgetter"])
 #: A bound on the search, to keep submission quick. Arrays that meet a tracer are always checked.
 _MAX_OBJECTS = 20_000
 _UNSET = object()
+
+#: What objects of these classes lead to, although it is not among their attributes.
+_WRAPPERS: dict[Any, Callable[[Any], Iterable[Any]]] = {
+    types.MethodType: lambda each: (each.__func__, each.__self__),
+    (types.BuiltinMethodType, types.MethodWrapperType): lambda each: [each.__self__],
+    property: lambda each: [each.fget],
+    functools.cached_property: lambda each: [each.func],
+    (staticmethod, classmethod): lambda each: [each.__func__],
+    weakref.ref: lambda each: [vars(weakref.ref)["__call__"](each)],
+    contextvars.ContextVar: lambda each: [each.get(None)],
+    np.flatiter: lambda each: [each.base],
+}
 
 
 class Captures:
@@ -74,16 +90,10 @@ class Captures:
             self._visit_function(value)
         elif issubclass(kind, np.ndarray):
             self.tensors.append(value)
-        elif kind is types.MethodType:
-            self._waiting += value.__func__, value.__self__
-        elif kind is types.BuiltinMethodType:
-            self._waiting.append(value.__self__)
-        elif kind is property:
-            self._waiting.append(value.fget)
-        elif kind is functools.cached_property:
-            self._waiting.append(value.func)
-        elif kind is staticmethod or kind is classmethod:
-            self._waiting.append(value.__func__)
+            if value.dtype == object and not is_bare(members := value.ravel().tolist()):
+                self._waiting += members
+        elif (reach := _reach_of(kind)) is not None:
+            self._waiting += reach(value)
         elif kind is types.ModuleType:
             if not _is_library(value.__name__):
                 self._owners.append((value, set()))
@@ -99,7 +109,7 @@ class Captures:
     def _visit_instance(self, value: Any) -> None:
         self._waiting.append(kind := kind_of(value))
         if str(kind.__module__).startswith("treadle."):
-            self._waiting += map(_attributes(value).get, _USERS_CODE)
+            self._waiting += map(attributes_of(value).get, _USERS_CODE)
             return
         self._owners.append((value, set()))
         if (contents := contents_of(value)) and not is_bare(members := members_of(contents)):
@@ -108,6 +118,8 @@ class Captures:
     def _visit_function(self, function: types.FunctionType) -> None:
         code = function.__code__
         self._waiting += function.__defaults__, function.__kwdefaults__
+        if function.__dict__:
+            self._owners.append((function, set()))
         for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
             self._follow(name, functools.partial(_cell_value, cell))
         if not _is_library(function.__globals__.get("__name__")):
@@ -118,7 +130,7 @@ class Captures:
                 self._follow(name, functools.partial(function.__globals__.get, name, _UNSET))
 
     def _follow_attributes(self, owner: Any, done: set[str]) -> None:
-        names = _attributes(owner).keys()
+        names = attributes_of(owner).keys()
         if issubclass(kind_of(owner), type | types.ModuleType) or not self._names & _REFLECTIVE:
             names &= self._names
         for name in names - done:
@@ -148,17 +160,15 @@ def _names_in(code: types.CodeType) -> tuple[frozenset[str], frozenset[str], fro
     return frozenset(names), frozenset(global_names), frozenset(assigned)
 
 
-@functools.lru_cache(1024)
-def _reader_for(kind: type) -> Node:
-    return Node(kind, object)
-
-
-def _attributes(owner: Any) -> dict[str, Any]:
-    return _reader_for(kind_of(owner)).attributes(owner)
+@per_class
+def _reach_of(kind: Any) -> Callable[[Any], Iterable[Any]] | None:
+    found = next((reach for base, reach in _WRAPPERS.items() if issubclass(kind, base)), None)
+    is_opaque = issubclass(kind, Iterator) and _is_library(kind.__module__)
+    return found or (gc.get_referents if is_opaque else None)
 
 
 def _attribute(owner: Any, name: str) -> Any:
-    return _attributes(owner).get(name, _UNSET)
+    return attributes_of(owner).get(name, _UNSET)
 
 
 def _cell_value(cell: types.CellType) -> Any:
