@@ -4,7 +4,7 @@ import abc
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Hashable
+from collections.abc import Awaitable, Callable, Hashable
 from typing import Any
 
 from ...runtime.completion import Completion
@@ -78,6 +78,13 @@ class LoopFrontend(Frontend):
         self.thread = threading.get_ident()
         self._calls = deque[Callable[[], object]]()
         self._is_scheduled = False
+
+    @abc.abstractmethod
+    async def await_at_most(self, awaitable: Awaitable[Any], seconds: float) -> list[Any]:
+        """A list of its result, which is empty if it had to be cancelled."""
+
+    async def wait_at_most(self, completion: Completion[Any], seconds: float) -> None:
+        await self.await_at_most(self.wait(completion), seconds)
 
     def post(self, call: Callable[[], object]) -> None:
         """Any thread may call. The flag is cleared before the deque is read, so none is missed."""

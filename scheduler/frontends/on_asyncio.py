@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import functools
 import sys
-from collections.abc import Callable, Hashable
+from collections.abc import Awaitable, Callable, Hashable
 from typing import Any
 
 from ...runtime.completion import Completion
@@ -45,10 +45,15 @@ class AsyncioFrontend(LoopFrontend):
     def clock(self) -> float:
         return self._loop.time()
 
-    async def wait_at_most(self, completion: Completion[Any], seconds: float) -> None:
-        with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(seconds):
-                await self.wait(completion)
+    async def await_at_most(self, awaitable: Awaitable[Any], seconds: float) -> list[Any]:
+        timeout = asyncio.timeout(seconds)
+        try:
+            async with timeout:
+                return [await awaitable]
+        except TimeoutError:
+            if not timeout.expired():  # it is the awaitable's own
+                raise
+        return []
 
     def current_task(self) -> Hashable:
         return asyncio.current_task()

@@ -1,7 +1,7 @@
 """Waiting under trio."""
 
 import functools
-from collections.abc import Callable, Hashable
+from collections.abc import Awaitable, Callable, Hashable
 from typing import Any
 
 import trio
@@ -44,9 +44,10 @@ class TrioFrontend(LoopFrontend):
     def clock(self) -> float:
         return trio.current_time()
 
-    async def wait_at_most(self, completion: Completion[Any], seconds: float) -> None:
+    async def await_at_most(self, awaitable: Awaitable[Any], seconds: float) -> list[Any]:
         with trio.move_on_after(seconds):
-            await self.wait(completion)
+            return [await awaitable]
+        return []
 
     def current_task(self) -> Hashable:
         return current_task()

@@ -23,7 +23,7 @@ from ..options import Options
 from ..tensors import Held
 from .copies import can_copy_now, copy_arguments
 from .limiter import Limiter
-from .stage import BoundStage
+from .stage import BoundStage, timeout_error
 
 #: Results that the next stage takes as they are. Any other is passed as the job that made it, so
 #: that its containers count as that stage's own.
@@ -283,10 +283,9 @@ class Item:
                 ended.value.close()
                 message = f"{ended.name} returned a coroutine: make it `async def`, and await that"
                 self.failure = Failure(ValidationError(message))
-        elif self._expired is ended and self.stage is not None:
+        elif self._expired is ended and (stage := self.stage) and stage.timeout:
             ended.failure.take()
-            message = f"the stage {self.stage.name} took more than {self.stage.timeout:g} s"
-            self.failure, self._expired = Failure(TimeoutError(message)), None
+            self.failure, self._expired = Failure(timeout_error(stage.name, stage.timeout)), None
         else:
             self.failure = self.failure or ended.failure
 

@@ -19,6 +19,7 @@ from ...runtime.pytree import ATOMS, kind_of
 from ...runtime.validation import check_count, check_seconds
 from ...workloads.tracing.captures import Captures
 from ..core import Core, check_function, is_recordable, unwrap_partial
+from ..frontends.frontend import LoopFrontend
 from ..jobs.arguments import Arguments
 from ..options import parse_options
 from .batching import Batched, BlockingBatched, name_of
@@ -86,7 +87,7 @@ class BoundStage:
         #: Whether it runs as a task, not as a job.
         self.is_async = not self.is_recordable and _is_async(function)
         self.name = name
-        self.retries, self.timeout, self.flatten = stage.retries, stage.timeout, stage.flatten
+        self.retries, self.flatten = stage.retries, stage.flatten
         self.options = parse_options({**given, "writes": stage.writes}, core.planner)
         executor = self.options.choice.executor or core.pool
         is_job = not (self.is_async or self.is_recordable)
@@ -96,6 +97,10 @@ class BoundStage:
         keeps_state = is_ordered and not (in_process or batched)
         if (stage.flatten or keeps_state) and not self.is_recordable:
             function = _detaching(function, self.is_async, stage.flatten, keeps_state)
+        #: What the stream's timer thread enforces. A task of a loop is timed by the loop's clock.
+        self.timeout = stage.timeout
+        if stage.timeout and self.is_async and isinstance(core.frontend, LoopFrontend):
+            function, self.timeout = _timed(function, core.frontend, name, stage.timeout), None
         self.work: Any = (
             functools.partial(function, *args, **keywords) if args or keywords else function
         )
@@ -200,6 +205,19 @@ def _is_async(function: Any) -> bool:
         inspect.iscoroutinefunction(each) or inspect.isasyncgenfunction(each)
         for each in (function, type(function).__call__)
     )
+
+
+def timeout_error(name: str, seconds: float) -> TimeoutError:
+    return TimeoutError(f"the stage {name} took more than {seconds:g} s")
+
+
+def _timed(function: Any, frontend: LoopFrontend, name: str, seconds: float) -> Any:
+    async def timed(*args: Any, **keywords: Any) -> Any:
+        if results := await frontend.await_at_most(function(*args, **keywords), seconds):
+            return results[0]
+        raise timeout_error(name, seconds)
+
+    return timed
 
 
 def _has_own_state(function: Any) -> bool:

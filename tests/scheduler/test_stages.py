@@ -12,6 +12,7 @@ import weakref
 import anyio
 import numpy as np
 import pytest
+import trio
 
 import treadle as td
 from support.frontends import PATIENCE, Gate, eventually, on_every_frontend
@@ -303,6 +304,23 @@ async def test_a_slow_consumer_gets_the_newest_results():
     ):
         await ended.wait()
         assert [each async for each in results] == [17, 18, 19] and results.dropped == 17
+
+
+async def test_an_async_stage_is_timed_by_the_loops_clock(autojump_clock):
+    async with td.open_scheduler(POOL) as s:
+        stage = td.Stage(trio.sleep, timeout=60, retries=1)
+        quick, slow = await collect(s, stage, [59, 61], outcomes=True)
+    assert quick.error is None and "sleep took more than 60 s" in str(slow.error)
+
+
+@on_a_loop
+async def test_a_stages_own_timeout_error_is_kept():
+    async def fail(n):
+        raise TimeoutError("its own")
+
+    async with td.open_scheduler(POOL) as s:
+        with pytest.raises(TimeoutError, match="its own"):
+            await collect(s, td.Stage(fail, timeout=PATIENCE), [1])
 
 
 class Total:
