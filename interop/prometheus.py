@@ -36,7 +36,8 @@ class Collector:
     def __init__(self, scheduler: SchedulerBase) -> None:
         client = require("prometheus_client", "prometheus")
         self._families = require("prometheus_client.core", "prometheus")
-        self._scheduler = scheduler
+        # The core keeps this collector, which must not keep a dropped scheduler from closing.
+        core = self._core = core_of(scheduler)
         self._lock = threading.Lock()
         self._names: set[str] = set()
 
@@ -58,14 +59,13 @@ class Collector:
             _SECONDS,
         )
         self._batches = histogram("treadle_batch_size", "The calls in a batch.", ["work"], _SIZES)
-        core = core_of(scheduler)
         core.observers.append(self._observe)
         core.system.metrics.batch_listeners.append(self._count_batch)
 
     def collect(self) -> Iterator[Any]:
         for metric in (self._jobs, self._waits, self._runs, self._batches):
             yield from metric.collect()
-        stats, families = self._scheduler.stats(), self._families
+        stats, families = SchedulerBase(self._core).stats(), self._families
         for field, (name, meaning) in _COUNTERS.items():
             yield families.CounterMetricFamily(name, meaning, getattr(stats, field))
         for field, (name, meaning) in _GAUGES.items():
@@ -75,7 +75,7 @@ class Collector:
 
     def close(self) -> None:
         """Stops counting, so that later jobs pay nothing for it."""
-        core = core_of(self._scheduler)
+        core = self._core
         if self._observe in core.observers:
             core.observers.remove(self._observe)
             core.system.metrics.batch_listeners.remove(self._count_batch)

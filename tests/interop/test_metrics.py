@@ -97,3 +97,14 @@ def test_each_job_has_a_span_under_its_callers(s):
         *[(name, "ok", "cpu") for name in ("negative", "abs", "str")],
     ]
     assert [x.name for x in spans if x.status.status_code is StatusCode.ERROR] == ["divmod"]
+
+
+def test_a_collector_does_not_keep_a_dropped_scheduler_open():
+    s = td.BlockingScheduler([td.Cpu(threads=1)])
+    collector = Collector(s)
+    s.run(abs, 1)
+    with pytest.warns(ResourceWarning, match="never closed"):
+        del s
+    assert {each.name: each for each in collector.collect()}["treadle_launches"].samples[
+        0
+    ].value == 1
