@@ -32,8 +32,9 @@ class ShareQueue(Generic[T]):
 
     def __init__(self) -> None:
         self._queues = low, medium, high = deque[T](), deque[T](), deque[T]()
-        self._turns = tuple((self._queues[due], high, medium, low) for due in SHARES)
-        self._turn = 0
+        #: The order in which each turn looks, the last turn first.
+        self._turns = deque((self._queues[due], high, medium, low) for due in SHARES)
+        self._turns.rotate()
 
     def __bool__(self) -> bool:
         return any(self._queues)
@@ -55,9 +56,8 @@ class ShareQueue(Generic[T]):
         return True
 
     def pop(self) -> T | None:
-        turn = self._turn
-        self._turn = (turn + 1) % len(SHARES)
-        for queue in self._turns[turn]:
+        self._turns.rotate(-1)
+        for queue in self._turns[0]:
             if queue:
                 try:
                     return queue.popleft()

@@ -6,12 +6,12 @@ from ...runtime.completion import drive
 from ..leaves import ATOMS
 from ..options import Options
 from ..services import Services
+from .arguments import resolve
 from .calling import (
     FunctionCall,
     call_with_arrays,
     call_with_handles,
     held_by,
-    resolve_arguments,
 )
 from .state import JobState
 
@@ -74,12 +74,13 @@ class FunctionJob(JobState):
         """A frame of its own, so that the arguments have been let go when the job settles."""
         call = self._call
         assert call is not None
-        args, kwargs = (
-            resolve_arguments(call.args, call.kwargs) if self.needs else (call.args, call.kwargs)
-        )
-        if not (kwargs or self.out is not None) and ATOMS.issuperset(map(type, args)):
-            self.has_written = True
-            return call.executor.invoke(self, call.context, call.function, args, kwargs, ())
+        args = call.args
+        if self.needs:
+            args = [resolve(each) if type(each) not in ATOMS else each for each in args]
+        if call.arguments is None or (
+            not call.kwargs and self.out is None and ATOMS.issuperset(map(type, args))
+        ):
+            return call.executor.invoke(self, call.context, call.function, args, call.kwargs, ())
         if held_by(call):
             self.keeps_locals = False  # the owner of imported memory may want to close it at once
             drive(call_with_handles(self, call), self.conclude)
