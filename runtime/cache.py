@@ -68,7 +68,7 @@ class _PerClass(Cache[Any, V]):
     def __init__(self, function: Callable[[Any], V]) -> None:
         super().__init__(1024)
         self._function = function
-        self._weak = weakref.WeakKeyDictionary[Any, V]()
+        self._weak = weakref.WeakKeyDictionary[Any, Any]()
         self._recent = Cache[Any, V](8)
 
     def __missing__(self, kind: Any) -> V:

@@ -1,6 +1,7 @@
 """Prometheus and OpenTelemetry, through their own clients."""
 
 import contextlib
+import threading
 
 import numpy as np
 import pytest
@@ -12,7 +13,7 @@ from prometheus_client import CollectorRegistry, generate_latest
 from prometheus_client.parser import text_string_to_metric_families
 
 import treadle as td
-from support.frontends import Gate
+from support.frontends import Gate, eventually
 from treadle.interop.opentelemetry import instrument
 from treadle.interop.prometheus import Collector
 
@@ -99,12 +100,14 @@ def test_each_job_has_a_span_under_its_callers(s):
     assert [x.name for x in spans if x.status.status_code is StatusCode.ERROR] == ["divmod"]
 
 
-def test_a_collector_does_not_keep_a_dropped_scheduler_open():
+async def test_a_collector_does_not_keep_a_dropped_scheduler_open():
+    before = set(threading.enumerate())
     s = td.BlockingScheduler([td.Cpu(threads=1)])
     collector = Collector(s)
     s.run(abs, 1)
     with pytest.warns(ResourceWarning, match="never closed"):
         del s
+    await eventually(lambda: before.issuperset(threading.enumerate()))
     assert {each.name: each for each in collector.collect()}["treadle_launches"].samples[
         0
     ].value == 1
