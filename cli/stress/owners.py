@@ -100,8 +100,8 @@ async def _cl_buffer(order: Order) -> AsyncGenerator[Owner]:
         zeros = np.zeros(order.nbytes, np.uint8)
         await scheduler.run(work.copy, zeros, out=handle, device=order.device)
         buffer = await handle.export(source)
-    async with scheduler.memory.import_(buffer) as window:
-        yield Owner(source, [buffer], window.map)
+    async with scheduler.memory.import_(buffer) as view:
+        yield Owner(source, [buffer], view.map)
 
 
 def kinds_at_hand(

@@ -26,7 +26,7 @@ from .port import Port
 from .tiling.chunked_step import add_streamed
 from .tiling.oversized import Oversized
 
-# Smaller pieces cost more in calls than their overlap saves; larger ones overlap less.
+# Smaller chunks cost more in calls than their overlap saves; larger ones overlap less.
 _SMALLEST_CHUNK, _LARGEST_CHUNK = 16 << 20, 48 << 20
 _CHUNKS_WANTED = 16
 #: With nothing to stage, so many keep the link busy.
@@ -43,7 +43,7 @@ class Preference(NamedTuple):
 
 
 class _Style(NamedTuple):
-    #: Cut steps into pieces of this many bytes, so many at a time.
+    #: Cut steps into chunks of this many bytes, so many at a time.
     chunk_bytes: int | None = None
     depth: int = 0
     #: Save memory: overlap no branches, and keep nothing on a device that isn't there.
@@ -113,13 +113,13 @@ class _Drafter:
             part = self if is_whole else _Drafter(self._site, self._budget, dataflow, ports)
             return part._step_by_step(preference)
 
-        # A window leaves room for other jobs, and for copies that a streamed step doesn't make.
+        # A tile leaves room for other jobs, and for copies that a streamed step doesn't make.
         tile_bytes = max(min(self._room(preference) // 4, _LARGEST_CHUNK), 1)
         oversized = Oversized(self._site.host, tile_bytes, plan_steps, self._fits)
         plans = oversized.plans(self._dataflow, self._ports)
         if self._fits(least := next(plans)):
             return least
-        with contextlib.suppress(UnsupportedError):  # a user's kernel may not run on windows
+        with contextlib.suppress(UnsupportedError):  # a user's kernel may not run on tiles
             for plan in plans:
                 if self._fits(plan):
                     return plan
@@ -249,7 +249,7 @@ def _assign(program: Program, preference: Preference, site: Site) -> tuple[list[
 
 
 def _too_large(program: Program, step: Step, device: Device) -> str | None:
-    if device.owns(device.space):  # there it arrives in pieces
+    if device.owns(device.space):  # there it arrives in chunks
         return None
     for buffer in (program.buffers[index] for index in (*step.inputs, *step.outputs)):
         low, high = reach(buffer.info.shape, buffer.strides or dense_strides(buffer.info.shape))

@@ -39,7 +39,7 @@ def explain_plan(
     lines += [f"not on {_where(rival)}: {reason}" for rival, reason in rivals]
     lines += plan.fallbacks
     if plan.chunk_count:
-        lines.append(f"streamed in {plan.chunk_count} pieces")
+        lines.append(f"streamed in {plan.chunk_count} chunks")
     lines += [f"fetch {_port(plan, port)} to the host, if a device has it" for port in plan.fetches]
     commands = _commands(plan, pool)
     runs = ((line, len(list(run))) for line, run in itertools.groupby(commands))

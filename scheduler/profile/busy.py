@@ -39,13 +39,13 @@ class BusyTime:
         stretches = self._stretches
         first = bisect.bisect_right(stretches, start, key=_END)
         stop = bisect.bisect_left(stretches, end, first, key=_START)
-        pieces = [_Stretch(start, end)]
+        parts = [_Stretch(start, end)]
         if first < stop:
             if (left := stretches[first]).start < start:
-                pieces.insert(0, _Stretch(left.start, start, left.share))
+                parts.insert(0, _Stretch(left.start, start, left.share))
             if (right := stretches[stop - 1]).end > end:
-                pieces.append(_Stretch(end, right.end, right.share))
-        stretches[first:stop] = pieces
+                parts.append(_Stretch(end, right.end, right.share))
+        stretches[first:stop] = parts
         if len(stretches) > _MOST_STRETCHES:
             old = stretches[: _MOST_STRETCHES // 2]
             stretches[: len(old)] = _merged(old, (old[-1].end - old[0].start) / 1000)

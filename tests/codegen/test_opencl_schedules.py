@@ -15,9 +15,9 @@ from support.kernels import (
     I8,
     U1,
     below_maximum,
-    fold,
     holding_rows,
     photo,
+    reduction,
     softmax,
     stencil,
     streaming_stores,
@@ -94,7 +94,7 @@ def test_costly_values_of_a_column(is_cpu, dtype):
 @pytest.mark.parametrize("dtype", [U1, F4, I8], ids=str)
 def test_every_kind_of_step_and_tail(is_cpu, dtype):
     def build(x):
-        return [*below_maximum(x), fold(np.minimum, x, 1), fold(np.add, x, 1)]
+        return [*below_maximum(x), reduction(np.minimum, x, 1), reduction(np.add, x, 1)]
 
     for length in [64, 65, 79, 80, 127, 256, 319, 321, 512, 513, 1100]:
         check(is_cpu, build, whole_numbers((37, length), dtype) + 1)
@@ -103,7 +103,7 @@ def test_every_kind_of_step_and_tail(is_cpu, dtype):
 @pytest.mark.parametrize("dtype", [U1, F4, F8], ids=str)
 def test_loads_that_skip_elements(is_cpu, dtype):
     def build(x):
-        return [elementwise(np.add, x, x), fold(np.maximum, x, 1)]
+        return [elementwise(np.add, x, x), reduction(np.maximum, x, 1)]
 
     for length, step in [(64, 2), (257, 2), (321, 3), (256, 4)]:
         x = whole_numbers((9, length, step), dtype)
@@ -156,7 +156,9 @@ def test_stencil(is_cpu):
 
 def test_pooling(is_cpu):
     for width in (64, 37):
-        check(is_cpu, lambda x: [fold(np.maximum, x, 1, 3)], whole_numbers((20, 2, width, 2), F2))
+        check(
+            is_cpu, lambda x: [reduction(np.maximum, x, 1, 3)], whole_numbers((20, 2, width, 2), F2)
+        )
 
 
 def test_reversed_and_gathered_inputs(is_cpu):
@@ -169,9 +171,9 @@ def test_reversed_and_gathered_inputs(is_cpu):
 
 
 @pytest.mark.parametrize("axes", [(2,), (0,), (1,), (0, 2), (0, 1, 2)], ids=str)
-def test_folds(is_cpu, axes):
+def test_reductions(is_cpu, axes):
     def build(x):
-        return [fold(np.add, x, *axes), fold(np.minimum, x, *axes)]
+        return [reduction(np.add, x, *axes), reduction(np.minimum, x, *axes)]
 
     for shape in [(20, 24, 32), (21, 19, 70), (5, 6, 40_001), (10_000, 5, 24)]:
         check(is_cpu, build, whole_numbers(shape) - 3)
@@ -185,7 +187,7 @@ def test_extremes_of_special_values(is_cpu, axis):
 
     def build(x):
         casts = [cast(x, dtype) for dtype in (F2, BFLOAT16, F8, np.dtype("i1"), np.dtype("?"))]
-        return [fold(ufunc, y, axis) for y in casts for ufunc in (np.maximum, np.minimum)]
+        return [reduction(ufunc, y, axis) for y in casts for ufunc in (np.maximum, np.minimum)]
 
     case = case_of(build, x.astype(F4))
     with np.errstate(invalid="ignore"):
@@ -199,10 +201,10 @@ def test_extremes_of_special_values(is_cpu, axis):
 )
 def test_sums_are_as_tight_as_pairwise(is_cpu, shape, axis):
     x = np.full(shape, 0.1, F4)
-    (found,) = Runner(is_cpu).compute(lambda x: [fold(np.add, x, axis)], x)
+    (found,) = Runner(is_cpu).compute(lambda x: [reduction(np.add, x, axis)], x)
     np.testing.assert_allclose(found, x.sum(axis, F8, keepdims=True), rtol=3e-7)
     x.flat[5] = np.inf
-    (found,) = Runner(is_cpu).compute(lambda x: [fold(np.add, x, axis)], x)
+    (found,) = Runner(is_cpu).compute(lambda x: [reduction(np.add, x, axis)], x)
     assert found.max() == np.inf
 
 
@@ -224,7 +226,7 @@ def test_softmax_in_place(is_cpu, axis):
 @pytest.mark.parametrize("dtype", [U1, F8], ids=str)
 def test_short_rows(is_cpu, dtype):
     def build(x, weights):
-        return [*below_maximum(x), fold(np.add, elementwise(np.multiply, x, weights), 1)]
+        return [*below_maximum(x), reduction(np.add, elementwise(np.multiply, x, weights), 1)]
 
     for rows, length in [(33, 5), (99, 8), (1000, 10), (147, 16), (131, 21), (80, 63), (70, 120)]:
         x = np.random.default_rng(0).integers(0, 200, (rows, length + 3)).astype(dtype)
@@ -236,7 +238,9 @@ def test_held_rows(is_cpu):
     def build(x, weights):
         (below,) = below_maximum(x)
         return [
-            elementwise(np.subtract, elementwise(np.add, below, weights), fold(np.add, below, 1))
+            elementwise(
+                np.subtract, elementwise(np.add, below, weights), reduction(np.add, below, 1)
+            )
         ]
 
     with holding_rows():
@@ -247,7 +251,7 @@ def test_held_rows(is_cpu):
 def test_extreme_quotients_within_a_sweep(is_cpu):
     def build(x, divisors):
         quotients = elementwise(np.divide, x, divisors)
-        return [quotients, fold(np.maximum, quotients, 1)]
+        return [quotients, reduction(np.maximum, quotients, 1)]
 
     for length in 2048, 2051:
         x = whole_numbers((5, length)) + 1
@@ -293,11 +297,13 @@ def channel_means(pixels):
 
 
 def channel_ranges(pixels):
-    return [elementwise(np.subtract, *[fold(f, pixels, 0, 1) for f in (np.maximum, np.minimum)])]
+    return [
+        elementwise(np.subtract, *[reduction(f, pixels, 0, 1) for f in (np.maximum, np.minimum)])
+    ]
 
 
 def column_means(pixels):
-    return [elementwise(np.divide, fold(np.add, cast(pixels, F4), 0), apply(p.Scalar(0, F4)))]
+    return [elementwise(np.divide, reduction(np.add, cast(pixels, F4), 0), apply(p.Scalar(0, F4)))]
 
 
 @pytest.mark.parametrize("build", [channel_means, channel_ranges, column_means])

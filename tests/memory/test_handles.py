@@ -162,7 +162,7 @@ async def test_recycled_memory_never_shows(s, device):
         assert not (await look()).any()
 
 
-async def test_an_input_whose_pieces_overlap_still_stays_on_its_device():
+async def test_an_input_whose_chunks_overlap_still_stays_on_its_device():
     smooth = td.pipeline(lambda x: x[:-2] + x[2:])
     async with td.open_scheduler([td.OpenCL(unified=False)]) as s:
         x, out = (s.memory.allocate((rows, 4096), np.float32) for rows in (2050, 2048))

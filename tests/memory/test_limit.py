@@ -83,11 +83,11 @@ async def test_several_steps_stream_together(configuration, device, work, shapes
     [
         lambda x, rows: sandwich(x).sum(axis=0),
         lambda x, rows: hinted(x - hinted(x).max(axis=0)).sum(),
-        # The check of a gather's indices is a fold.
+        # The check of a gather's indices is a reduction.
         lambda x, rows: sandwich(np.take(ramp(8, 256) + x[0], rows, axis=0)),
     ],
 )
-async def test_folds_along_the_windows_get_passes_of_their_own(configuration, device, work):
+async def test_reductions_along_the_windows_get_passes_of_their_own(configuration, device, work):
     x, rows = small_numbers(4099, 256), np.arange(4099) % 8
     async with configuration.open(memory_limit=MIB) as s:
         handle = s.memory.import_(x, copy=True)

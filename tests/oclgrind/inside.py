@@ -17,9 +17,9 @@ from support.kernels import (
     I8,
     U1,
     below_maximum,
-    fold,
     holding_rows,
     photo,
+    reduction,
     stencil,
     transpose,
     whole_numbers,
@@ -97,9 +97,9 @@ def test_gather(simulator):
 
 
 @pytest.mark.parametrize("axis", [0, 1])
-def test_folds_whole_and_in_parts(simulator, axis):
+def test_reductions_whole_and_in_parts(simulator, axis):
     for shape in [(20, 32), (37, 11), (2, 8300), (700, 6), (6, 1101)]:
-        simulator.check(lambda x: [fold(np.add, x, axis)], whole_numbers(shape))
+        simulator.check(lambda x: [reduction(np.add, x, axis)], whole_numbers(shape))
 
 
 @pytest.mark.parametrize(

@@ -143,5 +143,5 @@ async def test_cancelling_stops_a_built_in_workload_part_way(configuration):
         written = np.count_nonzero(out)
         await s.run(heavy, x[:100_000], device=configuration.device)
     assert np.count_nonzero(out) == written
-    # A GPU has all the pieces of so small a job in flight at once.
+    # A GPU has all the chunks of so small a job in flight at once.
     assert written < out.size or "NVIDIA" in repr(s.devices)

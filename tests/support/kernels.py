@@ -28,7 +28,7 @@ def whole_numbers(shape, dtype=F4):
     return np.random.default_rng(0).integers(0, 8, shape).astype(dtype)
 
 
-def fold(ufunc, x, *axes):
+def reduction(ufunc, x, *axes):
     return apply(p.Reduce(UFUNCS[ufunc], axes), x)
 
 
@@ -39,17 +39,17 @@ def transpose(x, *axes):
 
 def photo(pixels):
     x = elementwise(np.multiply, cast(pixels, F4), apply(p.Scalar(0, F4)))
-    return [cast(transpose(x, 2, 0, 1), F2), fold(np.add, x, 0, 1)]
+    return [cast(transpose(x, 2, 0, 1), F2), reduction(np.add, x, 0, 1)]
 
 
 def softmax(x, axis=1):
-    grown = elementwise(np.exp, elementwise(np.subtract, x, fold(np.maximum, x, axis)))
-    return [elementwise(np.divide, grown, fold(np.add, grown, axis))]
+    grown = elementwise(np.exp, elementwise(np.subtract, x, reduction(np.maximum, x, axis)))
+    return [elementwise(np.divide, grown, reduction(np.add, grown, axis))]
 
 
 def below_maximum(x, axis=1):
     """Two passes, like a softmax, but exact."""
-    return [elementwise(np.subtract, x, fold(np.maximum, x, axis))]
+    return [elementwise(np.subtract, x, reduction(np.maximum, x, axis))]
 
 
 def stencil(x):

@@ -47,7 +47,7 @@ def stream(found, inputs, outputs, scalars, max_bytes, staged):
 
 
 @seeded(400)
-def test_pieces_compute_what_the_whole_does(rng):
+def test_chunks_compute_what_the_whole_does(rng):
     def run(workload, inputs, outputs, scalars):
         count = len(inputs) + len(outputs)
         staged = frozenset(each for each in range(count) if rng.random() < 0.8)
@@ -74,7 +74,7 @@ def total(node, *axes):
     return apply(p.Reduce(UFUNCS[np.add], axes), node)
 
 
-def test_equal_pieces_share_a_workload_and_a_constant_window():
+def test_equal_chunks_share_a_workload_and_a_constant_slice():
     x, bias = tensors((1000, 100), (100,))
     found = split_into_chunks(
         only_step([x, bias], elementwise(np.add, x, bias)), 80_400, EVERYTHING

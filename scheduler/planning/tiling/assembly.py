@@ -127,7 +127,7 @@ def in_turn(
 def _share_allocations(
     wanted: Sequence[Allocation], allocations: list[Allocation]
 ) -> dict[int, int]:
-    """Finds each wanted bin a different one of `allocations`, growing those as needed."""
+    """Gives each wanted allocation a different one of `allocations`, growing those as needed."""
     shared: dict[int, int] = {}
     free = sorted(range(len(allocations)), key=lambda index: -allocations[index].nbytes)
     for number, (space, nbytes) in sorted(enumerate(wanted), key=lambda item: -item[1].nbytes):

@@ -1,4 +1,4 @@
-"""Finds an axis along which a whole dataflow can run a window at a time."""
+"""Finds an axis along which a whole dataflow can run a tile at a time."""
 
 import math
 from collections.abc import Iterable, Iterator, Sequence
@@ -24,12 +24,12 @@ from ....workloads.ir.primitives import (
 from ....workloads.ir.scatter import ScatterReduce
 from ....workloads.ir.update import Update
 
-#: The axis along which a tensor is cut, or `None` if every window needs all of it.
+#: The axis along which a tensor is cut, or `None` if every tile needs all of it.
 Axis: TypeAlias = int | None
 
 
 class _Inseparable(Exception):
-    """Windows along that axis depend on each other."""
+    """Tiles along that axis depend on each other."""
 
 
 @attrs.frozen
@@ -40,13 +40,13 @@ class Tiling:
     #: For each input, then each root.
     axes: tuple[Axis, ...]
     units: int
-    #: The fewest units that a window may have.
+    #: The fewest units that a tile may have.
     least: int
     #: For each way in which a node is needed, how its operands are. Readers come first.
     _needs: dict[tuple[Node, Axis], Sequence[Axis]]
 
     def narrow(self, units: int) -> Dataflow:
-        """The dataflow of a window of this many units."""
+        """The dataflow of a tile of this many units."""
         made: dict[tuple[Node, Axis], Node] = {}
         for (node, axis), axes in reversed(self._needs.items()):
             if axis is None:
@@ -64,7 +64,7 @@ class Tiling:
 
     def narrow_info(self, info: TensorInfo, axis: Axis, units: int) -> TensorInfo:
         shape = list(info.shape)
-        if axis is not None and shape[axis] > 1:  # or it is a fold along the axis
+        if axis is not None and shape[axis] > 1:  # or it is a reduction along the axis
             shape[axis] = shape[axis] * units // self.units
         return TensorInfo(shape, info.dtype)
 
@@ -95,14 +95,14 @@ def tilings(dataflow: Dataflow) -> Iterator[Tiling]:
     choices: dict[Sequence[Axis], None] = {}
     for axis, length in enumerate(largest):
         choices[tuple(_if_long(shape, axis) for shape in shapes)] = None
-        # Or each window computes all of the roots that have another length there.
+        # Or each tile computes all of the roots that have another length there.
         alike = [shape if shape[axis : axis + 1] == (length,) else () for shape in shapes]
         choices[tuple(_if_long(shape, axis) for shape in alike)] = None
     return _workable(dataflow, choices)
 
 
 def reduction_tilings(dataflow: Dataflow) -> Iterator[Tiling]:
-    """For a dataflow whose one root is a fold: windows along an axis that it folds."""
+    """For a dataflow whose one root is a reduction: tiles along an axis that it reduces."""
     (root,) = dataflow.roots
     assert isinstance(root.workload, Reduce | ScatterReduce)
     shape = root.operands[0].info.shape

@@ -1,4 +1,4 @@
-"""Sends a step through a device in pieces, so that its copies overlap and its memory is small."""
+"""Sends a step through a device in chunks, so that its copies overlap and its memory is small."""
 
 import functools
 from collections import deque
@@ -17,7 +17,7 @@ from ..builder import Builder, Located
 def add_streamed(
     builder: Builder, step: Step, device: Device, chunk_bytes: int, depth: int
 ) -> None:
-    """Adds the step with `depth` pieces in flight, or whole if it can't be cut or needn't be."""
+    """Adds the step with `depth` chunks in flight, or whole if it can't be cut or needn't be."""
     operands = (*step.inputs, *step.outputs)
     staged = {
         position: reason
@@ -55,7 +55,7 @@ def _cut(
 
 
 def _tiles(chunks: Sequence[Chunk], operand: int, info: TensorInfo) -> bool:
-    """Whether the operand's windows are runs that cover each of its elements once."""
+    """Whether the operand's tiles are runs that cover each of its elements once."""
     tiles = [each for chunk in chunks for each in chunk.inputs if each.operand == operand]
     if len(set(tiles)) == 1 and len(tiles) == len(chunks):
         del tiles[1:]
@@ -69,7 +69,7 @@ def _tiles(chunks: Sequence[Chunk], operand: int, info: TensorInfo) -> bool:
 
 
 def _staging_reason(builder: Builder, step: Step, buffer: int, device: Device) -> str | None:
-    """Why an operand must pass through the pieces' own memory, if it must and can."""
+    """Why an operand must pass through the chunks' own memory, if it must and can."""
     host = builder.site.host
     if buffer in step.inputs or buffer in builder.held:
         place = builder.locate(buffer, device)[0].place
@@ -84,7 +84,7 @@ def _staging_reason(builder: Builder, step: Step, buffer: int, device: Device) -
         reason = is_free and builder.obstacle(buffer, place, device)
         if builder.may_keep(buffer, device.space):
             return None
-    # Windows count in the kernel's elements, so the operand must be laid out as it expects.
+    # Tiles count in the kernel's elements, so the operand must be laid out as it expects.
     return reason if reason and builder.has_layout(buffer, place) else None
 
 
@@ -107,7 +107,7 @@ class _Stream:
             for position, buffer in enumerate((*step.inputs, *step.outputs))
         ]
         self._operands += [Located(self._new_place(info)) for info in temporaries]
-        # Inputs that stay on the device: their windows go straight to their places there.
+        # Inputs that stay on the device: their tiles go straight to their places there.
         self._residences = {
             position: builder.new_place_for(buffer, device)
             for position, buffer in enumerate(step.inputs)
@@ -115,7 +115,7 @@ class _Stream:
             and builder.may_keep(buffer, device.space)
             and _tiles(chunks, position, builder.program.buffers[buffer].info)
         }
-        # What every piece reads is uploaded once.
+        # What every chunk reads is uploaded once.
         common = set(chunks[0].inputs).intersection(*(chunk.inputs for chunk in chunks))
         self._shared = {
             tile: self._upload(tile, [], None)
@@ -124,7 +124,7 @@ class _Stream:
         }
 
     def add(self, chunk: Chunk, after: list[int]) -> int:
-        """Adds a piece as one task, and returns its last operation."""
+        """Adds a chunk as one task, and returns its last operation."""
         builder, first = self._builder, len(self._builder.sequence.entries)
         inputs = [
             self._operands[tile.operand]

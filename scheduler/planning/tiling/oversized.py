@@ -1,7 +1,7 @@
 """Plans for a dataflow whose intermediates don't fit in memory, however each step is cut.
 
-One window goes through all the steps, then the next. A fold along the windows' axis stands in the
-way of that, so it gets a pass of its own first, which leaves a partial result for each window.
+One tile goes through all the steps, then the next. A reduction along the tiles' axis prevents that,
+so it gets a pass of its own first, which leaves a partial result for each tile.
 """
 
 import itertools
@@ -20,14 +20,14 @@ from ..port import Port
 from .assembly import Part, in_turn, keeps_tiles_apart, tile_parts
 from .axes import Tiling, reduction_tilings, tilings
 
-# Each pass computes again all that its fold needs, so many would be slower than refusing.
+# Each pass computes again all that its reduction needs, so many would take too long.
 _MOST_PASSES = 8
 
 
 @attrs.frozen
 class Oversized:
     host: MemorySpace
-    #: The working memory that one window should take.
+    #: The working memory that one tile should take.
     tile_bytes: int
     #: Plans each step by itself, as small as it must and can.
     plan_steps: Callable[[Dataflow, Sequence[Port]], Plan]
@@ -36,7 +36,7 @@ class Oversized:
     def plans(
         self, dataflow: Dataflow, ports: Sequence[Port], joins: frozenset[Node] = frozenset()
     ) -> Iterator[Plan]:
-        """The quickest first. `joins` are the folds that finish the passes so far."""
+        """The quickest first. `joins` are the reductions that finish the passes so far."""
         yield (whole := self.plan_steps(dataflow, ports))
         input_count, fixed = len(dataflow.inputs), [self._fix(port) for port in ports]
         for tiling in tilings(dataflow):
@@ -91,7 +91,7 @@ class Oversized:
     def _first_pass(
         self, dataflow: Dataflow, ports: Sequence[Port], joins: frozenset[Node]
     ) -> tuple[Node, list[Part]] | None:
-        """The first fold whose windows fit and whose partial results are small."""
+        """The first reduction whose tiles fit and whose partial results are small."""
         ports = [*ports[: len(dataflow.inputs)], self._on_host]
         reductions = (
             node
@@ -119,7 +119,7 @@ class Oversized:
 
 
 def _after_pass(dataflow: Dataflow, reduction: Node, count: int) -> tuple[Dataflow, Node]:
-    """What is left, given the fold's partial results as a last input; and their join in it."""
+    """What is left, given the reduction's partial results as a last input; and their join in it."""
     assert isinstance(reduction.workload, Reduce | ScatterReduce)
     partials = TensorInfo((count, reduction.info.size), reduction.info.dtype)
     given = apply(Input(len(dataflow.inputs), partials))
