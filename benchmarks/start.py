@@ -45,10 +45,11 @@ def seconds_until_output(script: str, cache: str) -> float:
 def first_results() -> None:
     print_header("from a new process to its first result, s", "cold caches", "warm caches")
     for name, script in _FIRST_RESULTS.items():
-        with tempfile.TemporaryDirectory() as cache:
-            print_row(
-                name, seconds_until_output(script, cache), seconds_until_output(script, cache)
-            )
+        runs: list[list[float]] = []
+        for _ in range(5 if name.startswith("Treadle") else 1):
+            with tempfile.TemporaryDirectory() as cache:
+                runs.append([seconds_until_output(script, cache) for _ in ("cold", "warm")])
+        print_row(name, *map(statistics.median, zip(*runs, strict=True)))
 
 
 def idle() -> None:
@@ -62,9 +63,9 @@ def idle() -> None:
 
 
 def imports() -> None:
-    script = "import numpy, trio, time; t = time.time(); import treadle; print(time.time() - t)"
+    script = "import numpy, time; t = time.time(); import treadle; print(time.time() - t)"
     times = [float(subprocess.check_output([sys.executable, "-P", "-c", script])) for _ in range(7)]
-    print(f"\n`import treadle` adds {statistics.median(times) * 1e3:.0f} ms to NumPy's and trio's.")
+    print(f"\n`import treadle` adds {statistics.median(times) * 1e3:.0f} ms to NumPy's.")
 
 
 def chain(x: np.ndarray, operations: int) -> np.ndarray:

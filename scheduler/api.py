@@ -7,7 +7,6 @@ from typing import Any, Literal, TypeVar, Unpack, overload
 
 import attrs
 import sniffio
-from trio.lowlevel import enable_ki_protection
 
 from ..devices.cpu.options import Cpu
 from ..devices.device import Device
@@ -19,8 +18,7 @@ from ..memory.manager import WorkingMemoryManager
 from ..runtime.validation import check_count
 from .core import Core, in_thread
 from .explaining import explain
-from .frontends.frontend import Frontend
-from .frontends.on_trio import TrioFrontend
+from .frontends.frontend import Frontend, defers_ctrl_c
 from .jobs.job import Job
 from .options import JobOptions, parse_options
 from .planning.explanation import Explanation
@@ -99,7 +97,7 @@ class Scheduler(SchedulerBase):
         super().__init__(core)
         self.memory = WorkingMemoryManager(core.system, core.select, ITensorHandle)
 
-    @enable_ki_protection
+    @defers_ctrl_c
     async def run(self, work: Callable[..., T], /, *args: Any, **options: Unpack[JobOptions]) -> T:
         """Runs a function, pipeline, graph or workload, and returns its result.
 
@@ -110,7 +108,7 @@ class Scheduler(SchedulerBase):
         parsed = parse_options(options, core.planner) if options else core.default_options
         return await run(core, work, args, parsed)
 
-    @enable_ki_protection
+    @defers_ctrl_c
     async def submit(
         self, work: Callable[..., T], /, *args: Any, **options: Unpack[JobOptions]
     ) -> Job[T]:
@@ -216,7 +214,7 @@ class Scheduler(SchedulerBase):
 
 
 @contextlib.asynccontextmanager
-@enable_ki_protection
+@defers_ctrl_c
 async def open_scheduler(
     devices: Sequence[Cpu | OpenCL | Processes] | None = None,
     memory_limit: int | None = None,
@@ -254,8 +252,11 @@ async def open_core(frontend: Frontend, devices: Any, memory_limit: Any, max_job
 
 
 def _current_frontend() -> Frontend:
+    """Each is imported here, so that a program loads only the loop that it uses."""
     if sniffio.current_async_library() == "trio":
+        from .frontends.on_trio import TrioFrontend
+
         return TrioFrontend()
-    from .frontends.on_asyncio import AsyncioFrontend  # so that trio's users needn't load asyncio
+    from .frontends.on_asyncio import AsyncioFrontend
 
     return AsyncioFrontend()

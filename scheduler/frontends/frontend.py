@@ -5,7 +5,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Awaitable, Callable, Hashable
-from typing import Any
+from typing import Any, TypeVar
 
 from ...runtime.completion import Completion
 from ...runtime.metrics import now
@@ -15,6 +15,17 @@ from .task import Task
 # A task that submits without pause lets the others run this often. Doing so every time would cost
 # more than the submission, as each pass through the loop also hands the GIL to a worker.
 _BURST_SECONDS = 0.0005
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+#: The functions that `defers_ctrl_c` has marked, for trio's front end to register with trio.
+DEFERRING: list[Callable[..., Any]] = []
+
+
+def defers_ctrl_c(function: F) -> F:
+    """Under trio, Ctrl-C is raised at this function's next wait, and never half way through it."""
+    DEFERRING.append(function)
+    return function
 
 
 class Frontend(abc.ABC):

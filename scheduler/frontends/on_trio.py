@@ -8,7 +8,7 @@ import trio
 from trio.lowlevel import Abort, RaiseCancelT, current_task, reschedule, wait_task_rescheduled
 
 from ...runtime.completion import Completion
-from .frontend import LoopFrontend
+from .frontend import DEFERRING, LoopFrontend
 from .task import Task
 
 
@@ -17,6 +17,8 @@ class TrioFrontend(LoopFrontend):
 
     def __init__(self) -> None:
         super().__init__(trio.lowlevel.current_trio_token().run_sync_soon)
+        for function in DEFERRING:
+            trio.lowlevel.enable_ki_protection(function)
 
     @trio.lowlevel.enable_ki_protection
     async def wait(

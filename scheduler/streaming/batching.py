@@ -7,7 +7,6 @@ from collections.abc import Callable, Hashable
 from typing import Any, Generic, TypeVar
 
 import attrs
-from trio.lowlevel import enable_ki_protection
 
 from ...memory.info import is_array
 from ...runtime.completion import Completion, Notifier
@@ -16,6 +15,7 @@ from ...runtime.validation import check_count, check_seconds
 from ...workloads.pipeline import Recordable
 from ..admission import Admission
 from ..core import Core, check_function, is_recordable, unwrap_partial
+from ..frontends.frontend import defers_ctrl_c
 from ..frontends.on_threads import complete
 from ..jobs.state import JobState
 from ..leaves import leaves_of, map_leaves
@@ -92,7 +92,7 @@ class Batched(Generic[T]):
         self._lock = threading.Lock()
         self._open: dict[Hashable, _Batch] = {}
 
-    @enable_ki_protection
+    @defers_ctrl_c
     async def __call__(self, *args: Any, priority: Priority | None = None) -> T:
         """Takes arrays, handles, jobs and numbers; with `collate`, anything.
 

@@ -8,7 +8,6 @@ from contextvars import copy_context
 from typing import Any, Generic, Literal, Self, TypeAlias, TypeVar, cast
 
 import attrs
-from trio.lowlevel import enable_ki_protection
 
 from ...errors import ClosedError, ValidationError
 from ...memory.system import raise_own_map_conflict
@@ -16,6 +15,7 @@ from ...runtime.completion import Completion, Notifier, all_of, carry_on, spawn
 from ...runtime.metrics import now
 from ...runtime.validation import check_count
 from ..core import Core
+from ..frontends.frontend import defers_ctrl_c
 from ..frontends.on_threads import ThreadFrontend, interruptible
 from ..frontends.task import Task
 from ..jobs.state import JobState, cancel_together
@@ -80,7 +80,7 @@ class Stream(Generic[T]):
     def __aiter__(self) -> Self:
         return self
 
-    @enable_ki_protection
+    @defers_ctrl_c
     async def __anext__(self) -> T:
         if self._ended_at:
             raise ClosedError("the stream is closed: read it inside its `with` block")
@@ -256,7 +256,7 @@ def _windows(
 
 
 @asynccontextmanager
-@enable_ki_protection
+@defers_ctrl_c
 async def open_stream(
     core: Core,
     work: Any,

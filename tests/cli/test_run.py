@@ -300,3 +300,8 @@ def test_ctrl_c_is_quiet_and_leaves_no_partial_file():
 def test_importing_treadle_loads_no_extra():
     code = "import sys, treadle.cli; print({'rich', 'dask', 'PIL', 'onnx'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"
+
+
+def test_a_program_without_an_event_loop_loads_none():
+    code = "import sys, treadle; print({'trio', 'asyncio'} & set(sys.modules))"
+    assert subprocess.check_output([sys.executable, "-P", "-c", code], text=True) == "set()\n"
