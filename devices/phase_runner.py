@@ -6,6 +6,7 @@ from collections.abc import Generator
 from ..errors import JobCancelled
 from ..memory.allocation.memory_space import JobContext
 from ..runtime.completion import Completion
+from ..runtime.metrics import now
 from ..runtime.workers import Workers
 from .phase import NO_PHASE, Phase
 
@@ -38,6 +39,7 @@ class PhaseRunner:
         self._running = 0
         self._error: BaseException | None = None
         self._is_ending = False
+        self._gave_way_at = now() if soon else 0.0
         job_context.watch(self)
         workers.push(self._work, job_context.priority, resumed=soon)
 
@@ -65,6 +67,9 @@ class PhaseRunner:
                 return False
             self._taken += 1
             self._running += 1
+            if self._gave_way_at:
+                self._job_context.gave_way += now() - self._gave_way_at
+                self._gave_way_at = 0.0
         if tile + 1 < self._phase.tiles:
             self._workers.push(self._work, self._job_context.priority, resumed=True)
         try:
@@ -83,7 +88,9 @@ class PhaseRunner:
         was_work = self._phase.run is not _nothing
         self._phase = NO_PHASE
         phase = self._next_phase()
+        gives_way = was_work and self._workers.has_backlog
         with self._lock:
+            self._gave_way_at = now() if gives_way else 0.0
             self._running = 0
             ends = self._is_ending = phase is None or self._error is not None
             if phase is not None and not ends:
@@ -91,7 +98,7 @@ class PhaseRunner:
         del phase
         if ends:
             self._end()
-        elif was_work and self._workers.has_backlog:
+        elif gives_way:
             self._workers.push(self._work, self._job_context.priority, resumed=True)
         else:
             return True

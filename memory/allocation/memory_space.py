@@ -19,6 +19,9 @@ T = TypeVar("T")
 class JobContext(Protocol):
     """The job that a task belongs to: its priority and its cancellation."""
 
+    #: The seconds for which its tasks, once begun, have given way to other work. For reports only.
+    gave_way: float
+
     @property
     def priority(self) -> Priority: ...
 
@@ -69,6 +72,7 @@ class _Housekeeping:
     priority = Priority.HIGH
     follower_count = 0
     is_with_caller = is_awaited = False
+    gave_way = 0.0
 
     def watch(self, work: Stoppable) -> None:
         pass

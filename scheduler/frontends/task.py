@@ -16,6 +16,8 @@ class Task:
     `cancel` and `run` each write before they read, so one of them sees the other.
     """
 
+    gave_way = 0.0
+
     def __init__(
         self, name: str, function: Callable[[], Awaitable[Any]], context: contextvars.Context
     ) -> None:

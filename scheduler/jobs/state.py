@@ -36,6 +36,7 @@ class JobState(Access):
         "culprit",
         "exports",
         "failure",
+        "gave_way",
         "has_entered",
         "is_awaited",
         "is_cancelled",
@@ -78,6 +79,7 @@ class JobState(Access):
         self.is_over = self.is_done = self.is_cancelled = self.has_entered = False
         #: See `JobContext`.
         self.is_with_caller = self.is_awaited = False
+        self.gave_way = 0.0
         #: Made only if someone has to wait.
         self._completion: Completion[None] | None = None
         #: The device to blame if it fails now.

@@ -276,7 +276,7 @@ class Item:
     def _collect(self, ended: JobState | Task) -> None:
         self.running = None
         if ended.started_at is not None:
-            self._ran += now() - ended.started_at
+            self._ran += max(now() - ended.started_at - ended.gave_way, 0.0)
         if ended.failure is None:
             self.value = ended.value
             if ended.value.__class__ is types.CoroutineType:

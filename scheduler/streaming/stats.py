@@ -15,7 +15,7 @@ class StageStats:
     items: int
     failed: int
     retries: int
-    #: For its turn, a slot and a worker.
+    #: For its turn, a slot and a worker, and while its kernels gave way to other work.
     waited: float
     ran: float
     #: The share of the stream's time for which it ran as many items as it can at once.

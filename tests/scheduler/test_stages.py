@@ -381,6 +381,21 @@ def test_stats_name_the_bottleneck_and_progress_counts(capsys):
     assert "6/6" in capsys.readouterr().err
 
 
+async def test_a_stage_waits_while_it_gives_way_to_other_work():
+    step = td.workload(infer=lambda x: x, cpu=lambda x, out: np.negative(x, out=out))
+    steps, gate = td.pipeline(lambda x: step(step(x))), Gate()
+    async with td.open_scheduler([td.Cpu(threads=1)]) as s:
+        await s.run(steps, np.ones(8), device="cpu")
+        await s.submit(gate)
+        async with s.map(td.Stage(steps, name="steps"), [np.ones(8)], device="cpu") as results:
+            with anyio.move_on_after(0.01):  # which queues its first step
+                await anext(results)
+            await s.submit(time.sleep, 0.2)
+            gate.open()
+            await anext(results)
+    assert results.stats["steps"].waited >= 0.2
+
+
 def test_a_stream_keeps_no_item_that_it_has_given_out():
     alive, most = weakref.WeakValueDictionary(), 0
 
