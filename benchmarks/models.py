@@ -8,6 +8,7 @@ Without CUDA, `--gpu` runs the same work on the CPU, and `--small` makes that br
 
 import argparse
 import functools
+import gc
 import sys
 import time
 from collections.abc import Awaitable, Callable, Iterable
@@ -23,6 +24,8 @@ from timing import describe_machine, median_seconds, print_header, print_row
 import treadle as td
 
 CALLERS = 32
+#: For so many seconds after a run, ONNX Runtime's threads keep their cores busy by default.
+POLLING = 0.06
 RANDOM = np.random.default_rng(0)
 
 Rival = Callable[[], Awaitable[Any]]
@@ -99,7 +102,10 @@ async def warm_shapes(s: td.Scheduler, names: Iterable[str], seconds: float) -> 
         await rivals["own"]()
         await warm_up(rivals["default"], 1.5)
         check(await rivals["default"](), await rivals["theirs"](), 0.05 if "int8" in name else 1e-4)
-        ms = {key: 1e3 * x for key, x in (await median_seconds(rivals, seconds)).items()}
+        ms = {
+            key: 1e3 * x
+            for key, x in (await median_seconds(rivals, seconds, 6, rest=POLLING)).items()
+        }
         print_row(name, ms["default"], ms["own"], ms["theirs"], ms["theirs"] / ms["default"])
 
 
@@ -113,7 +119,8 @@ async def timed(work: Rival) -> tuple[float, float]:
             await trio.sleep(0.005)
             lags.append(time.perf_counter() - due)
 
-    await trio.sleep(0.1)  # ONNX Runtime's own threads poll for a while
+    gc.collect()
+    await trio.sleep(POLLING)
     async with trio.open_nursery() as nursery:
         nursery.start_soon(watch)
         start = time.perf_counter()

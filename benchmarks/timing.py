@@ -16,16 +16,17 @@ async def median_seconds(
     seconds: float = 0.3,
     rounds: int = 3,
     pause: float = 0.0,
+    rest: float = 0.01,
 ) -> dict[str, float]:
     """Each rival's median time. They take turns, so that the machine's noise falls on all alike.
 
-    The process sleeps for `pause` seconds before each call.
+    The process sleeps for `pause` seconds before each call, and for `rest` before each turn.
     """
     times: dict[str, list[float]] = {name: [] for name in rivals}
     gc.collect(1)
     for _ in range(rounds):
         for name, call in rivals.items():
-            time.sleep(0.01)  # the last rival's threads may still be polling
+            time.sleep(rest)  # the last rival's threads may still be polling
             await call()
             deadline = time.perf_counter() + seconds / rounds
             while True:

@@ -123,7 +123,14 @@ class Slots:
         return View(origin.block, origin.offset + offset, info, strides)
 
     def array(self, place: Place, writable: bool) -> Array:
-        return self.view(place).array(writable)
+        slot, _, offset, info, strides = place
+        self.require((slot,))
+        whole = self.memory[slot]
+        if offset or (whole.shape, whole.strides, whole.dtype) != (info.shape, strides, info.dtype):
+            return self.view(place).array(writable)
+        array = whole.view()
+        array.flags.writeable = writable
+        return array
 
     def copy_for(self, transfer: Transfer) -> Copy:
         return Copy(self.view(transfer.source), self.view(transfer.target), transfer.reason)

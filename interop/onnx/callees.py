@@ -7,7 +7,7 @@ from typing import Any
 import attrs
 import numpy as np
 
-from ...errors import TreadleError, UnsupportedError, ValidationError
+from ...errors import UnsupportedError, ValidationError
 from ...memory.info import Array, Shape, TensorInfo
 from ...runtime.metrics import now
 from ...workloads.ir.dataflow import Call, Dataflow, Node, apply
@@ -78,8 +78,10 @@ class Variant:
 
     def is_worth_recording(self, has_accelerator: bool) -> bool:
         usage = self.usage
-        if self.is_recorded or (has_accelerator and usage.runs >= _LEAST_RUNS_BESIDE_GPU):
+        if self.is_recorded or not self.has_library:
             return True
+        if has_accelerator:
+            return usage.runs >= _LEAST_RUNS_BESIDE_GPU
         return usage.runs >= _LEAST_RUNS and usage.total >= self.engines.threshold
 
     def record_body(self) -> None:
@@ -90,7 +92,7 @@ class Variant:
             outputs = tuple(node.info for node in graph.bind(()).dataflow.outputs)
             if self._seen not in (None, [info.shape for info in outputs]):
                 raise UnsupportedError("the engines disagree on the shapes of its outputs")
-        except TreadleError as error:
+        except Exception as error:
             if not self.has_library:
                 raise
             logger.info("%s stays with %s at these shapes, as %s", engines.name, NAME, error)
@@ -151,7 +153,7 @@ class Unshaped:
 
     def run(self, inputs: Sequence[Array]) -> Sequence[Array]:
         self._results = tuple(self._variant.run(inputs))
-        return [np.ones((), bool)]
+        return [np.array(True)]
 
     def take(self, flag: object) -> tuple[Any, ...] | None:
         """The outputs, once it has run."""

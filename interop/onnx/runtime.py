@@ -19,6 +19,11 @@ onnxruntime: Any = require("onnxruntime", "onnx")
 
 NAME = "ONNX Runtime"
 _ONLY_FATAL = 4
+#: A model with more weights than this gets no second session, as each has a copy of them.
+_SMALL_BYTES = 512 << 20
+
+# The runs that are under way on any pool. It changes by atomic calls.
+_runs: set["_Run"] = set()
 
 
 class Runtime:
@@ -27,6 +32,8 @@ class Runtime:
     def __init__(self, signature: Signature, source: Source) -> None:
         self._signature, self._source = signature, source
         self._names = [port.name for port in signature.inputs]
+        self._cores = usable_cores()
+        self._is_small = sum(each.nbytes for each in source.weights.values()) < _SMALL_BYTES
         self._lock = threading.Lock()
         #: By their number of threads, and the cores that those inherit.
         self._sessions: dict[Hashable, Any] = {}
@@ -39,20 +46,24 @@ class Runtime:
         for port in (*self._signature.inputs, *self._signature.outputs):
             if port.dtype.isbuiltin == 2:
                 raise UnsupportedError(f"{NAME} takes and gives no arrays of {port.dtype}")
-        self._session(usable_cores(), None)
+        self._session(self._cores, None)
 
     def run(self, inputs: Sequence[Any]) -> list[Any]:
         feed = dict(zip(self._names, map(_native, inputs), strict=True))
         if (calling := caller.get()) is None:
-            return self._run(self._session(usable_cores(), None), feed, None)
+            return self._run(self._session(self._cores, None), feed, None)
         job_context, pool = calling
-        session = self._session(pool.threads, pool.affinity)
         if job_context.is_with_caller:  # it is short, and nobody else can cancel it yet
-            return self._run(session, feed, None)
+            return self._run(self._session(pool.threads, pool.affinity), feed, None)
+        # Runs that fill the pool by themselves are a quarter quicker with a thread each.
+        is_crowded = 2 * len(_runs) >= pool.threads and self._is_small
         job_context.watch(run := _Run())
+        _runs.add(run)
         try:
+            session = self._session(1 if is_crowded else pool.threads, pool.affinity)
             return self._run(session, feed, run.options)
         finally:
+            _runs.discard(run)
             run.completion.finish()
 
     def _run(self, session: Any, feed: dict[str, Any], options: Any) -> list[Any]:

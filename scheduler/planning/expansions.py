@@ -29,59 +29,66 @@ class Expansions:
     def __init__(self, background: Workers) -> None:
         self._background = background
         self._dataflows = Cache[Hashable, Dataflow](_KEPT_DATAFLOWS)
-        self._under_way: dict[Dataflow, Completion[Call]] = {}
+        self._under_way: list[Completion[Call]] = []
 
     def resolve(self, call: Call, choice: Choice) -> Call | Completion[Call]:
         """What to run for a call that has foreign ones, or else the wait for that."""
-        if not (callees := _callees(call).values()):
+        callees, is_due = _callees(call), choice.prefers_bodies
+        for callee in callees.values():
+            is_due = is_due or callee.is_worth_recording(choice.has_accelerator)
+        if not (callees and is_due):
             return call
-        may_wait = choice.prefers_bodies or not all(each.has_library for each in callees)
-        bodies = _bodies(call)
-        dataflow = len(bodies) == len(callees) and self._dataflows.get(_key(call, bodies, choice))
-        if dataflow:
-            return _with_bodies(call, bodies, dataflow)
-        if may_wait:
+        bodies = _bodies(callees)
+        if len(bodies) == len(callees) and (
+            known := self._dataflows.get(_key(call, bodies, choice))
+        ):
+            return _with_bodies(call, bodies, known)
+        if _needs_bodies(callees, choice):
             return self._background.call(self._expand, call, choice)
-        is_due = any(each.is_worth_recording(choice.has_accelerator) for each in callees)
-        if is_due and not self._under_way:  # one at a time, as each holds the GIL
+        if not self._under_way:  # one at a time, as each holds the GIL
             bare = attrs.evolve(call, tensors=(), assemble=tuple)  # the job's arrays may go
-            done = self._under_way[call.dataflow] = self._background.call(
-                self._expand, bare, choice
-            )
-            done.on_done(lambda: self._report(bare.dataflow))
+            done = self._background.call(self._expand, bare, choice)
+            self._under_way.append(done)
+            done.on_done(self._report)
         return call
 
     def _expand(self, call: Call, choice: Choice) -> Call:
-        callees = _callees(call).values()
-        for callee in callees:
+        callees = _callees(call)
+        for callee in callees.values():
             callee.record_body()
-        if not (bodies := _bodies(call)):
+        if not (bodies := _bodies(callees)):
             return call
         if (dataflow := self._dataflows.get(key := _key(call, bodies, choice))) is None:
             parts = {node: (body.dataflow, len(body.scalars)) for node, body in bodies.items()}
             dataflow, original = expand(call.dataflow, parts, len(call.scalars))
-            if not choice.prefers_bodies and all(each.has_library for each in callees):
+            if not _needs_bodies(callees, choice):
                 dataflow = attrs.evolve(dataflow, rival=original)
             for each in dataflow, original:  # so that no job has to walk them
                 _ = each.cost, each.foreign
             dataflow = self._dataflows.put(key, dataflow)
         return _with_bodies(call, bodies, dataflow)
 
-    def _report(self, dataflow: Dataflow) -> None:
-        done = self._under_way.pop(dataflow, None)
-        if done is not None and done.error is not None:
-            logger.warning("a model stays with its library, as %s", done.error)
+    def _report(self) -> None:
+        if (error := self._under_way.pop().error) is not None:
+            logger.warning("a model stays with its library, as %s", error)
 
 
 def _callees(call: Call) -> dict[Node, Callee]:
     """Those that may have a body."""
-    nodes: Any = call.dataflow.foreign
-    callees = {node: call.scalars[node.workload.functions] for node in nodes}
-    return {node: callee for node, callee in callees.items() if callee.may_have_body}
+    callees: dict[Node, Callee] = {}
+    for node in call.dataflow.foreign:
+        workload: Any = node.workload
+        if (callee := call.scalars[workload.functions]).may_have_body:
+            callees[node] = callee
+    return callees
 
 
-def _bodies(call: Call) -> dict[Node, Call]:
-    return {node: body for node, callee in _callees(call).items() if (body := callee.body)}
+def _needs_bodies(callees: dict[Node, Callee], choice: Choice) -> bool:
+    return choice.prefers_bodies or not all(each.has_library for each in callees.values())
+
+
+def _bodies(callees: dict[Node, Callee]) -> dict[Node, Call]:
+    return {node: body for node, callee in callees.items() if (body := callee.body)}
 
 
 def _key(call: Call, bodies: dict[Node, Call], choice: Choice) -> Hashable:

@@ -72,15 +72,15 @@ class ForeignCall(Custom):
     def evaluate(self, *operands: Any) -> Any:
         scalars, *inputs = operands
         results = scalars[self.functions].run(inputs)
-        self.require([TensorInfo(each.shape, each.dtype) for each in results])
+        self.require(results)
         return results
 
-    def require(self, outputs: Sequence[TensorInfo]) -> None:
+    def require(self, outputs: Sequence[Array | TensorInfo]) -> None:
         for promised, actual in zip(self.output_infos, outputs, strict=True):
-            if promised != actual:
+            if promised.shape != actual.shape:
                 raise ValidationError(
-                    f"a model's output is {actual}, though its file declares {promised} for these"
-                    " inputs: correct that shape in the file, or remove it"
+                    f"a model's output has shape {actual.shape}, but its file says {promised} for"
+                    " these inputs: correct that shape in the file, or remove it"
                 )
 
     def run_cpu(
