@@ -28,7 +28,7 @@ from ..executor import HostExecutor, NamedJob
 from ..host_loops import HostLoops, has_loops
 from ..phase import NO_PHASE, Phase
 from ..phase_runner import PhaseRunner
-from .foreign import phases_of
+from .foreign import foreign_phases
 from .host_tiles import HostTiles
 from .pool_settings import PoolSettings, SchedulerType
 from .python_steps import PythonExecutable, PythonStep
@@ -192,7 +192,9 @@ class CpuPool(HostExecutor):
             tiles = HostTiles(workload, self.workers.count)
             return PythonExecutable(workload, tiles.phases, tiles.scratch_bytes)
         if isinstance(workload, ForeignCall):
-            return PythonExecutable(workload, phases_of(workload))
+            return PythonExecutable(
+                workload, functools.partial(foreign_phases, self._parts, workload)
+            )
         if isinstance(workload, Custom):
             return PythonExecutable(workload, UserTiles(workload, self.workers.count).phases)
         return self._native().compile(workload)

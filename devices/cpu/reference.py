@@ -6,10 +6,9 @@ from typing import Any, cast
 import attrs
 import numpy as np
 
-from ...memory.info import Array, Strides
+from ...memory.info import Array
 from ...workloads.ir.dataflow import Dataflow
 from ...workloads.ir.foreign import ForeignCall
-from ...workloads.ir.program import Buffer, Program, Step
 from ..phase import Phase
 
 
@@ -64,11 +63,3 @@ class Reference:
         while not results:
             yield Phase(1, advance)
         yield Phase(len(outputs), deliver)
-
-
-def as_reference(dataflow: Dataflow, layouts: Sequence[Strides | None]) -> Program:
-    """A program of that one step. `layouts` has the element strides of each input and root."""
-    inputs, roots = len(dataflow.inputs), len(dataflow.roots)
-    infos = (*dataflow.inputs, *(root.info for root in dataflow.roots))
-    step = Step(Reference(dataflow), tuple(range(inputs)), tuple(range(inputs, inputs + roots)))
-    return Program(tuple(map(Buffer, infos, layouts)), inputs, roots, (step,))

@@ -9,7 +9,6 @@ import numpy as np
 
 from ...errors import UnsupportedError, ValidationError
 from ...memory.info import Array, Shape, TensorInfo
-from ...runtime.metrics import now
 from ...workloads.ir.dataflow import Call, Dataflow, Node, apply
 from ...workloads.ir.extern import Definition, Result, TensorArgument
 from ...workloads.ir.foreign import ForeignCall, Usage
@@ -19,9 +18,9 @@ from .runtime import NAME, Runtime
 
 logger = logging.getLogger("treadle")
 
-#: A shape is recorded once it has had so many runs, which took so many seconds in all. Those
-#: double with each shape that is recorded, so that a model with many loses little to planning.
-_LEAST_RUNS, _LEAST_SECONDS, _MOST_SECONDS = 8, 0.25, 8.0
+#: A shape is recorded once it has had enough runs to pay for a few slow trials, and enough seconds
+#: to pay for planning. Those double with each shape that is recorded, as a model may have many.
+_LEAST_RUNS, _LEAST_SECONDS, _MOST_SECONDS = 64, 0.25, 8.0
 #: Beside a GPU the gain is so large that the runs are enough.
 _LEAST_RUNS_BESIDE_GPU = 2
 _DONE = (TensorInfo((), bool),)
@@ -66,8 +65,8 @@ class Variant:
         self.has_library = engines.runtime is not None
         self.may_have_body = engines.compiled is not None and not engines.compiled.plain
         self.is_recorded = False
-        #: The outputs' shapes when ONNX Runtime first ran it.
-        self._seen: list[Shape] | None = None
+        #: The outputs' shapes when ONNX Runtime last ran it as an `Unshaped`.
+        self.seen: list[Shape] | None = None
         self._dataflows: dict[Sequence[TensorInfo] | None, Dataflow] = {}
 
     @property
@@ -90,7 +89,7 @@ class Variant:
         try:
             graph = engines.compiled.graph(self.infos, {})
             outputs = tuple(node.info for node in graph.bind(()).dataflow.outputs)
-            if self._seen not in (None, [info.shape for info in outputs]):
+            if self.seen not in (None, [info.shape for info in outputs]):
                 raise UnsupportedError("the engines disagree on the shapes of its outputs")
         except Exception as error:
             if not self.has_library:
@@ -103,12 +102,7 @@ class Variant:
         self.outputs, self.is_recorded = outputs, True
 
     def run(self, inputs: Sequence[Array]) -> Sequence[Any]:
-        start = now()
-        results = self.engines.run(inputs)
-        self.usage.add(now() - start)
-        if self.may_have_body and self._seen is None:
-            self._seen = [each.shape for each in results]
-        return results
+        return self.engines.run(inputs)
 
     def nodes(
         self, operands: Sequence[Node], position: int, outputs: Sequence[TensorInfo] | None
@@ -117,9 +111,10 @@ class Variant:
         engines = self.engines
         definition = engines.definition if outputs else _UNSHAPED
         types, usage = tuple(outputs or _DONE), self.usage
+        may_split = bool(definition.hints and engines.runtime and engines.runtime.is_small)
         arguments = tuple(map(TensorArgument, range(len(operands))))
         call = ForeignCall(
-            definition, position, arguments, self.infos, types, usage, engines.is_steady
+            definition, position, arguments, self.infos, types, usage, engines.is_steady, may_split
         )
         node = apply(call, *operands)
         return tuple([apply(Result(*each), node) for each in enumerate(types)])
@@ -152,7 +147,9 @@ class Unshaped:
         self._results: tuple[Any, ...] | None = None
 
     def run(self, inputs: Sequence[Array]) -> Sequence[Array]:
-        self._results = tuple(self._variant.run(inputs))
+        self._results = results = tuple(self._variant.run(inputs))
+        if self.may_have_body:
+            self._variant.seen = [each.shape for each in results]
         return [np.array(True)]
 
     def take(self, flag: object) -> tuple[Any, ...] | None:

@@ -109,7 +109,7 @@ class OnnxModel(Recordable):
         if job is None or job.outs:
             if variant.outputs is None:
                 raise NotRecordable("its outputs' shapes aren't known before it runs", self.name, 0)
-        elif variant.has_library and not variant.is_recorded and not self._prefers_body(job):
+        elif variant.has_library and not (variant.is_recorded or self._prefers_body(job)):
             return variant.bind(args, None)  # ONNX Runtime's own arrays, without a copy
         return variant.bind(args, variant.outputs)
 

@@ -33,7 +33,7 @@ class Runtime:
         self._signature, self._source = signature, source
         self._names = [port.name for port in signature.inputs]
         self._cores = usable_cores()
-        self._is_small = sum(each.nbytes for each in source.weights.values()) < _SMALL_BYTES
+        self.is_small = sum(each.nbytes for each in source.weights.values()) < _SMALL_BYTES
         self._lock = threading.Lock()
         #: By their number of threads, and the cores that those inherit.
         self._sessions: dict[Hashable, Any] = {}
@@ -56,7 +56,7 @@ class Runtime:
         if job_context.is_with_caller:  # it is short, and nobody else can cancel it yet
             return self._run(self._session(pool.threads, pool.affinity), feed, None)
         # Runs that fill the pool by themselves are a quarter quicker with a thread each.
-        is_crowded = 2 * len(_runs) >= pool.threads and self._is_small
+        is_crowded = 2 * len(_runs) >= pool.threads and self.is_small
         job_context.watch(run := _Run())
         _runs.add(run)
         try:

@@ -6,8 +6,9 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
+from ...devices.commands import Launch, Place
 from ...devices.cpu.device import CpuPool
-from ...devices.cpu.reference import as_reference
+from ...devices.cpu.reference import Reference
 from ...devices.device import Device
 from ...errors import OutOfMemoryError, TreadleError, UnsupportedError
 from ...memory.allocation.budget import Budget
@@ -21,7 +22,7 @@ from ...workloads.ir.program import Program, Step
 from ...workloads.passes.fusion import fuse
 from .builder import Builder, Site, location_of, would_overwrite_gaps
 from .loops import add_loop, launched_by
-from .plan import Plan
+from .plan import Plan, Task
 from .port import Port
 from .tiling.chunked_step import add_streamed
 from .tiling.oversized import Oversized
@@ -74,12 +75,30 @@ def plan_candidates(
     return [*(rivals or ()), *plans.values()]
 
 
-def plan_reference(
-    site: Site, budget: Budget, dataflow: Dataflow, ports: Sequence[Port], pool: Device
-) -> Plan:
-    """The plan whose one step is the whole dataflow in NumPy. It is quick to make, and built."""
-    drafter = _Drafter(site, budget, dataflow, ports, as_reference)
-    plan = drafter.build(Preference((pool,)), _Style())
+def plan_reference(site: Site, dataflow: Dataflow, ports: Sequence[Port], pool: Device) -> Plan:
+    """The plan whose one step is the whole dataflow in NumPy. It is quick to make, and built.
+
+    It needs no copies: NumPy reads any layout, and no output is written until all are computed.
+    """
+    step, host, count = Reference(dataflow), site.host, len(dataflow.inputs)
+    infos = (*dataflow.inputs, *[root.info for root in dataflow.roots])
+    places = [
+        Place(slot, host, 0, info, port.strides or dense_strides(info.shape, info.dtype.itemsize))
+        for slot, (port, info) in enumerate(zip(ports, infos, strict=True))
+    ]
+    launch = Launch(pool.compile(step), tuple(places[:count]), tuple(places[count:]), None)
+    plan = Plan(
+        tasks=(Task(pool, (launch,), frozenset()),),
+        input_count=count,
+        infos=infos,
+        ports=ports,
+        system=site.system,
+        locations=(host,) * len(ports),
+        fetches=tuple([n for n, port in enumerate(ports) if port.needs_fetch(host)]),
+        estimate=pool.estimate(step),
+        structure=step.structure,
+        traffic=step.traffic,
+    )
     plan.prepare()
     return plan
 
@@ -93,7 +112,6 @@ class _Drafter:
         budget: Budget,
         dataflow: Dataflow,
         ports: Sequence[Port],
-        lower: Callable[[Dataflow, tuple[Strides | None, ...]], Program] | None = None,
     ) -> None:
         self._site = site
         self._budget = budget
@@ -101,7 +119,7 @@ class _Drafter:
         self._ports = ports
         self._infos = (*dataflow.inputs, *(root.info for root in dataflow.roots))
         self._fuse: Callable[[tuple[Strides | None, ...]], Program] = functools.cache(
-            functools.partial(lower or functools.partial(fuse, aliases=_aliases(ports)), dataflow)
+            functools.partial(fuse, dataflow, aliases=_aliases(ports))
         )
 
     def assignment(self, preference: Preference) -> tuple[Device, ...]:

@@ -20,6 +20,8 @@ from ...workloads.ir.program import cached
 from .bound_plan import BoundPlan
 from .port import Port
 
+_NONE: Mapping[int, int] = {}
+
 
 class Task(NamedTuple):
     """Operations that one device runs in order. Tasks overlap unless one is after another."""
@@ -29,7 +31,7 @@ class Task(NamedTuple):
     after: frozenset[int]
 
 
-@attrs.define(eq=False, slots=False, on_setattr=attrs.setters.NO_OP)
+@attrs.define(eq=False, kw_only=True, slots=False, on_setattr=attrs.setters.NO_OP)
 class Plan:
     """Only building changes it. Any thread may start that: two that race wait for the same."""
 
@@ -44,18 +46,18 @@ class Plan:
     #: The ports that must be brought to the host first.
     fetches: tuple[int, ...]
     #: For each port that stays on a device afterwards, its slot.
-    kept: Mapping[int, int]
+    kept: Mapping[int, int] = _NONE
     #: The fresh results that a device downloads into, which are better pinned.
-    downloads: frozenset[int]
-    allocations: tuple[Allocation, ...]
-    allocation_of: Mapping[int, int]
-    chunk_count: int
+    downloads: frozenset[int] = frozenset()
+    allocations: tuple[Allocation, ...] = ()
+    allocation_of: Mapping[int, int] = _NONE
+    chunk_count: int = 0
     #: Why some workloads aren't on a device that was preferred.
-    fallbacks: tuple[str, ...]
+    fallbacks: tuple[str, ...] = ()
     #: A first guess at its seconds.
     estimate: float
     #: The share of that for which the host's cores are busy staging its data.
-    host_share: float
+    host_share: float = 0.0
     #: Equal for the same work on the same kinds of device at any size; and its size in bytes.
     structure: Hashable
     traffic: int
@@ -150,7 +152,8 @@ class Plan:
         """
 
         def move(place: Place) -> Place:
-            return place._replace(slot=self.running_slot(place.slot))
+            slot = self.running_slot(place.slot)
+            return place if slot == place.slot else place._replace(slot=slot)
 
         self.prepared = tuple(
             task.device.prepare([command.moved(move) for command in task.commands])

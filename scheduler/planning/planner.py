@@ -97,8 +97,7 @@ class Planner:
             fits = has_room or seconds < _LONGEST_UNCOUNTED
             if not (is_allowed and pool and is_on_host and fits):
                 return None
-            plan = plan_reference(site, budget, plain, ports, pool)
-            return plan if budget.could_hold(plan.needs) else None
+            return plan_reference(site, plain, ports, pool)
 
         make = functools.partial(self._candidates, dataflow, ports, choice)
         plans = PlanSet(make, make_reference, self._placement, self._system.background, seconds)

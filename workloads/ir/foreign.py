@@ -8,6 +8,7 @@ import attrs
 
 from ...errors import ValidationError
 from ...memory.info import Array, TensorInfo
+from ...runtime.metrics import now
 from .dataflow import Call
 from .extern import Custom
 
@@ -61,33 +62,34 @@ class Callee(Protocol):
 
 @attrs.frozen(cache_hash=True)
 class ForeignCall(Custom):
-    """A call of the `Callee` at the index `functions`. A pool runs it whole."""
+    """A call of the `Callee` at the index `functions`. Only a pool runs it."""
 
     usage: Usage
     #: Whether its time depends only on shapes, so that a run that was short will be so again.
     is_steady: bool
+    #: Whether the pool may call it on a few rows at a time, from several threads.
+    may_split: bool
 
     is_foreign = True
 
     def evaluate(self, *operands: Any) -> Any:
         scalars, *inputs = operands
+        start = now()
         results = scalars[self.functions].run(inputs)
-        self.require(results)
+        self.usage.add(now() - start)
+        self.require(self.output_infos, results)
         return results
 
-    def require(self, outputs: Sequence[Array | TensorInfo]) -> None:
-        for promised, actual in zip(self.output_infos, outputs, strict=True):
-            if promised.shape != actual.shape:
+    @staticmethod
+    def require(
+        promised: Sequence[Array | TensorInfo], actual: Sequence[Array | TensorInfo]
+    ) -> None:
+        for one, other in zip(promised, actual, strict=True):
+            if one.shape != other.shape:
                 raise ValidationError(
-                    f"a model's output has shape {actual.shape}, but its file says {promised} for"
+                    f"a model's output has shape {other.shape}, but its file says {one.shape} for"
                     " these inputs: correct that shape in the file, or remove it"
                 )
-
-    def run_cpu(
-        self, inputs: Sequence[Array], outputs: Sequence[Array], scalars: Sequence[Any]
-    ) -> None:
-        for output, result in zip(outputs, self.evaluate(scalars, *inputs), strict=True):
-            output[...] = result
 
     @property
     def built_in(self) -> bool:

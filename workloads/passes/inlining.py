@@ -52,7 +52,9 @@ def expand(
         for info in body.inputs[len(operands) :]:
             operands.append(apply(Input(len(inputs), info)))
             inputs.append(info)
-        cast("ForeignCall", workload).require([each.info for each in body.outputs])
+        ForeignCall.require(
+            cast("ForeignCall", workload).output_infos, [each.info for each in body.outputs]
+        )
         results[node], checks = inline(body, operands, scalar_count)
         added += checks
         scalar_count += count
