@@ -53,7 +53,7 @@ async def calls_per_second(call, callers, seconds):
     return sum(done) / (time.perf_counter() - start)
 
 
-async def compare(name, rivals, callers, seconds, rounds=3):
+async def compare(name, rivals, callers, seconds, rounds=7):
     """They take turns, so that the machine's noise falls on both alike."""
     rates, lags = [[] for _ in rivals], [[] for _ in rivals]
     for _ in range(rounds):

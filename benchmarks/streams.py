@@ -143,11 +143,12 @@ def photos(suffix: str) -> None:
         builder = builder.pipe(prepare_with_pillow, concurrency=CORES, output_order="input")
         return through_spdl(builder.aggregate(BATCH).pipe(np.stack), count)
 
-    def batches() -> Iterable[np.ndarray]:
-        with s.map([read_image, resize], paths, device="cpu") as results:
+    def batches(stages: Any = (read_image, resize), items: Any = paths) -> Iterable[np.ndarray]:
+        with s.map(stages, items, device="cpu") as results:
             for _ in range(count // BATCH):
                 yield s.run(normalise, np.stack(list(islice(results, BATCH))), device="cpu")
 
+    decoded = list(map(functools.cache(read_image), paths))
     with td.BlockingScheduler([td.Cpu()]) as s:
         ours, theirs = np.concatenate(list(batches())), np.concatenate(list(loader))
         np.testing.assert_allclose(ours, theirs, atol=1e-5)
@@ -157,6 +158,7 @@ def photos(suffix: str) -> None:
                 "SPDL": spdl,
                 "`DataLoader`": lambda: seconds_each(loader, count),
                 "the floor: decoding alone, on every core": decoder,
+                "Treadle without decoding": lambda: seconds_each(batches(resize, decoded), count),
             }
         )
     print_header(
