@@ -121,7 +121,7 @@ class BodyRun:
             self._history.note_segments(
                 seconds, estimate, self._tracing, gave_up=self._gave_up, is_cold=is_cold
             )
-            for plans in () if self._gave_up else self._unbuilt:
+            for plans in () if self._history.is_plain_quicker else self._unbuilt:
                 plans.choose()  # which starts to plan
 
     def end(self) -> None:

@@ -21,6 +21,7 @@ from ...runtime.metrics import now
 
 logger = logging.getLogger("treadle")
 
+_NATIVE = "compiled to native code"
 _MOST_TRANSLATIONS = 8
 #: A job waits for a build for as long as its function took, and so many seconds more.
 _LONGEST_WAIT = 0.1
@@ -51,6 +52,10 @@ class CompiledBody:
         self.is_settled = True
         #: For `explain`.
         self.status = "not compiled yet"
+
+    @property
+    def is_native(self) -> bool:
+        return self.status is _NATIVE
 
     def call(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         self.is_settled = True
@@ -112,7 +117,7 @@ class CompiledBody:
                 fault = "its results would differ from NumPy's"
         version.is_proved = fault is None
         self._versions[key] = None if fault else version
-        self.status = f"not compiled, as {fault}" if fault else "compiled to native code"
+        self.status = f"not compiled, as {fault}" if fault else _NATIVE
         return result
 
 

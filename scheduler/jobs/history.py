@@ -15,8 +15,10 @@ from ...workloads.tracing import NotRecordable
 _QUICK_SECONDS = 2e-3
 #: The plain function is tried unless recording takes less than this share of its estimated time.
 _CLEAR_GAIN = 0.5
-#: It is also tried, as it may compile, if tracing is estimated to take this share of the time.
-_MUCH_TRACING = 0.25
+#: It is tried first if tracing takes this share of that time: it may compile, which is much cheaper
+#: than planning segments. Those are then tried only once it has run for so many seconds.
+_MUCH_TRACING = 0.03
+_SECONDS_BEFORE_PLANNING = 5.0
 #: The slower way is tried again once the other has run for so many times what that would lose.
 _PATIENCE = 20
 #: After so many runs, one that has to plan counts too: its shapes may depend on the data.
@@ -48,7 +50,8 @@ class History:
         #: Why it can't be given tracers, if it can't.
         self.obstacle = obstacle
         self._compiled: Any = None
-        #: Recent seconds in segments, and as a plain function. That is `None` while it is no rival.
+        #: Recent seconds in segments, and as a plain function: 0 until they are measured, and
+        #: `None` while the plain function is no rival.
         self._recorded = 0.0
         self._plain: float | None = None
         self._runs = 0
@@ -56,7 +59,10 @@ class History:
 
     @property
     def is_plain_quicker(self) -> bool:
-        return self._plain is not None and self._plain < self._recorded
+        if self._plain is None or self._recorded:
+            return self._plain is not None and self._plain < self._recorded
+        is_compiled = self._plain == 0 or self._compiled.is_native
+        return is_compiled and self._passed_over < _SECONDS_BEFORE_PLANNING
 
     @property
     def plain_choice(self) -> str | None:
@@ -73,8 +79,8 @@ class History:
 
     def prefers_plain(self) -> bool:
         """Whether the next job should call the plain function, which may be as a trial."""
-        if (plain := self._plain) is None:
-            return False
+        if (plain := self._plain) is None or not self._recorded:
+            return self.is_plain_quicker
         is_due = self._passed_over > _PATIENCE * max(abs(plain - self._recorded), plain / 10)
         if is_due:
             self._passed_over = 0.0
@@ -88,15 +94,16 @@ class History:
     def note_segments(
         self, seconds: float, estimate: float, tracing: float, *, gave_up: bool, is_cold: bool
     ) -> None:
-        """`estimate` is the plain function's seconds. A cold run lacked some of its kernels."""
+        """`estimate` and `tracing` are estimated seconds. A cold run lacked some of its kernels."""
         self._runs += 1
         if gave_up:
             self._recorded, self._plain = math.inf, self._plain or 0.0
+        elif self._plain is None and tracing > _MUCH_TRACING * estimate:
+            self._plain = 0.0
         elif not is_cold or self._runs > _MOST_COLD_RUNS:
             self._passed_over += seconds
             self._recorded = _recent(self._recorded or seconds, seconds)
-            is_doubtful = seconds > _CLEAR_GAIN * estimate or tracing > _MUCH_TRACING * seconds
-            if self._plain is None and is_doubtful and estimate < math.inf:
+            if self._plain is None and self._recorded > _CLEAR_GAIN * estimate:
                 self._plain = 0.0
 
     def note_plain(self, seconds: float) -> None:

@@ -11,7 +11,7 @@ from ...devices.roster import Roster
 from ...errors import UnsupportedError, ValidationError
 from ...memory.system import MemorySystem
 from ...runtime.cache import Cache
-from ...workloads.ir.dataflow import Dataflow, in_order
+from ...workloads.ir.dataflow import Dataflow
 from ..placement import Placement
 from .builder import Site
 from .drafting import Preference, plan_candidates, plan_reference
@@ -176,7 +176,7 @@ class Planner:
 
 def _numpy_bytes(dataflow: Dataflow, pool: HostExecutor | None) -> int:
     """A bound on what NumPy allocates, with a job of this dataflow on every worker."""
-    nodes = [node for node in in_order(dataflow.roots) if node.workload.allocates]
+    nodes = [node for node in dataflow.order if node.workload.allocates]
     return sum(node.info.nbytes for node in nodes) * pool.workers.count if pool else 0
 
 

@@ -71,6 +71,15 @@ class Node:
     def __repr__(self) -> str:
         return f"<{type(self.workload).__name__} -> {self.info}>"
 
+    @property
+    def cost(self) -> float:
+        return _cost(self.workload, self.info, *[operand.info for operand in self.operands])
+
+
+@functools.lru_cache(maxsize=4096)
+def _cost(workload: Workload, *infos: TensorInfo) -> float:
+    return workload.cost(*infos)
+
 
 # The hash-consing table. Evicting an entry costs only a second plan for the same work.
 _nodes = Cache[tuple[Workload, tuple[Node, ...]], Node](200_000)
@@ -134,14 +143,21 @@ def _may_overwrite(order: Sequence[Node], roots: Sequence[Node]) -> set[Node]:
     return {x for x in owners if x.workload.overwrite and last_reader.get(x.operands[0]) is x}
 
 
-def _assign_registers(roots: Sequence[Node]) -> tuple[list[_Instruction], dict[Node, int]]:
+def _into(ufunc: np.ufunc, out: Array, *operands: Any) -> Array:
+    return ufunc(*operands, out=out)
+
+
+def _assign_registers(
+    order: Sequence[Node], roots: Sequence[Node]
+) -> tuple[list[_Instruction], dict[Node, int]]:
     """Compiles a graph to NumPy calls on registers. Reusing a register frees its array."""
-    order = in_order(roots)
     last_reader = {operand: node for node in order for operand in node.operands}
     for root in roots:
         last_reader.pop(root, None)
     in_place = _may_overwrite(order, roots)
+    viewed = {x for node in order if not node.workload.allocates for x in node.operands}
     instructions: list[_Instruction] = []
+    temporaries: set[Node] = set()
     registers: dict[Node, int] = {}
     free: list[int] = []
     unused = SCALARS + 1
@@ -157,6 +173,12 @@ def _assign_registers(roots: Sequence[Node]) -> tuple[list[_Instruction], dict[N
         function = node.workload.prepare(*(operand.info for operand in node.operands))
         if node in in_place and node.workload.overwrite:
             function = node.workload.overwrite
+        if isinstance(function, np.ufunc) and node.info.shape:
+            # As NumPy elides temporaries, the result goes into an operand that ends here.
+            spent = [x for x in node.operands if x in temporaries and last_reader.get(x) is node]
+            if reused := [registers[x] for x in spent if x.info == node.info]:
+                function, sources = functools.partial(_into, function), (reused[0], *sources)
+            temporaries |= {node} - viewed
         instructions.append((function, sources, registers[node]))
     return instructions, registers
 
@@ -173,6 +195,10 @@ class Dataflow:
     rival: "Dataflow | None" = None
 
     @functools.cached_property
+    def order(self) -> Sequence[Node]:
+        return in_order(self.roots)
+
+    @functools.cached_property
     def roots(self) -> tuple[Node, ...]:
         """All that a run produces: the outputs, then the checks' flags."""
         return (*self.outputs, *(check.failed for check in self.checks))
@@ -180,7 +206,7 @@ class Dataflow:
     @functools.cached_property
     def foreign(self) -> tuple[Node, ...]:
         """The foreign calls, in order."""
-        return tuple(node for node in in_order(self.roots) if node.workload.is_foreign)
+        return tuple(node for node in self.order if node.workload.is_foreign)
 
     @functools.cached_property
     def cost(self) -> float:
@@ -188,11 +214,7 @@ class Dataflow:
         roots = self.roots
         copied = sum(root.info.nbytes for root in roots if not root.workload.allocates)
         delivery = len(roots) * CALL_COST / 2 + BYTE_COST * copied
-        return delivery + sum(
-            node.workload.cost(node.info, *(operand.info for operand in node.operands))
-            for node in in_order(roots)
-            if not node.workload.is_foreign
-        )
+        return delivery + sum(node.cost for node in self.order if not node.workload.is_foreign)
 
     def evaluate(self, arrays: Sequence[Array], scalars: Sequence[Any]) -> list[Array]:
         """A fresh, dense, native array for each root, computed with plain NumPy."""
@@ -225,7 +247,7 @@ class Dataflow:
     def _prepared(
         self,
     ) -> tuple[list[_Instruction], list[None], list[tuple[Callable[..., Array], int]]]:
-        instructions, registers = _assign_registers(self.roots)
+        instructions, registers = _assign_registers(self.order, self.roots)
         deliveries: list[tuple[Callable[..., Array], int]] = []
         delivered: set[Node] = set()
         for root in self.roots:

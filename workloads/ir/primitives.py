@@ -1,5 +1,6 @@
 """The primitive workloads, of which every built-in operation is composed."""
 
+import functools
 import math
 import operator
 from collections.abc import Callable, Sequence
@@ -10,7 +11,7 @@ import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
 from ...errors import ValidationError
-from ...memory.info import FLOAT_DTYPES, Array, DType, Shape, TensorInfo
+from ...memory.info import FLOAT_DTYPES, Array, DType, Shape, TensorInfo, known_info
 from ..reference.axis_reduction import REDUCTIONS, reduce_axes
 from ..reference.clamping import BOUNDS, clips_quickly
 from ..reference.dtypes import part_of
@@ -33,6 +34,7 @@ PRODUCT_DTYPES: frozenset[DType] = frozenset(
 _LEAST_CLIPPED = 4096
 
 
+@functools.lru_cache(maxsize=4096)
 def broadcast_shapes(name: str, *shapes: Shape) -> Shape:
     try:
         return np.broadcast_shapes(*shapes)
@@ -124,7 +126,7 @@ class Elementwise(Workload):
 
     def infer(self, *operands: TensorInfo) -> TensorInfo:
         shapes = [operand.shape for operand in operands]
-        return TensorInfo(broadcast_shapes(self.operation.name, *shapes), self.dtype)
+        return known_info(broadcast_shapes(self.operation.name, *shapes), self.dtype)
 
     def evaluate(self, *operands: Array) -> Array:
         result = np.empty(np.broadcast(*operands).shape, self.dtype)

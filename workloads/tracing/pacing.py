@@ -2,7 +2,7 @@
 
 import functools
 
-from ..ir.dataflow import Dataflow, in_order
+from ..ir.dataflow import Dataflow
 from ..ir.update import Update
 from ..reference.numpy_costs import BYTE_COST, CALL_COST
 
@@ -24,12 +24,12 @@ _SMALL_OPERATION = 2 * _OPERATION
 @functools.lru_cache(maxsize=1024)
 def _weigh(dataflow: Dataflow) -> tuple[float, int]:
     """The nanoseconds that the body itself would take for a segment, and its largest tensor."""
-    cost, order = 0.0, in_order(dataflow.roots)
+    cost, order = 0.0, dataflow.order
     for node in order:
         if isinstance(node.workload, Update):
             cost += CALL_COST + BYTE_COST * node.operands[1].info.nbytes
         elif node.operands:
-            cost += node.workload.cost(node.info, *(operand.info for operand in node.operands))
+            cost += node.cost
     sizes = [node.info.nbytes for node in order if node.workload.allocates]
     return cost, max([*sizes, *(info.nbytes for info in dataflow.inputs)], default=0)
 

@@ -337,7 +337,32 @@ class _Sweep:
         rest = around(node.info, update, part.info.shape)
         self._versions[builder] = Version(self._locations.dense(whole), target.buffer, rest)
 
+    def _multiply_by_vector(self, node: Node, location: int) -> bool:
+        """As a reduction, if the other operand is computed: then that needn't be stored."""
+        (*batch, rows, columns), dtype = node.info.shape, node.info.dtype
+        matrix, vector = node.operands[:: 1 if columns == 1 else -1]
+        shape, rank = matrix.info.shape, node.info.ndim
+        if 1 not in (rows, columns) or not isinstance(matrix.workload, Elementwise):
+            return False
+        if list(shape[:-2]) != batch:
+            return False
+        target = AffineAccess(location, 0, _broadcast(node.info.shape, rank))
+        builder = self._start(shape, target, [rank - 1 if columns == 1 else rank - 2])
+        *outer, first, second = _broadcast(vector.info.shape, rank)
+        index = builder.space.follow(builder.whole, Layout.of(shape, 0, (*outer, second, first)))
+        assert index is not None, "over a node's own shape, its index maps are affine"
+        factors = (
+            self._request(matrix, builder, builder.whole),
+            self._request(vector, builder, index),
+        )
+        terms = builder.add(Compute(dtype, UFUNCS[np.multiply], factors))
+        builder.fill([0], Reduction(dtype, UFUNCS[np.add], terms))
+        return True
+
     def _multiply(self, node: Node, location: int) -> None:
+        if self._multiply_by_vector(node, location):
+            return
+
         def access(operand: Node) -> AffineAccess:
             found = self._locations.strided(operand)
             pairs = zip(operand.info.shape, found.strides, strict=True)
