@@ -14,7 +14,7 @@ import treadle as td
 
 RANDOM = np.random.default_rng(0)
 CORES = len(os.sched_getaffinity(0))
-WARM_UP_SECONDS, CALLS = 1.5, 7
+WARM_UP_SECONDS, CALLS = 1.5, 15
 
 
 def k_means_step(points, centres):
@@ -87,10 +87,12 @@ def main():
             first = (time.perf_counter() - start) * 1e3
             while time.perf_counter() < start + WARM_UP_SECONDS:
                 s.run(pipeline, *args)
+            # NumPy goes last, as its BLAS threads keep polling for a while.
+            warm = least_ms(s.run, pipeline, *args)
+            least = floor and least_ms(on_all_cores, *floor)
+            plain = least_ms(function, *args)
             np.testing.assert_allclose(s.run(pipeline, *args), function(*args), 1e-3, 1e-3)
-            warm, plain = least_ms(s.run, pipeline, *args), least_ms(function, *args)
-            least = least_ms(on_all_cores, *floor) if floor else plain
-            times = "".join(f"{each:9.2f}" for each in (plain, first, warm, least))
+            times = "".join(f"{each:9.2f}" for each in (plain, first, warm, least or plain))
             print(f"{function.__name__:14}{times}{plain / warm:7.2f}x", flush=True)
 
 

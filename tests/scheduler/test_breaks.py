@@ -139,6 +139,7 @@ def asks_what_things_are(x):
     names = (
         "__len__",
         "__iter__",
+        "__index__",
         "__setitem__",
         "is_integer",
         "tolist",
@@ -148,7 +149,10 @@ def asks_what_things_are(x):
     kinds = collections.abc.Sized, collections.abc.Iterable, collections.abc.Hashable, np.ndarray
     values = x.max(), x.argmax(), x * 2, x[0, 0, ...]
     return np.array(
-        [[hasattr(v, n) for n in names] + [isinstance(v, k) for k in kinds] for v in values]
+        [
+            [np.iterable(v), *(hasattr(v, n) for n in names), *(isinstance(v, k) for k in kinds)]
+            for v in values
+        ]
     )
 
 
@@ -228,6 +232,36 @@ def test_so_it_does_with_one_worker_and_no_device_named(pool, body):
     for job in range(1, JOBS + 1):
         assert_same(pool.run(td.pipeline(counter), X), expected)
         assert counter.calls == job
+
+
+@pytest.mark.filterwarnings("ignore:you are shuffling")
+@pytest.mark.parametrize("is_proxy", [False, True])
+def test_a_shuffle_that_no_name_gives_away_is_refused(pool, is_proxy):
+    def body(x):
+        y = x * 2
+        alias = np.asarray(y) if is_proxy else y
+        getattr(np.random.default_rng(0), "SHUFFLE".lower())(y)
+        return alias
+
+    with pytest.raises(td.UnsupportedError, match=r"pass np\.asarray"):
+        pool.run(td.pipeline(body), X)
+
+
+def test_spectra_and_bins_on_both_sides_of_a_break(s, configuration):
+    def body(samples, filters):
+        frames = np.lib.stride_tricks.sliding_window_view(samples, 64)[::16] * np.hanning(64)
+        spectrum = np.fft.rfft(frames)
+        totals = np.zeros_like(filters[0])
+        if (peak := float(abs(spectrum).max())) > 1:
+            spectrum /= peak
+        mel = np.log10(np.maximum((spectrum.real**2 + spectrum.imag**2) @ filters, 1e-10))
+        np.add.at(totals, mel.argmax(1), mel.max(1))
+        np.add.at(totals, np.flatnonzero(totals), 1)
+        return mel, totals * 2, np.fft.irfft(spectrum)
+
+    args = sample(1000, "f8"), abs(sample((33, 8), "f8"))
+    for _ in range(JOBS):
+        assert_same(s.run(td.pipeline(body), *args, device=configuration.device), body(*args), 1e-5)
 
 
 def test_state_is_consumed_once(pool):

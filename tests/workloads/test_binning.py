@@ -114,7 +114,12 @@ def test_bincount_of_bytes(check):
     check(body, sample(100_000, "u1"), sample(100_000, "i2"))
 
 
-@pytest.mark.filterwarnings("ignore:.*plain function")
+def test_a_bincount_of_any_length_streams(configuration):
+    x, work = sample(600_000), td.pipeline(lambda x: np.bincount(abs(x * 9).astype(int), x > 0))
+    with td.BlockingScheduler(configuration.devices, memory_limit=1 << 20) as s:
+        assert_same(s.run(work, x, device=configuration.device), work(x))
+
+
 def test_the_data_decide_the_length_of_a_bincount():
     work = td.pipeline(lambda x: np.bincount(x, minlength=3))
     with td.BlockingScheduler([td.Cpu()]) as s:

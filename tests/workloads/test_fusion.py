@@ -205,6 +205,16 @@ def test_a_product_folds_its_batch_and_takes_its_epilogue():
     assert product.name == "matmul·add·maximum"
 
 
+@pytest.mark.parametrize("batch", [(), (3,)])
+def test_a_product_with_a_vector_is_one_pass_over_the_matrix(batch):
+    for function in (
+        lambda a, v: 2 * a @ v,
+        lambda a, v: v @ np.exp(a),
+        lambda a, v: a @ v / np.linalg.norm(a, axis=-1),
+    ):
+        assert len(workloads_of(function, floats(*batch, 40, 40), floats(40))) == 1
+
+
 def test_attention_moves_no_data():
     def attention(q, k, v, projection):
         q, k, v = (each.reshape(2, 5, 3, 4).transpose(0, 2, 1, 3) for each in (q, k, v))

@@ -10,13 +10,14 @@ import numpy as np
 
 from ..reference.elementwise import UFUNCS
 from .breaks import attempt, in_numpy, method_caller, segments_of
+from .handlers.binning import sized_bincount
 from .handlers.ufuncs import binary_operator, call, call_with_options, store
 from .proxies import CONVERSIONS, SCALAR_CONVERSIONS, buffer_of, reduce_copy, require_writable
 from .recording import current
-from .refusals import read_only_argument
+from .refusals import read_only_argument, require_no_shuffle
 from .registry import HANDLERS, dispatch
 from .segments import root_of
-from .tracer import ArrayTracer, ReadOnlyTracer, ScalarTracer, Tracer
+from .tracer import ArrayTracer, ReadOnlyTracer, ScalarTracer, Tracer, ViewTracer
 
 _ARITHMETIC: dict[str, Any] = {
     "add": np.add,
@@ -53,7 +54,7 @@ _FUNCTION_METHODS = (
 #: Methods with handlers of their own.
 _OWN_METHODS = (
     *("astype", "conj", "conjugate", "copy", "fill", "flatten", "reshape", "sort", "transpose"),
-    *("__getitem__", "__setitem__"),
+    "__getitem__",
 )
 #: What only arrays have, or else `hasattr` and `collections.abc` would take a scalar for one.
 _ARRAYS_ONLY = ("__len__", "__iter__", "__contains__", "__setitem__", "__dlpack__")
@@ -205,7 +206,15 @@ def _array_ufunc(
 
 
 def _array_function(self: Tracer, function: Any, _: Any, args: Any, kwargs: Any) -> Any:
+    if function is np.bincount:  # which may break on its way, as no handler can
+        return sized_bincount(self.recording, *args, **kwargs)
     return dispatch(self.recording, function, args, kwargs)
+
+
+def _set_item(self: Tracer, key: Any, value: Any) -> None:
+    if type(key) is int and type(value) is ViewTracer and value.parent is self:
+        require_no_shuffle(sys._getframe(1))  # pyright: ignore[reportPrivateUsage]
+    dispatch(self.recording, np.ndarray.__setitem__, (self, key, value), {}, operator.setitem)
 
 
 def _length(self: Tracer) -> int:
@@ -227,6 +236,7 @@ def members() -> dict[str, Any]:
     table: dict[str, Any] = {
         "__array_ufunc__": _array_ufunc,
         "__array_function__": _array_function,
+        "__setitem__": _set_item,
         "__len__": _length,
         "__iter__": _rows,
         "__copy__": _copy,

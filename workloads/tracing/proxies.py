@@ -3,14 +3,15 @@
 import copy
 import math
 import operator
+import sys
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from ...runtime.pytree import kind_of, map_leaves
-from .refusals import read_only_argument
-from .stand_in import StandIn
+from .refusals import read_only_argument, require_no_shuffle
+from .stand_in import StandIn, hide_what_scalars_lack
 
 #: The methods of arrays and of scalars that Python looks up on the type, and what calls each.
 CONVERSIONS: dict[str, Callable[..., Any]] = {
@@ -52,6 +53,9 @@ class Proxy(StandIn):
 
     __slots__ = ()
 
+    __iter__: Any = None  # or Python would iterate over a scalar by subscripts
+    __getattribute__ = hide_what_scalars_lack
+
     @property
     def __class__(self) -> type:  # pyright: ignore[reportIncompatibleMethodOverride]
         return kind_of(self.value)
@@ -85,9 +89,12 @@ class Proxy(StandIn):
 
 class ArrayProxy(Proxy):
     __slots__ = ()
+    __getattribute__ = object.__getattribute__
     __hash__ = None  # pyright: ignore[reportAssignmentType]
 
     def __setitem__(self, key: Any, value: Any) -> None:
+        if type(key) is int and kind_of(value) is np.ndarray and value.base is not None:
+            require_no_shuffle(sys._getframe(1))  # pyright: ignore[reportPrivateUsage]
         self.value[key] = value.value if type(value) in PROXIES else value
 
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from ...errors import ValidationError
+from ...errors import UnsupportedError, ValidationError
 
 _LIBRARIES = (str(Path(__file__).parents[1]), str(Path(np.__file__).parent))
 _STANDARD_LIBRARY = str(Path(inspect.__file__).parent)
@@ -70,6 +70,17 @@ def _is_guarded(code: CodeType, offset: int) -> bool:
     entries: list[Any] = vars(dis.Bytecode(code))["exception_entries"]
     targets: list[int] = [x.target for x in entries if offset in range(x.start, x.end)]
     return any(dis.opname[code.co_code[target]] == "PUSH_EXC_INFO" for target in targets)
+
+
+def require_no_shuffle(caller: FrameType) -> None:
+    """For `x[i] = x[j]` on rows. NumPy's `shuffle` swaps those of a stand-in so, and loses one."""
+    code = caller.f_code
+    is_call = "CALL" in dis.opname[code.co_code[caller.f_lasti]]
+    if is_call and {"setitem", "__setitem__"}.isdisjoint(code.co_names):
+        raise UnsupportedError(
+            f"compiled code moves the rows of a pipeline's array ({code.co_filename}:"
+            f"{caller.f_lineno}), as a shuffle does, and would lose some: pass np.asarray(x)"
+        )
 
 
 def read_only_argument(described: object) -> ValidationError:

@@ -5,6 +5,13 @@ from typing import Any
 _set_class = object.__dict__["__class__"].__set__
 
 
+def hide_what_scalars_lack(self: Any, name: str) -> Any:
+    """`__getattribute__` for a scalar's stand-in, whose class serves every dtype."""
+    if name in ("__iter__", "__index__"):
+        getattr(self.__class__, name)
+    return object.__getattribute__(self, name)
+
+
 class StandIn:
     """No subclass adds a slot, as Python changes an object's class only within one layout."""
 

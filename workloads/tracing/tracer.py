@@ -14,7 +14,7 @@ from . import layouts, nodes
 from .proxies import unwrapped
 from .recording import Recording, active, current
 from .refusals import read_only_argument
-from .stand_in import StandIn
+from .stand_in import StandIn, hide_what_scalars_lack
 from .view_writes import compose, overwrite
 
 _VIEW_OR_COPY = "it writes to memory that a reshape may or may not share, depending on the layout"
@@ -138,6 +138,8 @@ class ScalarTracer(Tracer):
     __slots__ = ()
 
     is_scalar = True
+    __iter__ = None  # or Python would iterate by subscripts
+    __getattribute__ = hide_what_scalars_lack
 
 
 class ArrayTracer(Tracer):

@@ -338,13 +338,14 @@ class _Sweep:
         self._versions[builder] = Version(self._locations.dense(whole), target.buffer, rest)
 
     def _multiply_by_vector(self, node: Node, location: int) -> bool:
-        """As a reduction, if the other operand is computed: then that needn't be stored."""
+        """As a reduction, which fuses with what computes the matrix, or reads it too."""
         (*batch, rows, columns), dtype = node.info.shape, node.info.dtype
         matrix, vector = node.operands[:: 1 if columns == 1 else -1]
         shape, rank = matrix.info.shape, node.info.ndim
-        if 1 not in (rows, columns) or not isinstance(matrix.workload, Elementwise):
+        is_computed = isinstance(matrix.workload, Elementwise)
+        if shape[-1 if columns == 1 else -2] == 1:
             return False
-        if list(shape[:-2]) != batch:
+        if not (columns == 1 or (rows == 1 and is_computed)) or list(shape[:-2]) != batch:
             return False
         target = AffineAccess(location, 0, _broadcast(node.info.shape, rank))
         builder = self._start(shape, target, [rank - 1 if columns == 1 else rank - 2])

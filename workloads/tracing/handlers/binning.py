@@ -2,6 +2,7 @@
 
 import math
 import operator
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -12,8 +13,8 @@ from ...ir.scatter import ScatterReduce
 from ...reference.dtypes import widened
 from ...reference.elementwise import UFUNCS
 from .. import nodes
-from ..recording import current
-from ..registry import HANDLERS, TAKES_COMPLEX, Handler, implements
+from ..recording import Recording, current
+from ..registry import HANDLERS, TAKES_COMPLEX, Handler, dispatch, implements
 from ..tracer import Tracer, as_tracer, fresh, node_of
 from .indexing import flat_index, leading_indices
 from .pointwise import where
@@ -94,8 +95,26 @@ HANDLERS.update({(ufunc, "at"): _at(ufunc) for ufunc in _SCATTERED})
 TAKES_COMPLEX.update([(np.add, "at"), (np.subtract, "at")])
 
 
+def sized_bincount(recording: Recording, x: Any, /, weights: Any = None, minlength: Any = 0) -> Any:
+    """Where the data decide its length, a break finds that, and the counting is still recorded."""
+    bounds, length = None, operator.index(minlength)
+    is_vector = _is_traced(x) and x.ndim == 1 and x.size and x.dtype.kind in "iu"
+    # Asking a selection for its size may have made it a proxy.
+    if is_vector and _is_traced(x) and recording.job is not None and length >= 0:
+        low, high = nodes.bounds(x.node)
+        if low < 0 or high >= length:
+            bounds = np.stack([x.min(), x.max()]).tolist()
+            if bounds[1] < _LARGE or recording.job.runner().memory_limit is not None:
+                length = max(length, bounds[1] + 1)
+
+    def plain(*args: Any, **_: Any) -> Any:
+        return np.bincount(*args)
+
+    return dispatch(recording, np.bincount, (x, weights, length), {"bounds": bounds}, plain)
+
+
 @implements(np.bincount)
-def bincount(x: Any, /, weights: Any = None, minlength: int = 0) -> Any:
+def bincount(x: Any, /, weights: Any, minlength: int, bounds: Sequence[int] | None) -> Any:
     x, length = as_tracer(x), operator.index(minlength)
     if x.ndim != 1 or not x.size or not np.can_cast(x.dtype, np.intp):
         current().refuse("bincount is recorded only for a vector of integers that isn't empty")
@@ -103,7 +122,7 @@ def bincount(x: Any, /, weights: Any = None, minlength: int = 0) -> Any:
         raise ValueError("minlength must not be negative")
     if weights is not None and (weights := as_tracer(weights)).shape != x.shape:
         raise ValueError(f"the weights have shape {weights.shape}, and the values {x.shape}")
-    low, high = nodes.bounds(x.node)
+    low, high = bounds or nodes.bounds(x.node)
     if low < 0 or high >= length:
         current().refuse("the length of a bincount depends on the data (np.add.at's doesn't)")
     dtype = np.dtype(np.intp if weights is None else np.float64)
