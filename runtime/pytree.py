@@ -13,7 +13,7 @@ import itertools
 import operator
 import types
 from collections import OrderedDict, defaultdict, deque
-from collections.abc import Callable, Collection, Mapping, Sequence, ValuesView
+from collections.abc import Callable, Collection, KeysView, Mapping, Sequence, ValuesView
 from typing import Any, TypeAlias, cast
 
 import attrs
@@ -69,6 +69,9 @@ def attributes_of(owner: Any) -> dict[str, Any]:
 
 class Node:
     """How to read and rebuild one type of container, without calling its constructor or setters."""
+
+    #: Whether it can't be changed itself, but shows the changes to another container.
+    is_view = False
 
     def __init__(self, kind: Any, base: Any, is_mutable: bool = True) -> None:
         self.kind, self.base, self.is_mutable = kind, base, is_mutable
@@ -161,11 +164,15 @@ class _Record(Node):
 
 
 class _DictView(Node):
+    is_view = True
+
     def contents(self, container: Any) -> Contents:
         return list(container)
 
     def build(self, like: Any, contents: Any) -> Any:
         mapping: Any = dict if self.kind is self.base else OrderedDict
+        if issubclass(self.kind, KeysView):
+            return mapping.fromkeys(contents).keys()
         is_values = issubclass(self.kind, ValuesView)
         return mapping(enumerate(contents)).values() if is_values else mapping(contents).items()
 
@@ -185,7 +192,7 @@ _BUILT_IN: dict[Any, tuple[type[Node], bool]] = {
     **dict.fromkeys([tuple, frozenset], (_Items, False)),
     **dict.fromkeys([list, deque, set], (_Items, True)),
     **dict.fromkeys([dict, OrderedDict, defaultdict, types.MappingProxyType], (_Dict, True)),
-    **dict.fromkeys(map(kind_of, [{0: 0}.values(), {0: 0}.items()]), (_DictView, False)),
+    **{kind_of(getattr({}, view)()): (_DictView, False) for view in ("keys", "values", "items")},
     types.SimpleNamespace: (_Record, True),
     functools.partial: (_Partial, False),
 }
@@ -260,7 +267,8 @@ class Walk:
         if depth > _MAX_DEPTH:
             return tree
         self.mapped[id(tree)] = tree, tree  # for a container that holds itself
-        is_copied = node.is_mutable and self._must_copy is not None and self._must_copy(tree)
+        must_copy = self._must_copy
+        is_copied = must_copy is not None and (must_copy(tree) if node.is_mutable else node.is_view)
         contents = node.contents(tree)
         if not is_bare(members_of(contents)):
             for key, member in contents.items() if type(contents) is dict else enumerate(contents):

@@ -13,6 +13,7 @@ from ..devices.device import Device
 from ..devices.opencl.entry import OpenCL
 from ..devices.processes.options import Processes
 from ..devices.roster import check_entries
+from ..errors import ValidationError
 from ..memory.handle import ITensorHandle
 from ..memory.manager import WorkingMemoryManager
 from ..runtime.validation import check_count
@@ -86,7 +87,9 @@ class SchedulerBase:
         return f"<{type(self).__name__} on {names}>"
 
 
-def core_of(scheduler: SchedulerBase) -> Core:
+def core_of(scheduler: object) -> Core:
+    if not isinstance(scheduler, SchedulerBase):
+        raise ValidationError(f"scheduler must be an open scheduler, not {scheduler!r}")
     return scheduler._core  # pyright: ignore[reportPrivateUsage]
 
 

@@ -111,3 +111,9 @@ async def test_a_collector_does_not_keep_a_dropped_scheduler_open():
     assert {each.name: each for each in collector.collect()}["treadle_launches"].samples[
         0
     ].value == 1
+
+
+@pytest.mark.parametrize("attach", [Collector, instrument])
+def test_a_scheduler_that_has_not_been_entered_is_refused(attach):
+    with pytest.raises(td.ValidationError, match="must be an open scheduler"):
+        attach(td.open_scheduler())

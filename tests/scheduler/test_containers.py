@@ -216,3 +216,14 @@ async def test_a_channel_is_not_taken_for_a_container():
     send.send_nowait(np.ones(1))
     async with td.open_scheduler(POOL) as s:
         assert await s.run(id, receive) == id(receive)
+
+
+@pytest.mark.parametrize("view", [dict.keys, dict.values, dict.items])
+async def test_a_dicts_view_is_read_at_submit(view):
+    gate, options = Gate(), {"a": 1}
+    expected = list(view(options))
+    async with td.open_scheduler([td.Cpu()]) as s:
+        job = await s.submit(list, view(options), after=[await s.submit(gate)])
+        options.clear()
+        gate.open()
+        assert await job.result() == expected
