@@ -38,8 +38,12 @@ def awaitable(function: Callable[..., Any], *args: Any) -> Rival:
     return call
 
 
+def distance(ours: Any, theirs: Any) -> float:
+    return float(np.linalg.norm(np.subtract(ours, theirs)) / np.linalg.norm(theirs))
+
+
 def check(ours: Any, theirs: Any, tolerance: float = 1e-4) -> None:
-    error = np.linalg.norm(np.subtract(ours, theirs)) / np.linalg.norm(theirs)
+    error = distance(ours, theirs)
     if not error < tolerance:
         sys.exit(f"the results differ by {error:.2g} of their norm")
 
@@ -107,6 +111,19 @@ async def warm_shapes(s: td.Scheduler, names: Iterable[str], seconds: float) -> 
             for key, x in (await median_seconds(rivals, seconds, 6, rest=POLLING)).items()
         }
         print_row(name, ms["default"], ms["own"], ms["theirs"], ms["theirs"] / ms["default"])
+
+
+async def rounded(s: td.Scheduler, names: Iterable[str], seconds: float) -> None:
+    print_header('precision="bfloat16", ms', "default", "ONNX Runtime", "speed ratio", "error")
+    for name in names:
+        make, inputs = MODELS[name]
+        proto = make()
+        ours = functools.partial(s.run, td.load_onnx(proto, precision="bfloat16"), *inputs)
+        rivals = {"ours": ours, "theirs": awaitable(alone(proto), *inputs)}
+        await warm_up(ours, 3)
+        times = await median_seconds(rivals, seconds, 6, rest=POLLING)
+        mine, other = 1e3 * times["ours"], 1e3 * times["theirs"]
+        print_row(name, mine, other, other / mine, distance(await ours(), await rivals["theirs"]()))
 
 
 async def timed(work: Rival) -> tuple[float, float]:
@@ -243,7 +260,7 @@ async def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("--gpu", action="store_true")
     parser.add_argument("--small", action="store_true")
-    parser.add_argument("parts", nargs="*", help="any of: warm, shapes, service")
+    parser.add_argument("parts", nargs="*", help="any of: warm, shapes, service, precision")
     parser.add_argument("--only", default="", help="the warm models whose names contain this")
     parser.add_argument("--seconds", type=float, default=1.5, help="for each rival in each row")
     options = parser.parse_args()
@@ -252,13 +269,16 @@ async def main() -> None:
         if options.gpu:
             await on_gpu(s, options.small, options.seconds)
             return
-        parts = options.parts or ["warm", "shapes", "service"]
+        parts = options.parts or ["warm", "shapes", "service", "precision"]
         if "warm" in parts:
             await warm_shapes(s, [x for x in MODELS if options.only in x], options.seconds)
         if "shapes" in parts:
             await new_shapes(s)
         if "service" in parts:
             await service(s)
+        if "precision" in parts:
+            names = [x for x in MODELS if options.only in x and x.startswith(("MiniLM", "ResNet"))]
+            await rounded(s, names, options.seconds)
 
 
 if __name__ == "__main__":

@@ -17,7 +17,7 @@ from .ir.primitives import Input
 from .passes.inlining import inline
 from .pipeline import OWN_CALL, Recordable
 from .reference.dtypes import native
-from .reference.elementwise import CAST, ERF, SATURATE, UFUNCS, WHERE, Operation
+from .reference.elementwise import CAST, ERF, PAIR, SATURATE, UFUNCS, WHERE, Operation
 from .tracing import NotRecordable, Tracer, record
 from .tracing.breaks import attempt
 from .tracing.captures import Captures
@@ -270,7 +270,7 @@ def _unpickle(name: str, layout: Any, *call: Any) -> Graph[Any]:
 
 
 def _operation_named(name: str) -> Operation:
-    operations: Sequence[Operation] = (CAST, SATURATE, WHERE, ERF, *UFUNCS.values())
+    operations: Sequence[Operation] = (CAST, SATURATE, WHERE, ERF, PAIR, *UFUNCS.values())
     return next(operation for operation in operations if operation.name == name)
 
 

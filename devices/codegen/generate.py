@@ -70,6 +70,8 @@ def refusal(workload: Fused | Product | Scan | Scatter, target: Target) -> str |
     if isinstance(workload, Product) and not target.is_cpu:
         from .schedules.gpu.product import fitting_tiles
 
+        if workload.is_paired:
+            return "only the pool multiplies pairs of bfloat16s"
         if not fitting_tiles(workload.dtype, target):
             return "its work-groups are too small for a matrix product"
     return None

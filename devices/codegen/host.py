@@ -55,6 +55,7 @@ def _target(triple: str, features: frozenset[str]) -> Target:
             vector_registers=32,
             masked_bytes=1,
             has_exponent_instructions=True,
+            has_bfloat16_dot="avx512bf16" in features,
             divides_slowly="sse4a" not in features,  # which only AMD's have
         )
     if features >= _AVX2:

@@ -26,6 +26,8 @@ class Target:
     has_half_conversions: bool = True
     #: Whether `scale`, `exponent` and `mantissa` are instructions, as in AVX-512.
     has_exponent_instructions: bool = False
+    #: Whether `dot_pairs` is an instruction.
+    has_bfloat16_dot: bool = False
     #: Whether dividing vectors of float32 takes longer than seven other instructions.
     divides_slowly: bool = False
     #: Whether float32 division and square root can be built correctly rounded.

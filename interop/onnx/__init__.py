@@ -22,19 +22,23 @@ if TYPE_CHECKING:
 def load_onnx(
     path: "str | os.PathLike[str] | ModelProto",
     engine: Literal["treadle", "onnxruntime"] | None = None,
+    precision: Literal["bfloat16", "float16"] | None = None,
 ) -> "OnnxModel":
     """A model as a pipeline: inputs in the model's order or by name, outputs as a tuple.
 
     Without an `engine`, ONNX Runtime serves each new shape, and Treadle's own kernels take over
-    where they are measured quicker.
+    where they are measured quicker. `precision` lets those kernels round the operands of products,
+    where the hardware gains by it.
 
     It reads the whole file, so on an event loop use `await scheduler.run(td.load_onnx, path)`.
     Raises `UnsupportedError`, naming all that is missing, or `ValidationError` for a bad file.
     """
     if engine not in (None, "treadle", "onnxruntime"):
         raise ValidationError(f"engine must be 'treadle', 'onnxruntime' or None, not {engine!r}")
+    if precision not in (None, "bfloat16", "float16"):
+        raise ValidationError(f"precision must be 'bfloat16', 'float16' or None, not {precision!r}")
     require("onnx", "onnx")
     from .model import OnnxModel
     from .reading import read_model
 
-    return OnnxModel(read_model(path), engine)
+    return OnnxModel(read_model(path), engine, precision)

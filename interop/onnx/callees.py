@@ -21,8 +21,8 @@ logger = logging.getLogger("treadle")
 #: A shape is recorded once it has had enough runs to pay for a few slow trials, and enough seconds
 #: to pay for planning. Those double with each shape that is recorded, as a model may have many.
 _LEAST_RUNS, _LEAST_SECONDS, _MOST_SECONDS = 64, 0.25, 8.0
-#: Beside a GPU the gain is so large that the runs are enough.
-_LEAST_RUNS_BESIDE_GPU = 2
+#: Beside a GPU, or with rounded products, a gain is likely, and so many runs are enough.
+_LEAST_RUNS_WITH_GAIN = 3
 _DONE = (TensorInfo((), bool),)
 _UNSHAPED = Definition(NAME, has_cpu=True, opencl=None, has_sizes=False, hints=None)
 
@@ -69,25 +69,24 @@ class Variant:
         self.seen: list[Shape] | None = None
         self._dataflows: dict[Sequence[TensorInfo] | None, Dataflow] = {}
 
-    @property
-    def body(self) -> Call | None:
+    def body(self, is_on_pool: bool) -> Call | None:
         compiled = self.engines.compiled
-        graph = compiled.recorded(self.infos) if compiled and self.is_recorded else None
+        graph = compiled.recorded(self.infos, is_on_pool) if compiled and self.is_recorded else None
         return graph and graph.bind(())
 
     def is_worth_recording(self, has_accelerator: bool) -> bool:
         usage = self.usage
         if self.is_recorded or not self.has_library:
             return True
-        if has_accelerator:
-            return usage.runs >= _LEAST_RUNS_BESIDE_GPU
+        if has_accelerator or (self.engines.compiled and self.engines.compiled.may_round):
+            return usage.runs >= _LEAST_RUNS_WITH_GAIN
         return usage.runs >= _LEAST_RUNS and usage.total >= self.engines.threshold
 
-    def record_body(self) -> None:
+    def record_body(self, is_on_pool: bool) -> None:
         engines = self.engines
         assert engines.compiled is not None
         try:
-            graph = engines.compiled.graph(self.infos, {})
+            graph = engines.compiled.graph(self.infos, {}, is_on_pool)
             outputs = tuple(node.info for node in graph.bind(()).dataflow.outputs)
             if self.seen not in (None, [info.shape for info in outputs]):
                 raise UnsupportedError("the engines disagree on the shapes of its outputs")
@@ -138,13 +137,16 @@ class Variant:
 class Unshaped:
     """One call whose outputs' types aren't known. It keeps them, and its step gives only a flag."""
 
-    has_library, body = True, None
+    has_library = True
 
     def __init__(self, variant: Variant) -> None:
         self.may_have_body = variant.may_have_body and not variant.is_recorded
         self.is_worth_recording, self.record_body = variant.is_worth_recording, variant.record_body
         self._variant = variant
         self._results: tuple[Any, ...] | None = None
+
+    def body(self, is_on_pool: bool) -> None:
+        return None
 
     def run(self, inputs: Sequence[Array]) -> Sequence[Array]:
         self._results = results = tuple(self._variant.run(inputs))

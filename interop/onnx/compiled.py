@@ -29,6 +29,8 @@ class Compiled:
         """Those of the `named` weights that the network uses become views of its own."""
         self._signature, self.network = signature, network
         self._weights = Weights(network.constants, named)
+        #: Whether work that stays on the pool gets graphs of its own, with rounded products.
+        self.may_round = network.rounded is not None
         plain: set[int] = set()
         network.body.add_plain_inputs(plain)
         #: The inputs whose values decide a shape, an axis or a branch.
@@ -38,30 +40,35 @@ class Compiled:
     def __reduce__(self) -> tuple[Any, ...]:
         return Compiled, (self._signature, self.network, {})
 
-    def recorded(self, infos: tuple[TensorInfo, ...]) -> ModelGraph | None:
-        return self._graphs.get((infos,))
+    def recorded(self, infos: tuple[TensorInfo, ...], is_on_pool: bool) -> ModelGraph | None:
+        return self._graphs.get((infos, is_on_pool and self.may_round))
 
-    def graph(self, infos: tuple[TensorInfo, ...], plain: dict[int, Array]) -> ModelGraph:
+    def graph(
+        self, infos: tuple[TensorInfo, ...], plain: dict[int, Array], is_on_pool: bool
+    ) -> ModelGraph:
         """It takes the inputs that aren't `plain`. Recording a large model takes long."""
-        key = infos, *[value.tobytes() for value in plain.values()]
+        rounds = is_on_pool and self.may_round
+        key = infos, rounds, *[value.tobytes() for value in plain.values()]
         if (graph := self._graphs.get(key)) is None:
             examples = [info for number, info in enumerate(infos) if number not in plain]
-            graph = trace(functools.partial(self._interpret, plain), *examples)
+            graph = trace(functools.partial(self._interpret, plain, rounds), *examples)
             graph.name = self._signature.name
             own = [each.array for each in graph.constants if each not in self._weights.packs]
             nbytes = sum(array.nbytes for array in (*own, *plain.values()))
             graph = self._graphs.put(key, graph, nbytes)
         return graph
 
-    def specialise(self, inputs: Sequence[Any]) -> tuple[ModelGraph, tuple[Any, ...]]:
+    def specialise(
+        self, inputs: Sequence[Any], is_on_pool: bool = False
+    ) -> tuple[ModelGraph, tuple[Any, ...]]:
         """The graph for these inputs, and those of them that it takes."""
         plain = {number: self._value_of(number, inputs[number]) for number in self.plain}
-        graph = self.graph(self._signature.check(inputs), plain)
+        graph = self.graph(self._signature.check(inputs), plain, is_on_pool)
         return graph, tuple([each for number, each in enumerate(inputs) if number not in plain])
 
-    def run(self, inputs: Sequence[Any]) -> tuple[Any, ...]:
+    def run(self, inputs: Sequence[Any], is_on_pool: bool = False) -> tuple[Any, ...]:
         """With NumPy, or as a part of the recording that is under way."""
-        graph, tensors = self.specialise(inputs)
+        graph, tensors = self.specialise(inputs, is_on_pool)
         with np.errstate(all="ignore"):
             return graph(*tensors)
 
@@ -72,9 +79,9 @@ class Compiled:
         reason = f"the value of {name}'s input {port.name!r} decides a shape, and is in a handle"
         raise NotRecordable(reason, name, 0)
 
-    def _interpret(self, plain: dict[int, Array], *tracers: Any) -> tuple[Any, ...]:
+    def _interpret(self, plain: dict[int, Array], rounds: bool, *tracers: Any) -> tuple[Any, ...]:
         inputs, lift = list(tracers), self._weights.lift
         for number, value in plain.items():
             inputs.insert(number, value)
-        results = self.network.run(inputs, lift)
+        results = self.network.run(inputs, lift, rounds)
         return tuple(each if isinstance(each, Tracer) else lift(each) for each in results)

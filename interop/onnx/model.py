@@ -31,6 +31,7 @@ from .stages import cut_into_stages
 from .translation import translate_model
 
 Engine: TypeAlias = Literal["treadle", "onnxruntime"] | None
+Precision: TypeAlias = Literal["bfloat16", "float16"] | None
 
 _KEPT_VARIANTS = 1024
 
@@ -40,12 +41,12 @@ class OnnxModel(Recordable):
 
     function = OWN_CALL
 
-    def __init__(self, source: Source, engine: Engine) -> None:
+    def __init__(self, source: Source, engine: Engine, precision: Precision = None) -> None:
         self.name = source.name
         self._signature = signature = Signature.of(source.name, source.model.graph)
         #: Each has a `name`, a `dtype` and a `shape`, in which a dynamic axis is a string.
         self.inputs, self.outputs = signature.inputs, signature.outputs
-        runtime, compiled = _load_engines(signature, source, engine)
+        runtime, compiled = _load_engines(signature, source, engine, precision)
         self._forecast = forecast(signature, source.model, compiled)
         hints = Hints(0) if self._forecast.is_rowwise else None
         definition = Definition(NAME, has_cpu=True, opencl=None, has_sizes=False, hints=hints)
@@ -76,7 +77,7 @@ class OnnxModel(Recordable):
             return self._run_stages(*inputs)
         variant, compiled = self._variant(inputs), self._engines.compiled
         if compiled and (open_loops.get() or self._needs_graph(variant, job)):
-            return compiled.run(inputs)
+            return compiled.run(inputs, bool(job and job.choice.is_on_pool))
         outputs = variant.outputs
         callee = variant if outputs else Unshaped(variant)
         add = functools.partial(self._add_call, recording, variant, callee, outputs)
@@ -104,7 +105,7 @@ class OnnxModel(Recordable):
         if self._uses_stages(job):
             return record(self._run_stages, args, {}, job)
         if (compiled := self._engines.compiled) and self._needs_graph(variant, job):
-            graph, tensors = compiled.specialise(args)
+            graph, tensors = compiled.specialise(args, bool(job and job.choice.is_on_pool))
             return graph.record(tensors, {})
         if job is None or job.outs:
             if variant.outputs is None:
@@ -178,13 +179,21 @@ class OnnxModel(Recordable):
         return tuple(values[port.name] for port in self.outputs)
 
 
+def _has_bfloat16_dot() -> bool:
+    from ...devices.codegen.host import processor  # which loads LLVM
+
+    return processor().target.has_bfloat16_dot
+
+
 def _load_engines(
-    signature: Signature, source: Source, engine: Engine
+    signature: Signature, source: Source, engine: Engine, precision: Precision
 ) -> tuple[Runtime | None, Compiled | None]:
     """Treadle's is loaded whichever is asked for, as it tells what the outputs' shapes will be."""
     compiled = problem = None
+    rounds = precision == "bfloat16" and engine != "onnxruntime" and _has_bfloat16_dot()
     try:
-        compiled = Compiled(signature, translate_model(signature, source), source.weights)
+        network = translate_model(signature, source, rounds=rounds)
+        compiled = Compiled(signature, network, source.weights)
     except (UnsupportedError, ValidationError) as error:
         if engine == "treadle":
             raise

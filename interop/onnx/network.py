@@ -130,15 +130,18 @@ class Network:
     constants: dict[int, Array]
     #: For a network whose steps widen, the dtypes of its outputs.
     dtypes: tuple[DType, ...] | None = None
+    #: The body with its products in bfloat16, if that is allowed and the processor gains by it.
+    rounded: Block | None = None
 
     @property
     def branches(self) -> bool:
         return any(isinstance(step, Choice) for step in self.body.steps)
 
-    def run(self, inputs: Sequence[Any], lift: Lift) -> list[Any]:
+    def run(self, inputs: Sequence[Any], lift: Lift, rounds: bool = False) -> list[Any]:
+        body = self.rounded if rounds and self.rounded else self.body
         if self.dtypes is None:
-            return self.body.run(dict(enumerate(inputs)) | self.constants, lift)
-        results = self.body.run(dict(enumerate(map(widened, inputs))) | self.constants, lift)
+            return body.run(dict(enumerate(inputs)) | self.constants, lift)
+        results = body.run(dict(enumerate(map(widened, inputs))) | self.constants, lift)
         with np.errstate(over="ignore"):
             pairs = zip(results, self.dtypes, strict=True)
             return [x.astype(dtype) if dtype == np.float16 else x for x, dtype in pairs]

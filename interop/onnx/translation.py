@@ -16,7 +16,7 @@ from ...workloads.tracing import lift
 from .network import Block, Choice, Network, Step, widened
 from .operators.table import NEWEST_OPSET, OLDEST_OPSET, OPERATORS, Operator, Role
 from .reading import Source, array_of, dtype_of, value_of, with_types
-from .rewriting import simplified
+from .rewriting import simplified, with_pairs
 from .signature import Signature
 
 #: The numbers of the values that a graph can see, by name.
@@ -25,7 +25,7 @@ Scope: TypeAlias = ChainMap[str, int]
 _DEFAULT_DOMAIN = ("", "ai.onnx")
 
 
-def translate_model(signature: Signature, source: Source) -> Network:
+def translate_model(signature: Signature, source: Source, *, rounds: bool) -> Network:
     graph, opsets = with_types(source.model).graph, source.model.opset_import
     translator = Translator(source.name, opsets, source.weights, widens=True)
     ports = (*signature.inputs, *signature.outputs)
@@ -35,6 +35,7 @@ def translate_model(signature: Signature, source: Source) -> Network:
                 raise UnsupportedError(f"inputs or outputs of {port.kind} type")
             dtype_of(declared.type.tensor_type.elem_type)
     network = translator.network([port.name for port in signature.inputs], graph)
+    network = translator.with_rounding(network) if rounds else network
     return attrs.evolve(network, dtypes=tuple(port.dtype for port in signature.outputs))
 
 
@@ -80,6 +81,10 @@ class Translator:
             raise UnsupportedError(f"{self._name} needs what Treadle doesn't have: {listed}")
         needed = body.reads()
         return Network(body, {n: array for n, array in self._constants.items() if n in needed})
+
+    def with_rounding(self, network: Network) -> Network:
+        steps = with_pairs(network.body.steps, network.constants, self._numbers)
+        return attrs.evolve(network, rounded=Block(steps, network.body.outputs))
 
     def _block(self, graph: GraphProto, scope: Scope) -> Block:
         for each in (*graph.input, *graph.value_info, *graph.output) if self._widens else ():

@@ -38,7 +38,7 @@ class Expansions:
             is_due = is_due or callee.is_worth_recording(choice.has_accelerator)
         if not (callees and is_due):
             return call
-        bodies = _bodies(callees)
+        bodies = _bodies(callees, choice)
         if len(bodies) == len(callees) and (
             known := self._dataflows.get(_key(call, bodies, choice))
         ):
@@ -55,8 +55,8 @@ class Expansions:
     def _expand(self, call: Call, choice: Choice) -> Call:
         callees = _callees(call)
         for callee in callees.values():
-            callee.record_body()
-        if not (bodies := _bodies(callees)):
+            callee.record_body(choice.is_on_pool)
+        if not (bodies := _bodies(callees, choice)):
             return call
         if (dataflow := self._dataflows.get(key := _key(call, bodies, choice))) is None:
             parts = {node: (body.dataflow, len(body.scalars)) for node, body in bodies.items()}
@@ -87,8 +87,10 @@ def _needs_bodies(callees: dict[Node, Callee], choice: Choice) -> bool:
     return choice.prefers_bodies or not all(each.has_library for each in callees.values())
 
 
-def _bodies(callees: dict[Node, Callee]) -> dict[Node, Call]:
-    return {node: body for node, callee in callees.items() if (body := callee.body)}
+def _bodies(callees: dict[Node, Callee], choice: Choice) -> dict[Node, Call]:
+    return {
+        node: body for node, callee in callees.items() if (body := callee.body(choice.is_on_pool))
+    }
 
 
 def _key(call: Call, bodies: dict[Node, Call], choice: Choice) -> Hashable:

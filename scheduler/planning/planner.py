@@ -50,6 +50,7 @@ class Choice:
         is_off_pool = not any(isinstance(each, CpuPool) for each in candidates)
         self.has_accelerator = self.is_free and any(x.hardware != HOST_CORES for x in devices)
         self.may_leave_pool = is_off_pool or self.has_accelerator
+        self.is_on_pool = all(isinstance(each, CpuPool) for each in candidates)
         #: Whether a foreign call's body must replace its library, whose memory can't be counted.
         self.prefers_bodies = is_off_pool or is_limited
 

@@ -4,6 +4,7 @@ import os
 import pickle
 import threading
 
+import ml_dtypes
 import numpy as np
 import onnx
 import onnxruntime
@@ -13,6 +14,7 @@ from onnx.parser import parse_model
 
 import treadle as td
 from treadle.interop.onnx import callees, compiled
+from treadle.interop.onnx import model as model_module
 
 X = np.random.default_rng(0).standard_normal((3, 4), np.float32)
 DETECTOR = """g (float[1, N, 4] raw, float[1, 1, N] logits) => (float[K, 4] kept)
@@ -220,7 +222,65 @@ async def test_in_a_loop_and_in_a_graph():
                 np.testing.assert_allclose(y, td.softmax(td.softmax(X)), 1e-6)
 
 
+def as_bfloat16(x):
+    return x.astype(ml_dtypes.bfloat16).astype(np.float32)
+
+
+@pytest.mark.parametrize(
+    "node, shape, weight",
+    [
+        ("MatMul", (2, 9, 34), (34, 70)),
+        ("MatMul", (1, 16), (16, 1)),
+        ("Gemm <transB = 1, alpha = 2.0>", (3, 32), (5, 32)),
+        ("Conv <pads = [1, 1, 1, 1], strides = [2, 1]>", (2, 18, 9, 9), (7, 18, 3, 3)),
+    ],
+)
+async def test_precision_rounds_the_operands_of_products_on_the_pool(
+    monkeypatch, node, shape, weight
+):
+    x, w = (np.random.default_rng(1).standard_normal(each, np.float32) for each in (shape, weight))
+
+    def load(w, **options):
+        proto = parse(f"g (float{list(shape)} x) => (float[] y) {{ y = {node} (x, w) }}")
+        proto.graph.initializer.append(onnx.numpy_helper.from_array(w, "w"))
+        return td.load_onnx(proto, "treadle", **options)
+
+    exact, rounded = load(w)(x), load(as_bfloat16(w))(as_bfloat16(x))
+    assert not np.allclose(exact, rounded, atol=1e-4)
+    async with td.open_scheduler([td.Cpu()]) as s:
+        for has_dot, expected in (True, rounded), (False, exact):
+            monkeypatch.setattr(model_module, "_has_bfloat16_dot", lambda answer=has_dot: answer)
+            model = load(w, precision="bfloat16")
+            for device in None, "cpu":
+                np.testing.assert_allclose(
+                    await s.run(model, x, device=device), expected, atol=1e-4
+                )
+
+
+async def test_precision_changes_nothing_on_opencl(monkeypatch):
+    monkeypatch.setattr(model_module, "_has_bfloat16_dot", lambda: True)
+    proto = parse("g (float[N, 16] x) => (float[N, 16] y) { y = MatMul(x, w) }")
+    proto.graph.initializer.append(onnx.numpy_helper.from_array(np.eye(16, dtype="f4"), "w"))
+    model, x = td.load_onnx(proto, precision="bfloat16"), np.tile(X, 4)
+    async with td.open_scheduler() as s:
+        np.testing.assert_array_equal((await s.run(model, x, device="opencl"))[0], x)
+
+
+async def test_a_long_batch_is_cut_into_tiles_of_rows():
+    model, x = td.load_onnx(parse(SOFTMAX), "onnxruntime"), np.tile(X, (5, 1))
+    work = td.pipeline(lambda x: model(x)[0])
+    async with td.open_scheduler([td.Cpu(threads=2)]) as s:
+        usage = model._variant([x]).usage
+        await s.explain(work, x)
+        with s.profile() as profile:
+            while not any(each.parameters.get("tile") == "6 of 6" for each in profile.events):
+                usage.runs, usage.seconds = 1, 0.07
+                np.testing.assert_allclose(await s.run(work, x), td.softmax(x), 1e-6)
+
+
 def test_bad_options_and_a_cycle():
+    with pytest.raises(td.ValidationError, match="precision must be"):
+        td.load_onnx(parse(SOFTMAX), precision="int8")
     with pytest.raises(td.ValidationError, match="engine must be"):
         td.load_onnx(parse(SOFTMAX), engine="ort")
     with pytest.raises(td.ValidationError, match="form a cycle"):

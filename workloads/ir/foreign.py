@@ -45,14 +45,16 @@ class Callee(Protocol):
     @property
     def may_have_body(self) -> bool: ...
 
-    @property
-    def body(self) -> Call | None:
-        """The same work as a dataflow, once it is recorded. Its tensors are only the constants."""
+    def body(self, is_on_pool: bool) -> Call | None:
+        """The same work as a dataflow, once it is recorded. Its tensors are only the constants.
+
+        `is_on_pool` promises that no other device will run it.
+        """
         ...
 
     def is_worth_recording(self, has_accelerator: bool) -> bool: ...
 
-    def record_body(self) -> None:
+    def record_body(self, is_on_pool: bool) -> None:
         """Blocks. It leaves no `body` if only the library can do the work."""
 
     def run(self, inputs: Sequence[Array]) -> Sequence[Array]:

@@ -13,6 +13,7 @@ from numpy.lib.stride_tricks import as_strided
 from ...errors import ValidationError
 from ...memory.info import FLOAT_DTYPES, Array, DType, Shape, TensorInfo, known_info
 from ..reference.axis_reduction import REDUCTIONS, reduce_axes
+from ..reference.bfloat16_pairs import unpair
 from ..reference.clamping import BOUNDS, clips_quickly
 from ..reference.dtypes import part_of
 from ..reference.elementwise import CAST, UFUNCS, Operation
@@ -364,6 +365,9 @@ class MatMul(Workload):
     The dtype is one of `PRODUCT_DTYPES`, and the inner length is not 0.
     """
 
+    #: Whether each element is a pair of bfloat16s, and adds the dot product of the two pairs.
+    is_paired: bool = False
+
     def infer(self, *operands: TensorInfo) -> TensorInfo:
         a, b = operands
         if a.dtype != b.dtype or a.dtype not in PRODUCT_DTYPES or not a.ndim == b.ndim >= 2:
@@ -374,6 +378,8 @@ class MatMul(Workload):
         return TensorInfo((*batch, a.shape[-2], b.shape[-1]), a.dtype)
 
     def evaluate(self, *operands: Array) -> Array:
+        if self.is_paired:
+            return np.add(*map(np.matmul, *map(unpair, operands)))
         return np.matmul(operands[0], operands[1])
 
     def cost(self, result: TensorInfo, *operands: TensorInfo) -> float:

@@ -25,6 +25,8 @@ class Product:
     #: A kernel over exactly `shape`, with no reductions, and with the step's inputs and outputs.
     #: The device provides the product as an extra, dense last input. The simplest one stores it.
     epilogue: Fused
+    #: As `MatMul`'s.
+    is_paired: bool = False
 
     built_in = True
 
@@ -43,7 +45,7 @@ class Product:
     @cached
     def structure(self) -> Hashable:
         by_rows = self.left.strides[-1] == 1, self.right.strides[-1] == 1
-        return Product, self.dtype, by_rows, self.epilogue.structure
+        return Product, self.dtype, self.is_paired, by_rows, self.epilogue.structure
 
     @cached
     def traffic(self) -> int:

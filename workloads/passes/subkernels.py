@@ -196,7 +196,9 @@ class Chunker:
         *batch, _, columns, depth = right.strides
         left = _without(left, len(shape) - 1)
         right = AffineAccess(right.buffer, right.offset, (*batch, depth, columns))
-        return Product(product.dtype, shape, product.depth, left, right, epilogue)
+        return Product(
+            product.dtype, shape, product.depth, left, right, epilogue, product.is_paired
+        )
 
 
 def _with_depth(product: Product) -> Fused:

@@ -15,6 +15,7 @@ import numpy as np
 
 from ...memory.info import Array
 from .astype import cast, saturate
+from .bfloat16_pairs import pair
 from .erf import erf
 
 Code: TypeAlias = str | Callable[[Any, Any], Any] | Callable[[Any, Any, Any], Any]
@@ -55,6 +56,8 @@ SATURATE = _row(saturate, 2)
 #: Its first operand is a bool.
 WHERE = _row(where)
 ERF = _row(erf, 20, f="erf")
+#: Of float32s alone.
+PAIR = _row(pair, 8, f="pair")
 
 
 def _same(k: Any, a: Any) -> Any:

@@ -8,6 +8,7 @@ from .intrinsics import (
     any_lane,
     ceil,
     copysign,
+    dot_pairs,
     exponent,
     fabs,
     floor,
@@ -53,8 +54,8 @@ from .values import (
 __all__ = [
     "BOOL", "F32", "F64", "I8", "I16", "I32", "I64", "U8", "U16", "U32", "U64", "VOID", "Block",
     "Function", "Loop", "Operand", "Type", "Value", "Variable", "any_lane", "ceil", "copysign",
-    "exponent", "fabs", "floor", "fma", "greater", "has_exponent_instructions", "leading_zeros",
-    "lesser", "library", "mantissa", "multiply_add", "multiply_high", "narrow_half", "popcount",
-    "rint", "scale", "select", "shuffle", "sqrt", "stored", "trunc", "unify", "vector",
-    "widen_half",
+    "dot_pairs", "exponent", "fabs", "floor", "fma", "greater", "has_exponent_instructions",
+    "leading_zeros", "lesser", "library", "mantissa", "multiply_add", "multiply_high",
+    "narrow_half", "popcount", "rint", "scale", "select", "shuffle", "sqrt", "stored", "trunc",
+    "unify", "vector", "widen_half",
 ]  # fmt: skip

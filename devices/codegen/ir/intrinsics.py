@@ -18,6 +18,9 @@ floor, ceil, trunc, rint = map(_intrinsic, ["floor", "ceil", "trunc", "rint"])
 #: `a * b + c`: rounded once; and rounded once or twice, whichever is quicker on the target.
 fma, multiply_add = map(_intrinsic, ["fma", "multiply_add"])
 popcount, leading_zeros = map(_intrinsic, ["popcount", "leading_zeros"])
+#: `c` plus the dot product of `a` and `b`, float32s whose bits are pairs of bfloat16s. It is for
+#: one register, where the target `has_bfloat16_dot`.
+dot_pairs = _intrinsic("dot_pairs")
 #: The upper half of the product of two integers.
 multiply_high = _intrinsic("multiply_high")
 

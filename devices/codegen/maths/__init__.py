@@ -7,6 +7,7 @@ another's, or on how many there are.
 from ..ir import copysign, fabs, greater, lesser, select, sqrt
 from . import complexes
 from .angles import acos, asin, atan, atan2, cos, sin, tan
+from .casts import pair
 from .exponentials import cosh, erf, exp, exp2, expm1, sinh, tanh
 from .floats import (
     ceil,
@@ -88,6 +89,7 @@ __all__ = [
     "maximum",
     "minimum",
     "never",
+    "pair",
     "pow",
     "remainder",
     "rint",

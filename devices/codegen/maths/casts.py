@@ -45,9 +45,7 @@ def narrow(a: Value, dtype: DType) -> Value:
     if dtype not in HALF_DTYPES:
         return a
     if is_bfloat16(dtype):
-        bits = a.bitcast(U32)
-        rounded = select(a != a, bits | 0x400000, bits + 0x7FFF + (bits >> 16 & 1))
-        return (rounded >> 16).convert(U16)
+        return (_bfloat16_above(a) >> 16).convert(U16)
     if a.function.target.has_half_conversions:
         return ir.narrow_half(a)
     size = ir.lesser(65536, ir.fabs(a))
@@ -56,6 +54,16 @@ def narrow(a: Value, dtype: DType) -> Value:
     subnormal = (size + 0.5).bitcast(I32) - 0x3F000000  # The last bit of 0.5 is worth 2^-24.
     rounded = select(a != a, 0x7E00, select(size < 2.0**-14, subnormal, normal))
     return (rounded | a.bitcast(I32) >> 16 & 0x8000).convert(U16)
+
+
+def pair(low: Value, high: Value) -> Value:
+    return (_bfloat16_above(low) >> 16 | _bfloat16_above(high) & 0xFFFF0000).bitcast(F32)
+
+
+def _bfloat16_above(a: Value) -> Value:
+    """Bits whose upper half is the nearest bfloat16."""
+    bits = a.bitcast(U32)
+    return select(a != a, bits | 0x400000, bits + 0x7FFF + (bits >> 16 & 1))
 
 
 def _truncate(a: Value, result: DType) -> Value:

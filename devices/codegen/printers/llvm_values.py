@@ -186,6 +186,12 @@ class ValuePrinter:
         rounded = self.step(f"fptrunc {typed(single)} to {half}")
         return f"bitcast {half} {rounded} to {spell(value.type)}"
 
+    def print_dot_pairs(self, value: Value, a: Value, b: Value, total: Value) -> str:
+        pairs = vector_of("bfloat", 2 * value.lanes)
+        factors = [f"{pairs} {self.step(f'bitcast {typed(each)} to {pairs}')}" for each in (a, b)]
+        function = f"llvm.x86.avx512bf16.dpbf16ps.{32 * value.lanes}"
+        return self.call(spell(value.type), function, [typed(total), *factors])
+
     def print_scale(self, value: Value, *operands: Value) -> str:
         return self._avx512("scalef", value)
 

@@ -12,6 +12,7 @@ from ....memory.info import FLOAT_DTYPES
 from ....workloads import functions as td
 from ....workloads.functions.coercion import as_float
 from .movement import positions
+from .pairs import paired, paired_matmul
 from .shapes import flatten
 from .table import Data, OutputCount, Plain, Type, operator
 
@@ -20,7 +21,10 @@ _LARGEST_FLOAT16 = 65504
 
 
 @operator("MatMul")
-def matmul(a: Data, b: Data) -> Any:
+def matmul(a: Data, b: Data, *, is_paired: bool = False) -> Any:
+    if is_paired:
+        product = paired_matmul(paired(flatten(a, axis=-1), 1), b)
+        return product.reshape(*a.shape[:-1], b.shape[-1])
     if a.ndim > 2 and b.ndim == 2:  # One tall product reads the weights once.
         return matmul(flatten(a, axis=-1), b).reshape(*a.shape[:-1], b.shape[-1])
     return np.matmul(a, b).astype(a.dtype, copy=False)
@@ -36,11 +40,12 @@ def gemm(
     beta: float = 1.0,
     transA: int = 0,
     transB: int = 0,
+    is_paired: bool = False,
 ) -> Any:
     dtype = a.dtype
     if dtype in FLOAT_DTYPES:
         a, b, c = (each if each is None else as_float(each)[0] for each in (a, b, c))
-    result = matmul(a.mT if transA and a.ndim > 1 else a, b.T if transB else b)
+    result = matmul(a.mT if transA and a.ndim > 1 else a, b.T if transB else b, is_paired=is_paired)
     if alpha != 1:
         result = result * alpha
     if c is not None and beta != 0:

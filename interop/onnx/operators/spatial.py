@@ -10,6 +10,7 @@ from ....workloads.functions.coercion import as_float
 from ....workloads.functions.sliding_windows import Sliding, convolve, lowest
 from .arithmetic import where
 from .movement import numbered, positions
+from .pairs import paired, paired_matmul
 from .table import Data, OutputCount, operator
 
 AutoPad: TypeAlias = Literal["NOTSET", "SAME_UPPER", "SAME_LOWER", "VALID"]
@@ -61,8 +62,11 @@ def convolution(
     kernel_shape: Ints = (),
     pads: Ints = (),
     strides: Ints = (),
+    is_paired: bool = False,
 ) -> Any:
     sliding = _sliding(x, weight.shape[2:], strides, dilations, pads, auto_pad)
+    if is_paired:
+        return convolve(paired(x, 1), weight, bias, sliding, group, paired_matmul)
     return convolve(x, weight, bias, sliding, group)
 
 

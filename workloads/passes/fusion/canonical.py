@@ -55,7 +55,7 @@ def _canonical_product(product: Product) -> Step:
     left = AffineAccess(0, left.offset, pick(left.strides, order))
     right_strides = pick(right.strides, [*kept[:-1], rows, columns])
     right = AffineAccess(list(inputs).index(right.buffer), right.offset, right_strides)
-    product = Product(product.dtype, shape, product.depth, left, right, epilogue)
+    product = Product(product.dtype, shape, product.depth, left, right, epilogue, product.is_paired)
     return Step(product, tuple(inputs), outputs)
 
 

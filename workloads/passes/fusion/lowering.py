@@ -276,7 +276,7 @@ class _Sweep:
         elif isinstance(workload, Update):
             self._update(node, workload, target)
         elif isinstance(workload, MatMul):
-            self._multiply(node, target.buffer)
+            self._multiply(node, target.buffer, workload.is_paired)
         elif isinstance(workload, CumSum):
             shape, axis = info.shape, workload.axis
             around = math.prod(shape[:axis]), shape[axis], math.prod(shape[axis + 1 :])
@@ -360,8 +360,8 @@ class _Sweep:
         builder.fill([0], Reduction(dtype, UFUNCS[np.add], terms))
         return True
 
-    def _multiply(self, node: Node, location: int) -> None:
-        if self._multiply_by_vector(node, location):
+    def _multiply(self, node: Node, location: int, is_paired: bool) -> None:
+        if not is_paired and self._multiply_by_vector(node, location):
             return
 
         def access(operand: Node) -> AffineAccess:
@@ -377,7 +377,7 @@ class _Sweep:
         store = Store(0, AffineAccess(location, 0, _broadcast(shape, len(shape))))
         epilogue = Fused(shape, 0, (load,), (store,), (), ())
         depth = left.info.shape[-1]
-        product = Product(dtype, shape, depth, access(left), access(right), epilogue)
+        product = Product(dtype, shape, depth, access(left), access(right), epilogue, is_paired)
         self._steps.append(step_of(product))
 
     def _scatter(self, node: Node, workload: ScatterReduce, location: int) -> None:

@@ -27,7 +27,7 @@ from .vectors import LINE_BYTES, VectorPoint, write
 def schedule(product: Product, target: Target) -> Recipe:
     epilogue, size = product.epilogue, product.dtype.itemsize
     operands = Operands.in_order(len(epilogue.inputs) - 1, len(epilogue.outputs))
-    if is_thin(product):
+    if is_thin(product) and not product.is_paired:
         return fused.schedule(as_sum(product), operands, target)
     tiling = choose_tiling(product, target)
     if tiling.depth < product.depth:
@@ -178,6 +178,7 @@ class _Writer:
 
     def _microkernel(self, block: _Block, line_at: Callable[[Value], list[Value]]) -> None:
         kernel, micro = self.kernel, self.micro
+        add = _add_dot_product if self.product.is_paired else _add_product
         zero = kernel.constant(0, ir.Type(self.product.dtype, micro.lanes))
         held = {(i, j): kernel.variable(zero) for i in range(micro.rows) for j in micro.offsets}
         with kernel.loop(0, block.depth) as k:
@@ -185,7 +186,7 @@ class _Writer:
             for i, row in enumerate(block.rows):
                 element = kernel.load(row + k * block.step).splat(micro.lanes)
                 for j, vector in zip(micro.offsets, line, strict=True):
-                    held[i, j].set(_add_product(held[i, j].get(), element, vector))
+                    held[i, j].set(add(held[i, j].get(), element, vector))
 
         places = {(i, j): block.sums + i * self.pitch + j for i, j in held}
         with kernel.when(block.continues):
@@ -231,3 +232,13 @@ class _Writer:
 
 def _add_product(total: Value, a: Value, b: Value) -> Value:
     return ir.multiply_add(a, b, total) if total.dtype.kind == "f" else a * b + total
+
+
+def _add_dot_product(total: Value, a: Value, b: Value) -> Value:
+    if total.function.target.has_bfloat16_dot:
+        return ir.dot_pairs(a, b, total)
+    # A model that was loaded on a processor with the instruction, and pickled.
+    x, y = a.bitcast(ir.U32), b.bitcast(ir.U32)
+    for left, right in (x << 16, y << 16), (x & 0xFFFF0000, y & 0xFFFF0000):
+        total = ir.multiply_add(left.bitcast(ir.F32), right.bitcast(ir.F32), total)
+    return total
