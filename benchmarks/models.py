@@ -140,11 +140,9 @@ async def timed(work: Rival) -> tuple[float, float]:
     await trio.sleep(POLLING)
     async with trio.open_nursery() as nursery:
         nursery.start_soon(watch)
-        start = time.perf_counter()
-        await work()
-        seconds = time.perf_counter() - start
+        taken = await milliseconds(work)
         nursery.cancel_scope.cancel()
-    return 1e3 * seconds, 1e3 * max(lags)
+    return taken, 1e3 * max(lags)
 
 
 async def new_shapes(s: td.Scheduler) -> None:
@@ -173,6 +171,34 @@ async def new_shapes(s: td.Scheduler) -> None:
         ]
         (mine, _), (other, _) = np.median(turns, axis=0).tolist()
         print_row(name, mine, other, other / mine, max(turn[0][1] for turn in turns))
+
+
+async def first_calls(s: td.Scheduler) -> None:
+    """What a shape costs the first time, once the kernels are built."""
+
+    @td.pipeline
+    def ten_operations(x: np.ndarray, y: np.ndarray) -> np.ndarray:
+        a = x * 2 + y
+        b = np.exp(-a * a)
+        return np.maximum(b / b.sum(axis=1, keepdims=True) - y, 0).mean(axis=0)
+
+    print_header("a new shape, ms", "first call", "second call")
+    for name, work, inputs in [
+        ("ten operations", ten_operations, lambda length: normal(length, 64) * 2),
+        ("MiniLM", td.load_onnx(networks.minilm()), lambda length: tokens(length)[:2]),
+    ]:
+        for device in None, "opencl" if len(s.devices) > 1 else "cpu":
+            times = []
+            for args in map(inputs, range(33, 64, 2) if device else range(32, 64, 2)):
+                call = functools.partial(s.run, work, *args, device=device)
+                times.append([await milliseconds(call), await milliseconds(call)])
+            print_row(f"{name}, device={device!r}", *np.median(times[4:], axis=0).tolist())
+
+
+async def milliseconds(call: Rival) -> float:
+    start = time.perf_counter()
+    await call()
+    return 1e3 * (time.perf_counter() - start)
 
 
 async def rate(call: Rival, seconds: float) -> float:
@@ -219,7 +245,8 @@ async def on_gpu(s: td.Scheduler, is_small: bool, seconds: float) -> None:
         hidden_size=384, num_hidden_layers=6, num_attention_heads=12, intermediate_size=1536
     )
     bert = BertModel(config, add_pooling_layer=False).eval().to(place)
-    model, random = td.load_onnx(networks.bert_as_onnx(bert)), RANDOM
+    state = {name: tensor.cpu().numpy() for name, tensor in bert.state_dict().items()}
+    model, random = td.load_onnx(networks.minilm(state)), RANDOM
     device = next(each for each in s.devices if each.name.startswith("opencl"))
     run = functools.partial(s.run, device=device.name)
 
@@ -260,7 +287,7 @@ async def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("--gpu", action="store_true")
     parser.add_argument("--small", action="store_true")
-    parser.add_argument("parts", nargs="*", help="any of: warm, shapes, service, precision")
+    parser.add_argument("parts", nargs="*", help="any of: warm, shapes, first, service, precision")
     parser.add_argument("--only", default="", help="the warm models whose names contain this")
     parser.add_argument("--seconds", type=float, default=1.5, help="for each rival in each row")
     options = parser.parse_args()
@@ -269,11 +296,13 @@ async def main() -> None:
         if options.gpu:
             await on_gpu(s, options.small, options.seconds)
             return
-        parts = options.parts or ["warm", "shapes", "service", "precision"]
+        parts = options.parts or ["warm", "shapes", "first", "service", "precision"]
         if "warm" in parts:
             await warm_shapes(s, [x for x in MODELS if options.only in x], options.seconds)
         if "shapes" in parts:
             await new_shapes(s)
+        if "first" in parts:
+            await first_calls(s)
         if "service" in parts:
             await service(s)
         if "precision" in parts:

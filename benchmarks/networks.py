@@ -112,35 +112,38 @@ def decoder(layers: int = 6, heads: int = 12) -> onnx.ModelProto:
     return builder.model(inputs, {x: [1, 1, width], **caches})
 
 
-def bert_as_onnx(bert: Any) -> onnx.ModelProto:
-    """A transformers `BertModel`."""
-    config, builder = bert.config, Builder()
-    weights = {name: tensor.cpu().numpy() for name, tensor in bert.state_dict().items()}
+def minilm(state: dict[str, np.ndarray] | None = None) -> onnx.ModelProto:
+    """MiniLM's architecture, with the weights of a transformers `BertModel` or random ones."""
+    builder, width = Builder(), 384
     node = builder.node
 
-    def linear(x: str, name: str) -> str:
-        return node("Add", node("MatMul", x, weights[f"{name}.weight"].T), weights[f"{name}.bias"])
+    def weight(name: str, *shape: int) -> np.ndarray:
+        return state[name] if state else builder.random(*shape, fan_in=shape[-1])
+
+    def linear(x: str, name: str, inputs: int = width, outputs: int = width) -> str:
+        product = node("MatMul", x, weight(f"{name}.weight", outputs, inputs).T)
+        return node("Add", product, weight(f"{name}.bias", outputs))
 
     def norm(x: str, name: str) -> str:
-        scale, bias = weights[f"{name}.LayerNorm.weight"], weights[f"{name}.LayerNorm.bias"]
-        return node("LayerNormalization", x, scale, bias, epsilon=config.layer_norm_eps)
+        scale, bias = (weight(f"{name}.LayerNorm.{part}", width) for part in ("weight", "bias"))
+        return node("LayerNormalization", x, scale, bias, epsilon=1e-12)
 
-    def residual(x: str, change: str, name: str) -> str:
-        return norm(node("Add", linear(change, f"{name}.dense"), x), name)
+    def residual(x: str, change: str, name: str, inputs: int = width) -> str:
+        return norm(node("Add", linear(change, f"{name}.dense", inputs), x), name)
 
     def heads(x: str, name: str, order: list[int]) -> str:
-        split = node("Reshape", linear(x, name), [0, 0, config.num_attention_heads, -1])
+        split = node("Reshape", linear(x, name), [0, 0, 12, -1])
         return node("Transpose", split, perm=order)
 
-    def embedding(kind: str) -> np.ndarray:
-        return weights[f"embeddings.{kind}_embeddings.weight"]
+    def embedding(kind: str, rows: int) -> np.ndarray:
+        return weight(f"embeddings.{kind}_embeddings.weight", rows, width)
 
-    places = node("Slice", embedding("position"), [0], node("Shape", "ids", start=1))
-    x = node("Add", node("Gather", embedding("word"), "ids"), embedding("token_type")[0])
+    places = node("Slice", embedding("position", 512), [0], node("Shape", "ids", start=1))
+    x = node("Add", node("Gather", embedding("word", 30_522), "ids"), embedding("token_type", 2)[0])
     x = norm(node("Add", x, places), "embeddings")
     is_padding = node("Equal", node("Unsqueeze", "mask", [1, 2]), 0)
-    scale = (config.hidden_size // config.num_attention_heads) ** -0.5
-    for layer in (f"encoder.layer.{number}" for number in range(config.num_hidden_layers)):
+    scale = 32**-0.5
+    for layer in (f"encoder.layer.{number}" for number in range(6)):
         query = heads(x, f"{layer}.attention.self.query", [0, 2, 1, 3])
         key = heads(x, f"{layer}.attention.self.key", [0, 2, 3, 1])
         value = heads(x, f"{layer}.attention.self.value", [0, 2, 1, 3])
@@ -148,9 +151,10 @@ def bert_as_onnx(bert: Any) -> onnx.ModelProto:
         shares = node("Softmax", node("Add", scores, node("Where", is_padding, -1e30, 0.0)))
         mixed = node("Transpose", node("MatMul", shares, value), perm=[0, 2, 1, 3])
         x = residual(x, node("Reshape", mixed, [0, 0, -1]), f"{layer}.attention.output")
-        x = residual(x, node("Gelu", linear(x, f"{layer}.intermediate.dense")), f"{layer}.output")
+        wide = node("Gelu", linear(x, f"{layer}.intermediate.dense", width, 4 * width))
+        x = residual(x, wide, f"{layer}.output", 4 * width)
 
     tokens = np.int64, ["batch", "tokens"]
     return builder.model(
-        {"ids": tokens, "mask": tokens}, {x: ["batch", "tokens", config.hidden_size]}
+        {"ids": tokens, "mask": tokens}, {x: ["batch", "tokens", width]}
     )

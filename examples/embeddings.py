@@ -18,8 +18,8 @@ import treadle as td
 
 REPOSITORY = "Xenova/all-MiniLM-L6-v2"
 MOST_TOKENS = 256
-#: Only calls of one shape share a batch, so lengths are rounded up.
-LENGTH_STEP = 8
+#: Texts share a batch only if their lengths are this close, so that little of it is padding.
+LENGTH_STEP = 16
 
 PASSAGES = [
     "Patch the inner tube, then pump the bicycle wheel up again.",
@@ -46,11 +46,15 @@ def load_tokenizer(path: str) -> CompiledTokenizer:
     return Tokenizer.from_file(path).compile()
 
 
-def tokenize(tokenizer: CompiledTokenizer, text: str) -> tuple[np.ndarray, np.ndarray]:
-    """The text's tokens, padded with zeros, and a mask of those that are no padding."""
-    tokens = tokenizer.encode(text, padding=None, truncation=Truncation(MOST_TOKENS)).ids
-    ids, mask = np.zeros((2, len(tokens) + -len(tokens) % LENGTH_STEP), np.int64)
-    ids[: len(tokens)], mask[: len(tokens)] = tokens, 1
+def tokenize(tokenizer: CompiledTokenizer, text: str) -> list[int]:
+    return tokenizer.encode(text, padding=None, truncation=Truncation(MOST_TOKENS)).ids
+
+
+def pad(calls: list[tuple[list[int]]]) -> tuple[np.ndarray, np.ndarray]:
+    """The texts' tokens, padded with zeros to the longest, and a mask of those that are real."""
+    ids, mask = np.zeros((2, len(calls), max(len(tokens) for (tokens,) in calls)), np.int64)
+    for row, (tokens,) in enumerate(calls):
+        ids[row, : len(tokens)], mask[row, : len(tokens)] = tokens, 1
     return ids, mask
 
 
@@ -74,11 +78,13 @@ async def search(query: str, passages: list[str], folder: Path | None) -> None:
         model_path, tokenizer_path = await s.run(find_files, folder)
         model = await s.run(td.load_onnx, model_path)
         tokenizer = await s.run(load_tokenizer, tokenizer_path)
-        embed = s.batched(embedding_pipeline(model))
+        embed = s.batched(
+            embedding_pipeline(model), collate=pad, key=lambda tokens: len(tokens) // LENGTH_STEP
+        )
         vectors = {}
 
         async def request(text: str) -> None:
-            vectors[text] = await embed(*tokenize(tokenizer, text))
+            vectors[text] = await embed(tokenize(tokenizer, text))
 
         start = time.perf_counter()
         async with trio.open_nursery() as nursery:

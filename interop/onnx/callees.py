@@ -45,7 +45,7 @@ class Engines:
         if self.runtime is not None:
             try:
                 return self.runtime.run(inputs)
-            except ValidationError:
+            except (UnsupportedError, ValidationError):
                 if self.compiled is None:
                     raise
         assert self.compiled is not None

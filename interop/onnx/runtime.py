@@ -19,6 +19,12 @@ onnxruntime: Any = require("onnxruntime", "onnx")
 
 NAME = "ONNX Runtime"
 _ONLY_FATAL = 4
+#: By their messages. Any other error of a run is its inputs' fault.
+_ERRORS = {
+    "Failed to allocate": OutOfMemoryError,
+    "NOT_IMPLEMENTED": UnsupportedError,
+    "Unsupported": UnsupportedError,
+}
 #: A model with more weights than this gets no second session, as each has a copy of them.
 _SMALL_BYTES = 512 << 20
 
@@ -73,7 +79,7 @@ class Runtime:
             reason = str(error)
         if options is not None and options.terminate:
             raise JobCancelled("the job was cancelled")
-        kind = OutOfMemoryError if "Failed to allocate" in reason else ValidationError
+        kind = next((kind for words, kind in _ERRORS.items() if words in reason), ValidationError)
         raise kind(f"{NAME} can't run {self._signature.name} on these inputs: {reason}")
 
     def _session(self, threads: int, affinity: frozenset[int] | None) -> Any:
