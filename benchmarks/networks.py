@@ -155,6 +155,4 @@ def minilm(state: dict[str, np.ndarray] | None = None) -> onnx.ModelProto:
         x = residual(x, wide, f"{layer}.output", 4 * width)
 
     tokens = np.int64, ["batch", "tokens"]
-    return builder.model(
-        {"ids": tokens, "mask": tokens}, {x: ["batch", "tokens", width]}
-    )
+    return builder.model({"ids": tokens, "mask": tokens}, {x: ["batch", "tokens", width]})

@@ -1,14 +1,16 @@
 """ONNX's own node tests. Each case passes or is refused, and none is wrong.
 
-With TREADLE_ALL_ONNX_CASES=1, OpenCL runs them all instead of a sample.
+With TREADLE_ALL_ONNX_CASES=1, OpenCL and the default engines run them all instead of a sample.
 """
 
+import collections
 import os
 import random
 import warnings
 
 import numpy as np
 import onnx
+import onnxruntime
 import pytest
 from onnx.backend.test.loader import load_model_tests
 from onnx.backend.test.runner import Runner
@@ -17,7 +19,7 @@ import treadle as td
 from treadle.interop.onnx.backend import Backend
 
 LEAST_PASSED = 1700
-OPENCL_SAMPLE = 24
+OPENCL_SAMPLE, DEFAULT_SAMPLE = 24, 100
 
 
 @pytest.fixture(scope="module")
@@ -70,6 +72,46 @@ def test_fused_on_the_pool(cases):
     with td.BlockingScheduler([td.Cpu()]) as scheduler, scheduler.profile() as profile:
         assert count_passes(cases, "CPU", scheduler) >= LEAST_PASSED
     assert "NumPy" not in {event.name for event in profile.events}
+
+
+def outcome(case, run):
+    inputs, expected = (
+        [np.asarray(x) if isinstance(x, np.generic) else x for x in as_arrays(each)]
+        for each in case.data_sets[0]
+    )
+    try:
+        outputs = run(inputs)
+    except td.UnsupportedError:
+        return "refused"
+    try:
+        Runner.assert_similar_outputs(expected, outputs, case.rtol, case.atol)
+    except AssertionError:
+        return "differs"
+    return "passes"
+
+
+def by_onnx_runtime(case, inputs):
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level, options.intra_op_num_threads = 4, 1
+    feed = {port.name: each for port, each in zip(case.model.graph.input, inputs, strict=True)}
+    try:
+        session = onnxruntime.InferenceSession(case.model.SerializeToString(), options)
+        return session.run(None, feed)
+    except Exception as error:
+        raise td.UnsupportedError(str(error)) from None
+
+
+def test_the_default_engines_do_no_worse_than_onnx_runtime(cases):
+    if not os.environ.get("TREADLE_ALL_ONNX_CASES"):
+        cases = random.Random(6).sample(cases, DEFAULT_SAMPLE)
+    counts = collections.Counter()
+    with td.BlockingScheduler([td.Cpu()]) as s:
+        for case in cases:
+            ours = outcome(case, lambda x, c=case: Backend.prepare(c.model, "CPU", s).run(x))
+            theirs = outcome(case, lambda x, c=case: by_onnx_runtime(c, x))
+            counts.update([f"default {ours}", f"ONNX Runtime {theirs}"])
+            assert ours in ("passes", theirs) or (ours, theirs) == ("refused", "differs"), case.name
+    print(sorted(counts.items()))
 
 
 @pytest.mark.timeout(7200)
