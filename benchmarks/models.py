@@ -93,15 +93,19 @@ async def warm_up(call: Rival, seconds: float) -> None:
 
 
 async def warm_shapes(s: td.Scheduler, names: Iterable[str], seconds: float) -> None:
-    print_header("one warm call, ms", "default", "treadle", "ONNX Runtime", "default's speed ratio")
+    print_header(
+        "one warm call, ms", "default", "treadle", "ONNX Runtime", "in a thread", "speed ratio"
+    )
     for name in names:
         make, inputs = MODELS[name]
         proto = make()
         default, own = (td.load_onnx(proto, engine) for engine in (None, "treadle"))
+        session = alone(proto)
         rivals = {
             "own": functools.partial(s.run, own, *inputs, device="cpu"),
             "default": functools.partial(s.run, default, *inputs),
-            "theirs": awaitable(alone(proto), *inputs),
+            "theirs": awaitable(session, *inputs),
+            "thread": functools.partial(trio.to_thread.run_sync, session, *inputs),
         }
         await rivals["own"]()
         await warm_up(rivals["default"], 1.5)
@@ -110,7 +114,8 @@ async def warm_shapes(s: td.Scheduler, names: Iterable[str], seconds: float) -> 
             key: 1e3 * x
             for key, x in (await median_seconds(rivals, seconds, 6, rest=POLLING)).items()
         }
-        print_row(name, ms["default"], ms["own"], ms["theirs"], ms["theirs"] / ms["default"])
+        ratio = ms["theirs"] / ms["default"]
+        print_row(name, ms["default"], ms["own"], ms["theirs"], ms["thread"], ratio)
 
 
 async def rounded(s: td.Scheduler, names: Iterable[str], seconds: float) -> None:
@@ -173,7 +178,7 @@ async def new_shapes(s: td.Scheduler) -> None:
         print_row(name, mine, other, other / mine, max(turn[0][1] for turn in turns))
 
 
-async def first_calls(s: td.Scheduler) -> None:
+async def first_calls(s: td.Scheduler, named: str) -> None:
     """What a shape costs the first time, once the kernels are built."""
 
     @td.pipeline
@@ -187,7 +192,7 @@ async def first_calls(s: td.Scheduler) -> None:
         ("ten operations", ten_operations, lambda length: normal(length, 64) * 2),
         ("MiniLM", td.load_onnx(networks.minilm()), lambda length: tokens(length)[:2]),
     ]:
-        for device in None, "opencl" if len(s.devices) > 1 else "cpu":
+        for device in None, named:
             times = []
             for args in map(inputs, range(33, 64, 2) if device else range(32, 64, 2)):
                 call = functools.partial(s.run, work, *args, device=device)
@@ -288,6 +293,7 @@ async def main() -> None:
     parser.add_argument("--gpu", action="store_true")
     parser.add_argument("--small", action="store_true")
     parser.add_argument("parts", nargs="*", help="any of: warm, shapes, first, service, precision")
+    parser.add_argument("--device", default="cpu", help="the one that `first` names")
     parser.add_argument("--only", default="", help="the warm models whose names contain this")
     parser.add_argument("--seconds", type=float, default=1.5, help="for each rival in each row")
     options = parser.parse_args()
@@ -302,7 +308,7 @@ async def main() -> None:
         if "shapes" in parts:
             await new_shapes(s)
         if "first" in parts:
-            await first_calls(s)
+            await first_calls(s, options.device)
         if "service" in parts:
             await service(s)
         if "precision" in parts:

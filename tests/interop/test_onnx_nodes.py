@@ -85,7 +85,7 @@ def outcome(case, run):
         return "refused"
     try:
         Runner.assert_similar_outputs(expected, outputs, case.rtol, case.atol)
-    except AssertionError:
+    except (AssertionError, TypeError):
         return "differs"
     return "passes"
 
