@@ -52,13 +52,14 @@ class Reference:
     ) -> Iterator[Phase]:
         """Priorities and cancellation act between long operations."""
         results: list[Array] = []
-        operations = self.dataflow.evaluate_in_steps(inputs, scalars, results)
+        operations = self.dataflow.evaluate_in_steps(inputs, scalars, results, outputs)
 
         def advance(tile: int) -> None:
             next(operations, None)
 
         def deliver(number: int) -> None:
-            np.copyto(outputs[number], results[number])
+            if results[number] is not outputs[number]:
+                np.copyto(outputs[number], results[number])
 
         while not results:
             yield Phase(1, advance)

@@ -3,6 +3,7 @@
 import contextlib
 import contextvars
 import re
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -149,7 +150,9 @@ def call_with_arrays(job_state: JobState, call: FunctionCall, hosted: dict[Held,
     if call.is_fallback or arguments.outs:
         result = pytree.map_leaves(result, _as_array if arguments.outs else _scalar_as_array)
     if call.is_fallback:
-        result = map_leaves(result, _fresh)
+        is_tuple = type(result) is tuple
+        items, result = list(result) if is_tuple else [result], None
+        result = tuple(_as_fresh(items)) if is_tuple else _as_fresh(items)[0]
     if type(result) not in ATOMS:
         result = pytree.map_leaves(result, loan.detach)
     if not arguments.outs:
@@ -193,6 +196,21 @@ def _explain_read_only(error: BaseException, name: str) -> None:
 def _scalar_as_array(leaf: Any) -> Any:
     """A pipeline's results are arrays, even those of shape ()."""
     return np.asarray(leaf) if issubclass(pytree.kind_of(leaf), np.generic) else leaf
+
+
+def _as_fresh(items: list[Any]) -> list[Any]:
+    """Copies their arrays, but for those that nothing refers to except this list."""
+    items.append(np.empty(0))
+    *counts, alone = map(sys.getrefcount, items)
+    return [
+        each if count == alone and _is_packed(each) else map_leaves(each, _fresh)
+        for each, count in zip(items, counts, strict=False)
+    ]
+
+
+def _is_packed(leaf: Any) -> bool:
+    is_own = pytree.kind_of(leaf) is np.ndarray and leaf.base is None
+    return is_own and leaf.flags.carray and leaf.dtype.isnative
 
 
 def _fresh(leaf: Any) -> Any:

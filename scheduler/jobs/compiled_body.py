@@ -21,7 +21,6 @@ from ...runtime.metrics import now
 
 logger = logging.getLogger("treadle")
 
-_NATIVE = "compiled to native code"
 _MOST_TRANSLATIONS = 8
 #: A job waits for a build for as long as its function took, and so many seconds more.
 _LONGEST_WAIT = 0.1
@@ -48,17 +47,13 @@ class CompiledBody:
         #: `None` where the function is to be called as it is.
         self._versions: dict[Hashable, _Version | None] = {}
         self._translations = 0
-        #: Whether the last call took as long as the next will, as it had no kernel to try.
-        self.is_settled = True
+        #: Whether the last call took as long as the next will, as it loaded and tried nothing.
+        self.is_settled = self._has_run = False
         #: For `explain`.
         self.status = "not compiled yet"
 
-    @property
-    def is_native(self) -> bool:
-        return self.status is _NATIVE
-
     def call(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        self.is_settled = True
+        self.is_settled, self._has_run = self._has_run, True
         try:
             arguments = pack(args, kwargs)
             key, version = self._version(function, arguments)
@@ -117,7 +112,7 @@ class CompiledBody:
                 fault = "its results would differ from NumPy's"
         version.is_proved = fault is None
         self._versions[key] = None if fault else version
-        self.status = f"not compiled, as {fault}" if fault else _NATIVE
+        self.status = f"not compiled, as {fault}" if fault else "compiled to native code"
         return result
 
 

@@ -15,10 +15,10 @@ from ...workloads.tracing import NotRecordable
 _QUICK_SECONDS = 2e-3
 #: The plain function is tried unless recording takes less than this share of its estimated time.
 _CLEAR_GAIN = 0.5
-#: It is tried first if tracing takes this share of that time: it may compile, which is much cheaper
-#: than planning segments. Those are then tried only once it has run for so many seconds.
+#: It is tried first if tracing takes this share of that time, and may compile. Planning segments
+#: slows several jobs, so those are then tried only once it has run for so many seconds.
 _MUCH_TRACING = 0.03
-_SECONDS_BEFORE_PLANNING = 5.0
+_SECONDS_BEFORE_PLANNING = 2.0
 #: The slower way is tried again once the other has run for so many times what that would lose.
 _PATIENCE = 20
 #: After so many runs, one that has to plan counts too: its shapes may depend on the data.
@@ -61,8 +61,7 @@ class History:
     def is_plain_quicker(self) -> bool:
         if self._plain is None or self._recorded:
             return self._plain is not None and self._plain < self._recorded
-        is_compiled = self._plain == 0 or self._compiled.is_native
-        return is_compiled and self._passed_over < _SECONDS_BEFORE_PLANNING
+        return self._passed_over < _SECONDS_BEFORE_PLANNING
 
     @property
     def plain_choice(self) -> str | None:

@@ -264,6 +264,19 @@ def test_spectra_and_bins_on_both_sides_of_a_break(s, configuration):
         assert_same(s.run(td.pipeline(body), *args, device=configuration.device), body(*args), 1e-5)
 
 
+def test_a_plain_calls_results_are_its_own_and_in_native_order(pool):
+    kept = np.zeros(3)
+
+    def body(x):
+        np.random.default_rng(0).shuffle(twice := x * 2)
+        return kept, twice, twice, x + 1, np.ones_like(x), (x + 2).T
+
+    results = pool.run(td.pipeline(body), X.astype(">f4"))
+    assert_same(results, body(X))
+    assert all(each.flags.c_contiguous for each in results)
+    assert results[0] is not kept and results[1] is not results[2]
+
+
 def test_state_is_consumed_once(pool):
     def body(x, options, numbers, random):
         y = x * options.pop("gain", 1) + next(numbers) + random.random()

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from ...errors import ValidationError
-from ...memory.info import TensorInfo, is_array
+from ...memory.info import TensorInfo, is_array, known_info
 from ...runtime.pytree import contents_of, kind_of, node_for
 from ..reference.dtypes import native
 from ..tracing import Tracer
@@ -119,7 +119,7 @@ def _info(path: str, leaf: Any) -> TensorInfo:
     if not isinstance(leaf, Tracer | np.ndarray | np.generic):
         message = f"td.fori_loop: {path} must be an array or a number, not {type(leaf).__name__}"
         raise ValidationError(message)
-    return TensorInfo(leaf.shape, native(leaf.dtype))  # pyright: ignore
+    return known_info(leaf.shape, native(leaf.dtype))  # pyright: ignore
 
 
 def _describe(value: Any) -> str:

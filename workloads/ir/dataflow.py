@@ -17,6 +17,8 @@ from ..reference.numpy_costs import BYTE_COST, CALL_COST
 
 #: The parts of a call that a workload may ask for, in `Workload.reads`.
 ARRAYS, SCALARS = 0, 1
+#: The register of the arrays that the roots may be written to.
+_OUTS = 2
 #: The most axes that NumPy broadcasts.
 MAX_RANK = 32
 _STEP_SECONDS = 0.001
@@ -147,6 +149,10 @@ def _into(ufunc: np.ufunc, out: Array, *operands: Any) -> Array:
     return ufunc(*operands, out=out)
 
 
+def _into_root(ufunc: np.ufunc, place: int, outs: Sequence[Array], *operands: Any) -> Array:
+    return ufunc(*operands, out=outs[place] if outs else None)
+
+
 def _assign_registers(
     order: Sequence[Node], roots: Sequence[Node]
 ) -> tuple[list[_Instruction], dict[Node, int]]:
@@ -157,10 +163,11 @@ def _assign_registers(
     in_place = _may_overwrite(order, roots)
     viewed = {x for node in order if not node.workload.allocates for x in node.operands}
     instructions: list[_Instruction] = []
+    places = {root: place for place, root in reversed(list(enumerate(roots)))}
     temporaries: set[Node] = set()
     registers: dict[Node, int] = {}
     free: list[int] = []
-    unused = SCALARS + 1
+    unused = _OUTS + 1
     for node in order:
         sources = (*node.workload.reads, *(registers[operand] for operand in node.operands))
         free += {
@@ -176,7 +183,12 @@ def _assign_registers(
         if isinstance(function, np.ufunc) and node.info.shape:
             # As NumPy elides temporaries, the result goes into an operand that ends here.
             spent = [x for x in node.operands if x in temporaries and last_reader.get(x) is node]
-            if reused := [registers[x] for x in spent if x.info == node.info]:
+            if node in places:
+                function, sources = (
+                    functools.partial(_into_root, function, places[node]),
+                    (_OUTS, *sources),
+                )
+            elif reused := [registers[x] for x in spent if x.info == node.info]:
                 function, sources = functools.partial(_into, function), (reused[0], *sources)
             temporaries |= {node} - viewed
         instructions.append((function, sources, registers[node]))
@@ -224,18 +236,27 @@ class Dataflow:
         return results
 
     def evaluate_in_steps(
-        self, arrays: Sequence[Array], scalars: Sequence[Any], results: list[Array]
+        self,
+        arrays: Sequence[Array],
+        scalars: Sequence[Any],
+        results: list[Array],
+        outs: Sequence[Array] = (),
     ) -> Iterator[None]:
-        """As `evaluate`, which fills `results` at the end. It pauses between long operations."""
+        """As `evaluate`, which fills `results` at the end. It pauses between long operations.
+
+        Given `outs`, which overlap no input, a result is its root's array there, or any other.
+        """
         instructions, blank, deliveries = self._prepared
-        held: list[Any] = [arrays, scalars, *blank]
+        held: list[Any] = [arrays, scalars, outs, *blank]
         pause_at = now() + _STEP_SECONDS
         for function, sources, target in instructions:
             held[target] = function(*[held[source] for source in sources])
             if now() > pause_at:
                 yield
                 pause_at = now() + _STEP_SECONDS
-        results += [deliver(held[register], order="C") for deliver, register in deliveries]
+        results += [
+            held[at] if outs else deliver(held[at], order="C") for deliver, at in deliveries
+        ]
 
     def raise_failed_check(self, results: Sequence[Array]) -> None:
         """Given the value of each root, raises the error of the first check that failed."""

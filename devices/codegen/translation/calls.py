@@ -20,8 +20,10 @@ from .indexing import known_index
 from .nest import Untranslatable, active, is_tuple, product
 from .numbers import Number, as_int, constant, number
 
-#: The most multiplications in a product with a matrix. NumPy's library is much quicker for more.
-_LARGEST_PRODUCT = 2.0**19
+#: NumPy's library is much quicker for a product of so many multiplications,
+_LARGE_PRODUCT = 2.0**19
+#: so a kernel gives up once such products have had so many in all.
+_MOST_IN_PRODUCTS = 2.0**27
 
 
 @attrs.frozen
@@ -120,9 +122,12 @@ def matmul(a: Any, b: Any, /) -> Any:
         raise Untranslatable("it multiplies stacks of matrices")
     nest.require_equal(left[-1], right[0])
     if len(left) + len(right) > 2:
-        nest.require(product([x.convert(F64) for x in (*left, *right[1:])]) <= _LARGEST_PRODUCT)
+        size = product([each.convert(F64) for each in (*left, *right[1:])])
+        nest.products.set(total := nest.products.get() + ir.select(size > _LARGE_PRODUCT, size, 0))
+        nest.require(total < _MOST_IN_PRODUCTS)
     a = _rearranged(a, [*range(len(left)), *[None] * (len(right) - 1)])
-    return arrays.reduced(np.add, expression(elementwise(np.multiply, a, b)), [len(left) - 1])
+    terms = expression(elementwise(np.multiply, a, b))
+    return arrays.reduced(np.add, terms, [len(left) - 1], is_tight=terms.dtype == ir.F32)
 
 
 def _outer(ufunc: np.ufunc, a: Any, b: Any, /) -> Any:

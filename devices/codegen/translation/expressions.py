@@ -164,7 +164,8 @@ class Expressions(abc.ABC):
                 ast.Tuple(node.elts) if handler and type(node) is ast.List else node
             )
 
-        if handler is None and type(function) is not types.FunctionType:
+        is_inlined = type(function) is types.FunctionType and function.__module__ != "numpy"
+        if handler is None and not is_inlined:
             raise Untranslatable(f"it calls {ast.unparse(node.func)}")
         args, kwargs = map(argument, node.args), ((x.arg, argument(x.value)) for x in node.keywords)
         if handler is None:

@@ -29,6 +29,8 @@ class Nest(Function):
         self.words = self.pointer(self.parameter(self.index), I64)
         self._unused = self.variable(self.parameter(self.index))
         self._end = self.parameter(self.index)
+        #: The multiplications in large matrix products so far.
+        self.products = self.lasting(F64)
         self._required: dict[int, Block] = {}
         #: The buffers that the open loops carry from one turn to the next.
         self.carried: list[Value] = []
