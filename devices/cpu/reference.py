@@ -17,6 +17,8 @@ class Reference:
     """A step whose inputs are the dataflow's, and whose outputs are its roots."""
 
     dataflow: Dataflow
+    #: Whether an output overlaps an input, so that none may be written before the end.
+    overwrites: bool
 
     arithmetic = 0
 
@@ -52,7 +54,8 @@ class Reference:
     ) -> Iterator[Phase]:
         """Priorities and cancellation act between long operations."""
         results: list[Array] = []
-        operations = self.dataflow.evaluate_in_steps(inputs, scalars, results, outputs)
+        outs = () if self.overwrites else outputs
+        operations = self.dataflow.evaluate_in_steps(inputs, scalars, results, outs)
 
         def advance(tile: int) -> None:
             next(operations, None)

@@ -150,7 +150,7 @@ def call_with_arrays(job_state: JobState, call: FunctionCall, hosted: dict[Held,
     if call.is_fallback or arguments.outs:
         result = pytree.map_leaves(result, _as_array if arguments.outs else _scalar_as_array)
     if call.is_fallback:
-        is_tuple = type(result) is tuple
+        is_tuple = pytree.kind_of(result) is tuple
         items, result = list(result) if is_tuple else [result], None
         result = tuple(_as_fresh(items)) if is_tuple else _as_fresh(items)[0]
     if type(result) not in ATOMS:

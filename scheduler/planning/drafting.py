@@ -78,9 +78,10 @@ def plan_candidates(
 def plan_reference(site: Site, dataflow: Dataflow, ports: Sequence[Port], pool: Device) -> Plan:
     """The plan whose one step is the whole dataflow in NumPy. It is quick to make, and built.
 
-    It needs no copies: NumPy reads any layout, and no output is written until all are computed.
+    It needs no copies: NumPy reads any layout, and overwrites no input until all is computed.
     """
-    step, host, count = Reference(dataflow), site.host, len(dataflow.inputs)
+    step = Reference(dataflow, overwrites=any(port.overlaps for port in ports))
+    host, count = site.host, len(dataflow.inputs)
     infos = (*dataflow.inputs, *[root.info for root in dataflow.roots])
     places = [
         Place(slot, host, 0, info, port.strides or dense_strides(info.shape, info.dtype.itemsize))

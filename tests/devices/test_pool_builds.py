@@ -108,6 +108,13 @@ async def test_results_may_swap_their_inputs(device):
     assert (a.tolist(), b.tolist()) == ([-4, -3, -2, -1, 0], [0, 1, 2, 3, 4])
 
 
+async def test_numpy_writes_a_result_early_only_where_no_input_is():
+    a, b = np.arange(5.0), np.ones(5)
+    async with td.open_scheduler([td.Cpu()]) as s:
+        await s.run(td.pipeline(lambda a, b: (a + b, a * 3)), a, b, out=(a, b))
+    assert (a.tolist(), b.tolist()) == ([1, 2, 3, 4, 5], [0, 3, 6, 9, 12])
+
+
 async def test_planning_that_outlasts_the_pool_starts_no_thread(monkeypatch):
     gate, before = Gate(), set(threading.enumerate())
     before_calls(monkeypatch, planner, "plan_candidates", gate)
