@@ -16,7 +16,8 @@ _NEW_SEGMENT = 1_000_000
 #: jobs find those planned.
 _SLACK = 2_000_000
 _FREE_SEGMENTS = 24
-_REMEMBERED_SEGMENTS = 256
+#: With so many different ones, planning never catches up, unless NumPy takes this long for each.
+_MOST_SEGMENTS, _LONG_SEGMENT = 96, 50_000_000
 #: Below this average time of NumPy's for an operation, no operation is free.
 _SMALL_OPERATION = 2 * _OPERATION
 
@@ -46,6 +47,8 @@ class Pace:
 
     @property
     def pays(self) -> bool:
+        if len(self._seen) == _MOST_SEGMENTS and self.numpy < _MOST_SEGMENTS * _LONG_SEGMENT:
+            return False
         return self.added <= self.numpy + _SLACK
 
     def add(self, dataflow: Dataflow, operations: int) -> None:
@@ -54,7 +57,7 @@ class Pace:
         self.largest = max(self.largest, largest)
         self.added += _SEGMENT + _OPERATION * operations
         if dataflow.roots and dataflow not in self._seen:
-            if len(self._seen) < _REMEMBERED_SEGMENTS:
+            if len(self._seen) < _MOST_SEGMENTS:
                 self._seen.add(dataflow)
             is_small = cost < _SMALL_OPERATION * operations and operations > 64
             if is_small or len(self._seen) > _FREE_SEGMENTS:
