@@ -26,6 +26,8 @@ SLOWEST, FIRST_FACTOR, FIRST_SECONDS = 0.85, 3, 0.1
 #: NPBench's own bound on the relative error's norm.
 TOLERANCE = 1e-5
 LEAST_CALLS, MOST_CALLS = 3, 12
+#: NumPy is timed twice or more unless it takes so many seconds, as fresh memory slows a call.
+LONGEST_REPEATED = 4
 
 
 def load(folder, name, size):
@@ -67,7 +69,7 @@ def measure(folder, name, size, budget):
     pipeline = td.pipeline(function)
     plain = [timed(lambda args, _: function(*args), arguments, written)]
     expected, plain = plain[0][1], [plain[0][0]]
-    while len(plain) < LEAST_CALLS and sum(plain) < budget / 4:
+    while len(plain) < LEAST_CALLS and sum(plain) < (budget / 4 if plain[1:] else LONGEST_REPEATED):
         plain.append(timed(lambda args, _: function(*args), arguments, written)[0])
     ours, is_right = [], True
     with td.BlockingScheduler() as s:

@@ -27,8 +27,8 @@ _LONGEST_WAIT = 0.1
 #: How far a kernel's floats may be from the function's, as a share of the largest. A chaotic
 #: simulation magnifies the last bit of a sum beyond any such bound, and so stays with NumPy.
 _TOLERANCE = 4e-6
-#: The share of the host's memory that a kernel's own arrays may take.
-_ARENA_SHARE = 8
+#: The share of the host's memory for a kernel's own arrays, or for a copy of those that it writes.
+_MEMORY_SHARE = 8
 
 
 class _Version:
@@ -43,7 +43,7 @@ class CompiledBody:
     """The pool's workers call it. A race repeats a translation or a trial at worst."""
 
     def __init__(self, system: MemorySystem) -> None:
-        self._system = system
+        self._system, self._most_bytes = system, system.host.capacity // _MEMORY_SHARE
         #: `None` where the function is to be called as it is.
         self._versions: dict[Hashable, _Version | None] = {}
         self._translations = 0
@@ -65,7 +65,7 @@ class CompiledBody:
         if not version.is_proved:
             return self._try(key, version, function, args, kwargs)
         with contextlib.suppress(GaveUp):
-            return version.kernel.call(arguments, self._system.host.capacity // _ARENA_SHARE)
+            return version.kernel.call(arguments, self._most_bytes)
         return function(*args, **kwargs)
 
     def _version(self, function: Any, arguments: Arguments) -> tuple[Hashable, _Version | None]:
@@ -73,6 +73,8 @@ class CompiledBody:
             raise Untranslatable("it is a method, or some other object than a function")
         if self._system.budget.limit is not None:
             raise Untranslatable("its arrays wouldn't count towards memory_limit")
+        if sum(each.nbytes for each in arguments.arrays if each.flags.writeable) > self._most_bytes:
+            raise Untranslatable("what it writes is too large to copy")
         if not {"ignore", "warn"}.issuperset(np.geterr().values()):
             raise Untranslatable("np.errstate asks NumPy to report floating-point errors")
         key = weakref.ref(function), arguments.signature
@@ -103,7 +105,7 @@ class CompiledBody:
                 logger.warning("running elsewhere, as %s", version.built.error)
                 raise GaveUp
             start = time.thread_time()  # so that a busy machine doesn't count against it
-            ours = version.kernel.call(pack(*copies), self._system.host.capacity // _ARENA_SHARE)
+            ours = version.kernel.call(pack(*copies), self._most_bytes)
         except GaveUp:
             fault = "it meets a case that is left to NumPy"
         else:
