@@ -22,7 +22,7 @@ from ...runtime.metrics import now
 logger = logging.getLogger("treadle")
 
 _MOST_TRANSLATIONS = 8
-#: A job waits for a build for as long as its function took, and so many seconds more.
+#: One job waits for a build, for as long as its function took, and so many seconds more.
 _LONGEST_WAIT = 0.1
 #: How far a kernel's floats may be from the function's, as a share of the largest. A chaotic
 #: simulation magnifies the last bit of a sum beyond any such bound, and so stays with NumPy.
@@ -36,7 +36,7 @@ class _Version:
 
     def __init__(self, kernel: CompiledFunction, built: Completion[None]) -> None:
         self.kernel, self.built = kernel, built
-        self.is_proved = False
+        self.is_awaited = self.is_proved = False
 
 
 class CompiledBody:
@@ -98,7 +98,8 @@ class CompiledBody:
         result = function(*args, **kwargs)
         seconds, is_built = now() - start, threading.Event()
         version.built.on_done(is_built.set)
-        if not is_built.wait(seconds + _LONGEST_WAIT):
+        patience, version.is_awaited = 0 if version.is_awaited else seconds + _LONGEST_WAIT, True
+        if not is_built.wait(patience):
             return result
         try:
             if version.built.error is not None:
