@@ -44,7 +44,7 @@ async def explain(core: Core, work: Any, args: tuple[Any, ...], options: Options
             "an argument is a job whose result has no shape yet: wait for it first"
         )
     last = await _explain_segment(core, job, call, job.outs)
-    if job.body is None or not job.body.stops:
+    if job.body is None or not (job.body.stops or job.plain_choice):
         return last
     lines = [job.plain_choice] if job.plain_choice else []
     for stop, count in job.body.stops.items():

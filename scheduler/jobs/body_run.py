@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import sys
 import threading
 from collections import Counter
 from collections.abc import Callable, Coroutine, Sequence
@@ -127,7 +128,8 @@ class BodyRun:
     def end(self) -> None:
         if not self.stops:
             if self._error is None:
-                self._history.note_whole(now() - self._started_at)
+                is_plain = self._job.has_traced_nothing and self.allows_numpy(sys.maxsize)
+                self._history.note_whole(now() - self._started_at, is_plain=is_plain)
             elif self._is_early:
                 self.rejection, self._job.is_rejected = self._error, True
         self.ended.finish()

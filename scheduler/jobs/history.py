@@ -85,8 +85,10 @@ class History:
             self._passed_over = 0.0
         return self.is_plain_quicker != is_due
 
-    def note_whole(self, seconds: float) -> None:
-        """For a body that was recorded to its end, with no break or cut."""
+    def note_whole(self, seconds: float, *, is_plain: bool) -> None:
+        """For a body with no break or cut. One that `is_plain` gave recording nothing to do."""
+        if is_plain and seconds >= _QUICK_SECONDS:
+            self._recorded, self._plain = math.inf, self._plain or 0.0
         self.is_quick = seconds < _QUICK_SECONDS and not (self.breaks or self._runs)
         self.is_known = True
 

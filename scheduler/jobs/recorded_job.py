@@ -10,7 +10,7 @@ from ...memory.extent import Extent
 from ...memory.info import Array, is_array
 from ...memory.ordering.region import any_overlap, regions_of
 from ...runtime import pytree
-from ...workloads.ir.dataflow import Call
+from ...workloads.ir.dataflow import Call, Constant
 from ...workloads.tracing.captures import Captures
 from ..leaves import LEAVES
 from ..placement import Candidate
@@ -42,6 +42,13 @@ class RecordedJob(JobState):
     _captures: Captures | None = None
     #: The work, its arguments and keywords, its context, and the `Arguments`.
     _source: Any
+
+    @property
+    def has_traced_nothing(self) -> bool:
+        """Whether the body had no tracer, and returned ordinary arrays."""
+        if (call := self._call) is None or any(node.operands for node in call.dataflow.roots):
+            return False
+        return all(type(each) is Constant and not each.lasting for each in call.tensors)
 
     def locate(self) -> None:
         if (source := self._source) is not None:

@@ -26,7 +26,7 @@ def status(s, work, *args, **options):
     """Runs jobs until the function's kernel has been built and judged."""
     for _ in range(200):
         s.run(work, *args, **options)
-        if "(" in (text := s.explain(work, *args, **options).lines[0]) and "yet" not in text:
+        if "compiled" in (text := s.explain(work, *args, **options).lines[0]) and "yet" not in text:
             return text
     raise AssertionError(text)
 
@@ -45,6 +45,20 @@ def test_a_compiled_body_follows_its_variables_and_raises_numpys_errors(monkeypa
             s.run(work, ours, 3001, writes=[ours])
         smooth(theirs, 3000)
         assert_same(ours, theirs)
+
+
+def squares(count):
+    table = np.zeros(count, np.int64)
+    for i in range(count):
+        table[i] = i * i % 7
+    return table
+
+
+def test_a_body_that_is_given_no_array_is_compiled_too():
+    work = td.pipeline(squares)
+    with td.BlockingScheduler([td.Cpu()]) as s:
+        assert "(compiled to native code)" in status(s, work, 200_000)
+        assert_same(s.run(work, 200_001), squares(200_001))
 
 
 def test_a_body_that_magnifies_rounding_stays_with_numpy():
