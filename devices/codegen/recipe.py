@@ -8,6 +8,7 @@ import numpy as np
 
 from ...memory.info import DType
 from . import ir
+from .symbolic import Symbol, settled
 from .target import Target
 
 #: A kernel's private arrays are on a thread's stack, so together they take no more than this.
@@ -30,7 +31,18 @@ class CallScalar:
     index: int
 
 
-Argument: TypeAlias = Pointer | CallScalar | np.generic
+@attrs.frozen(eq=False)
+class SizeArgument:
+    """An argument that a template computes anew for each workload."""
+
+    kind: type[np.generic]
+    size: Symbol
+
+    def item(self) -> int:
+        return int(self.size)
+
+
+Argument: TypeAlias = Pointer | CallScalar | np.generic | SizeArgument
 
 
 class Kernel(ir.Function):
@@ -48,12 +60,15 @@ class Kernel(ir.Function):
 
     def size(self, value: int) -> ir.Value:
         """A length, stride or offset, as a new argument."""
-        self.arguments.append(self.index.dtype.type(value))
-        return self.parameter(self.index)
+        return self._sized(value, self.index)
 
-    def number(self, value: np.generic) -> ir.Value:
-        self.arguments.append(value)
-        return self.parameter(ir.Type(value.dtype))
+    def number(self, value: int, dtype: DType) -> ir.Value:
+        return self._sized(value, ir.Type(dtype))
+
+    def _sized(self, value: int, type_: ir.Type) -> ir.Value:
+        kind, size = type_.dtype.type, settled(value)
+        self.arguments.append(SizeArgument(kind, size) if type(size) is Symbol else kind(size))
+        return self.parameter(type_)
 
     def scalar(self, index: int, dtype: DType) -> ir.Value:
         """One of the call's scalars, as it is stored."""

@@ -10,11 +10,11 @@ from ...errors import DeviceError, ValidationError
 from ...runtime.completion import Completion, spawn
 from ...workloads.ir.extern import Custom
 from ...workloads.ir.program import Launchable
-from ..codegen.generate import generate, refusal
+from ..codegen.generate import refusal
 from ..codegen.printers.opencl import ENTRY, build_options
 from ..codegen.target import Target
 from .kernel_parameters import KernelSignature
-from .launches import GridLaunch, grid_launches
+from .launches import GridLaunch, generate_grids
 from .program_cache import BuiltKernel, KernelSource, ProgramCache, sort_arguments
 from .quirks.turnstile import turnstile_of
 
@@ -47,10 +47,8 @@ class GeneratedExecutable:
         return self._built
 
     def _generate(self, target: Target) -> None:
-        recipe = generate(self.workload, target)  # pyright: ignore[reportArgumentType]
         #: They run in order, and the launches of each are independent.
-        self.phases = tuple(map(grid_launches, recipe.launches))
-        self.scratch_bytes = recipe.scratch_bytes
+        self.phases, self.scratch_bytes = generate_grids(self.workload, target)
         self.launch_seconds = self._seconds / sum(map(len, self.phases))
         self._examples = {each.source: each for phase in self.phases for each in phase}
         self._target = target

@@ -1,6 +1,8 @@
 """A recipe's launches as OpenCL takes them: a source, a grid of work-items, and arguments."""
 
 import math
+from collections.abc import Sequence
+from typing import Any
 
 import attrs
 import numpy as np
@@ -8,6 +10,8 @@ import numpy as np
 from ...workloads.ir.geometry import ceil_divide
 from ..codegen.printers.opencl import print_opencl
 from ..codegen.recipe import Argument, Launch
+from ..codegen.target import Target
+from ..codegen.templates import PrintedLaunch, printed
 
 #: On a CPU, priorities and cancellation act between launches, so none should take longer.
 _LAUNCH_SECONDS = 1e-3
@@ -26,10 +30,19 @@ class GridLaunch:
     arguments: tuple[Argument, ...]
 
 
-def grid_launches(launch: Launch) -> tuple[GridLaunch, ...]:
+def generate_grids(workload: Any, target: Target) -> tuple[list[tuple[GridLaunch, ...]], int]:
+    """The phases of a built-in workload, which run in order; and its bytes of scratch memory."""
+    launches, scratch_bytes = printed(workload, target, _print)
+    return [grid_launches(each, target) for each in launches], scratch_bytes
+
+
+def _print(launch: Launch) -> tuple[str, Sequence[Argument]]:
+    return print_opencl(launch.kernel, launch.group_size)
+
+
+def grid_launches(launch: PrintedLaunch, target: Target) -> tuple[GridLaunch, ...]:
     """Launches that together do all the tiles, and may run in any order or at once."""
-    target, group = launch.kernel.target, launch.group_size
-    source, arguments = print_opencl(launch.kernel, group)
+    source, arguments, group = launch.source, tuple(launch.arguments), launch.group_size
     if not target.is_cpu:
         return (GridLaunch(source, (launch.tiles * group,), (group,), arguments),)
     cores = target.compute_units

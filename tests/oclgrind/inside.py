@@ -140,12 +140,12 @@ def test_matrix_products(simulator, group):
 def planted(right, wrong):
     """Within this, sources have `wrong` in place of `right`."""
 
-    def spoil(launch):
-        (grid,) = grid_launches(launch)
+    def spoil(launch, target):
+        (grid,) = grid_launches(launch, target)
         assert right in grid.source
         return [attrs.evolve(grid, source=grid.source.replace(right, wrong))]
 
-    return mock.patch("support.recipes.grid_launches", spoil)
+    return mock.patch("treadle.devices.opencl.launches.grid_launches", spoil)
 
 
 def test_a_planted_race_is_found(capfd):

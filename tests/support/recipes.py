@@ -8,8 +8,8 @@ from numpy.lib.array_utils import byte_bounds
 
 from support.dataflows import Case, run_case
 from support.opencl_kernels import CPU_TARGET, GPU_TARGET, argument_values, build_kernel, queue_for
-from treadle.devices.codegen.generate import generate, refusal
-from treadle.devices.opencl.launches import grid_launches
+from treadle.devices.codegen.generate import refusal
+from treadle.devices.opencl.launches import generate_grids
 from treadle.memory.info import TensorInfo
 from treadle.workloads.ir import primitives as p
 from treadle.workloads.ir.dataflow import Dataflow, apply
@@ -30,15 +30,15 @@ class Runner:
 
     def __call__(self, workload, inputs, outputs, scalars):
         assert refusal(workload, self.target) is None
-        recipe = generate(workload, self.target)
-        arrays = [*inputs, *outputs, np.full(recipe.scratch_bytes + 1, FILLER, np.uint8)]
+        phases, scratch_bytes = generate_grids(workload, self.target)
+        arrays = [*inputs, *outputs, np.full(scratch_bytes + 1, FILLER, np.uint8)]
         skews = [self.skew] * (len(arrays) - 1) + [0]
         copies = {
             id(array): _Copy(self.queue, array, skew, self.guard)
             for array, skew in zip(arrays, skews, strict=True)
         }
         pointers = [copies[id(array)].pointer for array in arrays]
-        for stage in map(grid_launches, recipe.launches):
+        for stage in phases:
             for launch in reversed(stage):
                 kernel = self.bind(launch, pointers, scalars)
                 cl.enqueue_nd_range_kernel(
@@ -67,9 +67,7 @@ class Runner:
 
 
 def launches_of(workload, target):
-    return [
-        each for launch in generate(workload, target).launches for each in grid_launches(launch)
-    ]
+    return [each for phase in generate_grids(workload, target)[0] for each in phase]
 
 
 def workloads_of(build, *arrays):

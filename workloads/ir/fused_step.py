@@ -20,14 +20,22 @@ TINY = 4
 
 @attrs.frozen
 class AffineAccess:
-    """An affine map from the points of the iteration space to the elements of a buffer."""
+    """An affine map from the points of the iteration space to the elements of a buffer.
+
+    Its hash leaves out its sizes, as hashing a symbolic one would fix its value.
+    """
 
     #: An index into the step's inputs (for a load) or outputs (for a store).
     buffer: int
     #: The offset and the strides count elements from the buffer's first. Either may be negative.
-    offset: int
+    offset: int = attrs.field(hash=False)
     #: One for each dimension of the space; 0 repeats the element.
-    strides: Strides
+    strides: Strides = attrs.field(hash=False)
+
+    @property
+    def at_start(self) -> "AffineAccess":
+        """The same at offset 0, which is equal for neighbours in a stencil."""
+        return AffineAccess(self.buffer, 0, self.strides)
 
 
 @attrs.frozen
@@ -51,8 +59,8 @@ class Position:
     """An affine index as an int64 value: `offset` plus the point's coordinates times `strides`."""
 
     dtype: DType
-    offset: int
-    strides: Strides
+    offset: int = attrs.field(hash=False)
+    strides: Strides = attrs.field(hash=False)
 
 
 @attrs.frozen
@@ -101,7 +109,7 @@ class Store:
     access: AffineAccess
 
 
-@attrs.frozen(cache_hash=True)
+@attrs.frozen
 class Fused:
     """A fused kernel: one expression over an iteration space, with its loads and stores.
 
@@ -127,6 +135,15 @@ class Fused:
     shift: int = 0
 
     built_in = True
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    @cached
+    def _hash(self) -> int:
+        """With the offsets, since a loop over slices has many kernels that differ only in those."""
+        offsets = [each.access.offset for each in (*self.loads, *self.stores)]
+        return hash((self.shape, self.values, self.stores, *offsets))
 
     @property
     def rows(self) -> Shape:
@@ -195,7 +212,7 @@ class Fused:
     def traffic(self) -> int:
         # The loads of a stencil differ only in their offsets, and bring each byte in once.
         read = {
-            (value.access.buffer, value.access.strides, value.displacement): value.dtype.itemsize
+            (value.access.at_start, value.displacement): value.dtype.itemsize
             * math.prod(self.shape[dimension] for dimension in dimensions)
             for value, dimensions in zip(self.values, self.varying, strict=True)
             if isinstance(value, Load)

@@ -4,8 +4,9 @@ import math
 
 import attrs
 
-from ...memory.info import TensorInfo, dense_strides
+from ...memory.info import TensorInfo
 from ..ir.fused_step import AffineAccess, Fused, Load, Reduction, Store
+from ..ir.geometry import counting
 from ..ir.grid import Grid
 from ..ir.product_step import Product
 from ..ir.program import Launchable
@@ -31,7 +32,7 @@ def split_reductions(fused: Fused, parts: int) -> tuple[Fused, Fused]:
         number: each for number, each in enumerate(fused.values) if isinstance(each, Reduction)
     }
     dtypes = tuple(reduction.dtype for reduction in reductions.values())
-    by_row = (*dense_strides(rows), *[0] * fused.reduced)
+    by_row = counting(fused.shape, range(leading))
 
     stores = [store for store in fused.stores if not fused.is_row_store(store)]
     for buffer, number in enumerate(reductions, len(fused.outputs)):

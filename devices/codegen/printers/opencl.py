@@ -12,7 +12,7 @@ import numpy as np
 
 from .. import ir
 from ..ir import Type, Value
-from ..recipe import Argument, Kernel, Pointer
+from ..recipe import Argument, Kernel, Pointer, SizeArgument
 from ..target import Target
 from .opencl_values import ValuePrinter, lane, literal, name, spell
 
@@ -78,7 +78,7 @@ class _Printer(ValuePrinter):
         passed, parameters = list[Argument](), dict[str, str]()
         for argument, parameter in zip(arguments, function.parameters, strict=True):
             own, type_ = name(parameter), spell(parameter.type)
-            if excess > 0 and isinstance(argument, np.generic):
+            if excess > 0 and isinstance(argument, np.generic | SizeArgument):
                 self._add(f"const {type_} {own} = {literal(argument.item(), parameter.type)};")
                 excess -= 1
                 continue

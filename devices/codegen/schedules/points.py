@@ -8,7 +8,16 @@ from typing import NamedTuple, Self, TypeVar
 import numpy as np
 
 from ....memory.info import Strides
-from ....workloads.ir.fused_step import TINY, Compute, Load, Parameter, Position, Reduction, Store
+from ....workloads.ir.fused_step import (
+    TINY,
+    AffineAccess,
+    Compute,
+    Load,
+    Parameter,
+    Position,
+    Reduction,
+    Store,
+)
 from .. import ir, operations
 from ..ir import Value
 from ..recipe import Kernel
@@ -77,16 +86,17 @@ class Layouts:
         """One of an index map's strides. Its owner is a `pointer`, or a `Position`'s index."""
         if strides[axis] == 0 or self.is_fixed(axis, strides[axis]):
             return self.kernel.as_index(strides[axis])
-        return self.size((_key(owner), strides, axis), strides[axis])
+        return self.size((_key(owner, strides), axis), strides[axis])
 
     def address(self, owner: Hashable, offset: int, strides: Strides, point: "Point") -> Address:
         # Neighbours, as in a stencil, share arguments, so the compiler sees that they are close.
-        key = _key(owner), strides
+        key = _key(owner, strides)
         anchors = self._anchors.setdefault(key, [])
-        anchor = next((near for near in anchors if abs(offset - near) <= TINY), None)
-        if anchor is None:
-            anchors.append(anchor := offset)
-        total, shift = self.size((key, anchor), anchor), offset - anchor
+        near = next((n for n, each in enumerate(anchors) if abs(offset - each) <= TINY), None)
+        if near is None:
+            near = len(anchors)
+            anchors.append(offset)
+        total, shift = self.size((key, "anchor", near), anchors[near]), int(offset - anchors[near])
         terms: list[Value] = []
         for axis in np.flatnonzero(strides).tolist():
             variable, constant = point.coordinates[axis]
@@ -111,7 +121,7 @@ class Layouts:
 
     def _shifted_output(self) -> Value:
         kernel, fused, operands = self.kernel, self.space.fused, self.space.operands
-        stride = kernel.number(np.int64(fused.shift))
+        stride = kernel.number(fused.shift, ir.I64)
         shift = kernel.variable(kernel.constant(0, stride.type))
         position = kernel.pointer(operands.inputs[-1], fused.inputs[-1])
         with kernel.when(stride != 0):  # A warm-up passes zeros, and no memory.
@@ -119,9 +129,10 @@ class Layouts:
         return kernel.pointer(operands.outputs[0], fused.outputs[0], 0) + shift.get()
 
 
-def _key(owner: Hashable) -> Hashable:
+def _key(owner: Hashable, strides: Strides) -> Hashable:
     """Values can't be compared while a kernel is being written, but their numbers can."""
-    return ("pointer", owner.number) if isinstance(owner, Value) else owner
+    name = ("pointer", owner.number) if isinstance(owner, Value) else owner
+    return name, AffineAccess(0, 0, strides)
 
 
 class Point:

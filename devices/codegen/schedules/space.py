@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import attrs
 
-from ....memory.info import DType, Shape, reach
+from ....memory.info import DType, Shape
 from ....workloads.ir.fused_step import (
     TINY,
     AffineAccess,
@@ -19,6 +19,7 @@ from ....workloads.ir.fused_step import (
     Value,
     operands_of,
 )
+from .. import symbolic
 
 #: The number of parts that a join is laid out for, whatever it really has.
 _USUAL_PARTS = 64
@@ -72,7 +73,8 @@ def needed(values: Sequence[Value], roots: Iterable[int], known: Iterable[int] =
 
 def farthest(shape: Shape, index_map: AffineAccess | Position) -> int:
     """A bound on the size of every position that a map gives over `shape`."""
-    return abs(index_map.offset) + reach(shape, tuple(map(abs, index_map.strides)))[1]
+    spans = zip(shape, index_map.strides, strict=True)
+    return abs(index_map.offset) + 1 + sum((length - 1) * abs(stride) for length, stride in spans)
 
 
 class Space:
@@ -127,7 +129,7 @@ class Space:
         """A bound on every count and position."""
         positions = [value for value in self.values if isinstance(value, Position)]
         maps = [*positions, *[stream.access for stream in self.streams]]
-        return max(math.prod(self.shape), *[farthest(self.shape, each) for each in maps])
+        return symbolic.most(math.prod(self.shape), *[farthest(self.shape, each) for each in maps])
 
     @functools.cached_property
     def passes(self) -> list[Pass]:

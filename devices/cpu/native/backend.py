@@ -1,6 +1,5 @@
 """The pool's built-in workloads: generated, built off the caller's thread, and prepared."""
 
-import functools
 from collections.abc import Sequence
 
 from ....errors import ClosedError, DeviceError
@@ -10,35 +9,29 @@ from ....runtime.metrics import now
 from ....runtime.workers import Workers
 from ....workloads.ir.program import Launchable
 from ....workloads.passes.rebasing import rebased
-from ...codegen.generate import generate
+from ...codegen import recipe
 from ...codegen.host import host_target
 from ...codegen.printers.llvm import print_llvm
-from ...codegen.target import Target
+from ...codegen.templates import printed
 from ...commands import Launch, LoopEnd, LoopStart
 from ..compiler import MachineCode, load_code
 from ..step import PoolParts
-from .command_list import CommandList, CompiledLaunch, PrintedLaunch
+from .command_list import CommandList, CompiledLaunch
 from .native_step import NativeStep
 from .team import Team
 
 _KEPT_KERNELS = 1024
 
 
-def _print(target: Target, workload: Launchable) -> tuple[list[PrintedLaunch], int]:
-    """A workload's launches, and its bytes of scratch memory."""
-    recipe = generate(workload, target)  # pyright: ignore[reportArgumentType]
-    launches = [
-        PrintedLaunch(print_llvm(each.kernel), each.kernel.arguments, each.tiles, each.seconds)
-        for each in recipe.launches
-    ]
-    return launches, recipe.scratch_bytes
+def _print(launch: recipe.Launch) -> tuple[str, Sequence[recipe.Argument]]:
+    return print_llvm(launch.kernel), launch.kernel.arguments
 
 
 class NativeExecutable:
     def __init__(self, workload: Launchable, backend: "NativeBackend") -> None:
         self.workload = workload
         shared, self.shifts, self.scalars = rebased(workload)
-        self.launches, self.scratch_bytes = backend.printed(shared)
+        self.launches, self.scratch_bytes = printed(shared, backend.target, _print)
         self.code: list[MachineCode] = []
         self._backend = backend
 
@@ -63,7 +56,6 @@ class NativeBackend:
         self._builder = Workers(f"{pool.name} build", 1)
         self._builds = Cache[str, Completion[MachineCode]](_KEPT_KERNELS)
         self._is_closed = False
-        self.printed = functools.lru_cache(_KEPT_KERNELS)(functools.partial(_print, self.target))
 
     def compile(self, workload: Launchable) -> NativeExecutable:
         return NativeExecutable(workload, self)

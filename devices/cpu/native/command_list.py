@@ -8,6 +8,7 @@ import numpy as np
 
 from ....errors import UnsupportedError
 from ...codegen import recipe
+from ...codegen.templates import PrintedLaunch
 from ...commands import Launch, LoopEnd, LoopStart
 from ..compiler import MachineCode
 from .layout import BoardWord, CommandWord
@@ -19,15 +20,6 @@ _LOOPING_SHARE = 0.7e-6
 #: The work in one claim. Priorities and cancellation act between claims.
 _LEAST_CLAIM, _MOST_CLAIM = 2e-6, 100e-6
 _LOOP_SECONDS = 0.001
-
-
-class PrintedLaunch(NamedTuple):
-    """A recipe's launch, with text in the place of its kernel, which takes far more memory."""
-
-    source: str
-    arguments: Sequence[recipe.Argument]
-    tiles: int
-    seconds: float
 
 
 class CompiledLaunch(NamedTuple):

@@ -7,7 +7,7 @@ rows at once, which leaves a row to a lane, for all that is computed or stored o
 import contextlib
 
 from .....workloads.ir.geometry import ceil_divide
-from ... import ir, operations
+from ... import ir, operations, symbolic
 from ...ir import Value
 from ...recipe import Launch
 from ..points import Layouts
@@ -32,12 +32,14 @@ def schedule_along_rows(layouts: Layouts) -> Launch:
     space, tiling = layouts.space, Tiling(layouts)
     passes = Passes(layouts, _MOST_ROWS, fewest_rows=1)
     pitch = 16 * ceil_divide(space.fused.row_length, 16)
-    height = min(_most_rows(space), tiling.points)
+    height = symbolic.least(_most_rows(space), tiling.points)
     if len(space.passes) > 1:
-        height = min(height, _CACHED_BYTES * space.size(space.leading) // space.fused.traffic)
+        height = symbolic.least(
+            height, _CACHED_BYTES * space.size(space.leading) // space.fused.traffic
+        )
     if passes.costly:
-        height = min(height, passes.room // pitch)
-    height = even_step(tiling.lines, height, _MANY_LANES if height >= _MANY_LANES else 1)
+        height = symbolic.least(height, passes.room // pitch)
+    height = _even_height(tiling.lines, height)
     # The second pass has the time to fetch the next rows, while the first would wait for them.
     is_late = len(space.passes) > 1 and not space.reduced
     caches = Caches(layouts, space.shape[space.along], height if is_late else 1, is_late=is_late)
@@ -46,6 +48,11 @@ def schedule_along_rows(layouts: Layouts) -> Launch:
             _write_pass(sweep, block, layouts.size("pitch", pitch))
     caches.fence()
     return tiling.launch()
+
+
+@symbolic.one_step
+def _even_height(lines: int, most: int) -> int:
+    return even_step(lines, most, _MANY_LANES if most >= _MANY_LANES else 1)
 
 
 def _most_rows(space: Space) -> int:
@@ -99,7 +106,7 @@ def _reduce_row(sweep: Sweep, rows: list[VectorPoint], kept_at: Value) -> list[V
         rows, start, band = [row.at(outer) for row in rows], zero, None
         if space.reduced:  # Several short runs are added before compensating.
             steps = 1 if is_squared else ceil_divide(space.shape[space.along], run.narrow)
-            height = kernel.size(max(1, RUN_LENGTH // steps))
+            height = kernel.size(symbolic.most(1, RUN_LENGTH // steps))
             end = layouts.length(space.reduced[-1], rows[0])
             first = loops.enter_context(kernel.loop(0, end, height))
             band = first, ir.lesser(first + height, end)

@@ -8,7 +8,7 @@ import attrs
 from .....memory.info import Strides
 from .....workloads.ir.fused_step import Load, Store
 from .....workloads.ir.geometry import ceil_divide
-from ... import ir
+from ... import ir, symbolic
 from ...ir import Value
 from ..points import Layouts
 from ..space import Space
@@ -49,16 +49,13 @@ class Caches:
             if not 0 < abs(step) <= LONGEST_STEP or (axis is not None and not strides[axis]):
                 continue  # What each run repeats is in the cache.
             run = length * abs(step) * size
-            if not is_load and axis is not None and run * lines < _SHORTEST_ALIGNED_BYTES:
-                is_ragged |= (run | strides[axis] * size) * lines % LINE_BYTES != 0
+            if not is_load and axis is not None:
+                is_ragged |= _is_ragged(run * lines, (run | strides[axis] * size) * lines)
             runs = band if is_late or axis in space.reduced else 1
-            is_long = run * runs > (_LONGEST_BAND_BYTES if runs > 1 else _LONGEST_RUN_BYTES)
-            if axis is None or (is_long and not (is_late and is_load)):
-                distance = max(_AHEAD_BYTES // runs, _NEAREST_BYTES) // size * (step // abs(step))
-            else:
-                distance = ceil_divide(_AHEAD_BYTES, run * runs) * runs * strides[axis]
+            stride = None if axis is None else strides[axis]
+            distance = _distance(run, runs, step, size, stride, is_late and is_load)
             self._distances[target] = self._kernel.size(distance)
-        self._bypasses = self._kernel.size(exceeds_caches(space) and not is_ragged) != 0
+        self._bypasses = self._kernel.size(_bypasses(footprint(space), is_ragged)) != 0
 
     def fetch(self, points: Sequence[VectorPoint]) -> None:
         """For the loads at the unrolled points of one step."""
@@ -95,6 +92,26 @@ class Caches:
         """Ends a call, so that other threads see what has bypassed the caches."""
         with self._kernel.when(self._bypasses):
             self._kernel.fence()
+
+
+@symbolic.one_step
+def _is_ragged(nbytes: int, length_and_pitch: int) -> bool:
+    """Whether a stored run is short, and shares lines with others."""
+    return nbytes < _SHORTEST_ALIGNED_BYTES and length_and_pitch % LINE_BYTES != 0
+
+
+@symbolic.one_step
+def _bypasses(nbytes: int, is_ragged: bool) -> bool:
+    return nbytes >= _BYPASS_BYTES and not is_ragged
+
+
+@symbolic.one_step
+def _distance(run: int, runs: int, step: int, size: int, stride: int | None, is_late: bool) -> int:
+    """How many elements ahead to fetch, for a band of `runs` of `run` bytes, `stride` apart."""
+    is_long = run * runs > (_LONGEST_BAND_BYTES if runs > 1 else _LONGEST_RUN_BYTES)
+    if stride is None or (is_long and not is_late):
+        return max(_AHEAD_BYTES // runs, _NEAREST_BYTES) // size * (step // abs(step))
+    return ceil_divide(_AHEAD_BYTES, run * runs) * runs * stride
 
 
 def _next_axis(space: Space, strides: Strides) -> int | None:

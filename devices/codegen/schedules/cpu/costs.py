@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterable
 
 from .....workloads.ir.fused_step import TINY, Compute, Load, Store
+from ... import symbolic
 from ...target import Target
 from ..space import Space, Stream
 from .vectors import LINE_BYTES, LONGEST_STEP, can_mask
@@ -50,28 +51,34 @@ def transposed_loads(space: Space) -> dict[int, Load]:
 
 def footprint(space: Space) -> int:
     """The bytes that pass through the caches."""
-    streams = {(s.access.buffer, s.access.strides, s.is_store): s for s in space.streams}.values()
-    return max(sum(_footprint(space, stream) for stream in streams), _displaced_bytes(space))
+    streams = {(s.access.at_start, s.is_store): s for s in space.streams}.values()
+    return symbolic.most(
+        sum(_footprint(space, stream) for stream in streams), _displaced_bytes(space)
+    )
 
 
 def seconds_of(space: Space, target: Target, joined: int = 1) -> float:
     """About how long one core takes, if so many lines are `joined` in a run."""
     fused, nbytes, transposed = space.fused, footprint(space), transposed_loads(space).keys()
-    bandwidth = next(speed for most, speed in _BANDWIDTHS if nbytes <= most)
     gathers = gathers_of(space, target, space.loads.keys() - transposed, fused.stores)
     runs = max(1, len(space.passes)) / (
         space.shape[space.along] * space.size(space.unrolled) * joined
     )
     each = gathers * _GATHER_SECONDS + len(transposed) * _TRANSPOSE_SECONDS + runs * _RUN_SECONDS
     computing = fused.arithmetic / (_ADDITIONS_PER_SECOND * target.vector_bytes)
-    return nbytes / bandwidth + computing + each * math.prod(space.shape)
+    return _moving_seconds(nbytes) + computing + each * math.prod(space.shape)
+
+
+@symbolic.one_step
+def _moving_seconds(nbytes: int) -> float:
+    return nbytes / next(speed for most, speed in _BANDWIDTHS if nbytes <= most)
 
 
 def _footprint(space: Space, stream: Stream) -> int:
     """Short gaps count, since whole lines are moved, and overlapping windows count once."""
     nbytes = size = stream.dtype.itemsize
     for stride, length in sorted(zip(map(abs, stream.access.strides), space.shape, strict=True)):
-        nbytes += (length - 1) * min(stride * size, nbytes + LINE_BYTES)
+        nbytes += (length - 1) * symbolic.least(stride * size, nbytes + LINE_BYTES)
     return nbytes
 
 

@@ -3,7 +3,7 @@
 from .....memory.info import Strides
 from .....workloads.ir.fused_step import AffineAccess, Load, Position
 from .....workloads.ir.geometry import ceil_divide
-from ... import ir
+from ... import ir, symbolic
 from ...ir import Value
 from ...recipe import Launch
 from ..points import Layouts, writes_of
@@ -36,12 +36,13 @@ def schedule_map(layouts: Layouts) -> Launch:
     if space.across is not None:
         height, width = transposer.block_shape(points)
     else:
-        width = even_step(length, min(points, _STAGED_COLUMNS) if columns else points, LINE_BYTES)
+        most = symbolic.least(points, _STAGED_COLUMNS) if columns else points
+        width = even_step(length, most, LINE_BYTES)
         width = length if is_joined else width
-        height = even_step(tiling.lines, ceil_divide(points, min(width, length)), joined)
+        height = even_step(tiling.lines, ceil_divide(points, symbolic.least(width, length)), joined)
     stage, known = Stage(layouts, _STAGED_COLUMNS), [*columns, *transposer.loads]
     run = Run(layouts, [store.value for store in stores], known, _STAGED_COLUMNS * is_joined)
-    caches = Caches(layouts, min(width, length), lines=joined)
+    caches = Caches(layouts, symbolic.least(width, length), lines=joined)
 
     with tiling.blocks(height, width) as block:
         each = kernel.size(joined) if is_joined else kernel.as_index(1)

@@ -6,7 +6,7 @@ from collections.abc import Generator
 from typing import NamedTuple
 
 from .....workloads.ir.geometry import ceil_divide
-from ... import ir
+from ... import ir, symbolic
 from ...ir import Value
 from ...recipe import Launch
 from ...target import Target
@@ -19,6 +19,7 @@ _TILES_EACH = 4
 _SHORTEST_TILE_SECONDS, _LONGEST_TILE_SECONDS = 1e-6, 50e-6
 
 
+@symbolic.one_step
 def tiles_wanted(seconds: float, target: Target) -> int:
     """If there are more than cores, each core gets as many."""
     cores = target.compute_units
@@ -27,6 +28,7 @@ def tiles_wanted(seconds: float, target: Target) -> int:
     return count if count < cores else count - count % cores
 
 
+@symbolic.one_step
 def even_step(length: int, most: int, multiple: int = 1) -> int:
     """The length of equal parts, each a `multiple`, and no longer than `most` if that allows."""
     parts = ceil_divide(length, max(multiple, most // multiple * multiple))
@@ -66,7 +68,7 @@ class Tiling:
         layouts, kernel, space = self._layouts, self._layouts.kernel, self._layouts.space
         counts = [*self._outer, ceil_divide(self.lines, height), ceil_divide(self._columns, width)]
         blocks = math.prod(counts)
-        each = max(1, blocks // self._tiles)
+        each = symbolic.most(1, blocks // self._tiles)
         self._tiles = ceil_divide(blocks, each)
         first, last = kernel.tile_range()
         first, last = first * (size := kernel.size(each)), last * size

@@ -243,7 +243,7 @@ def write(writes: Sequence[tuple[VectorPoint, Store]], routes: Mapping[Store, Ro
     groups: dict[Hashable, tuple[VectorPoint, Store, dict[int, Value]]] = {}
     for point, store in writes:
         variable, shift = point.address(store)
-        key = store.access.buffer, store.access.strides, variable.number
+        key = store.access.at_start, variable.number
         groups.setdefault(key, (point, store, {}))[2][shift] = point.to_store(store)
     for point, store, elements in groups.values():
         point.store_together(store, elements, routes.get(store))

@@ -21,7 +21,7 @@ def divide(kernel: Kernel, position: Value, divisor: int) -> tuple[Value, Value]
     """The quotient and remainder by any number, which becomes arguments."""
     size, shift = kernel.index.dtype.itemsize, (divisor - 1).bit_length()
     unsigned = np.dtype(f"u{size}")
-    factor = kernel.number(unsigned.type(ceil_divide(1 << 8 * size - 1 + shift, divisor)))
+    factor = kernel.number(ceil_divide(1 << 8 * size - 1 + shift, divisor), unsigned)
     scaled = ir.multiply_high(position.convert(unsigned) * 2, factor)
     whole = kernel.as_index(scaled >> kernel.size(shift).convert(unsigned))
     return whole, position - whole * kernel.size(divisor)

@@ -30,10 +30,11 @@ class Packer:
             wanted = needed(space.values, roots, space.reductions)
             stores = [store for store in stores if store not in space.row_stores]
         loads = [v for i, v in space.loads.items() if i in wanted and v.displacement is None]
-        self._strides_suit = True
+        #: Not 0 if an offset or a stride is no multiple of its packs.
+        self._misfit = 0
         self._packs = {each: packs for each in (*loads, *stores) if (packs := self._plan(each))}
         #: Whether offsets and strides suit packs, and whether the pointers do too.
-        self.is_packable = kernel.size(self._strides_suit and bool(self._packs)) != 0
+        self.is_packable = kernel.size(self._misfit if self._packs else 1) == 0
         self.is_aligned = self.is_packable
         for target, (pack, *_) in self._packs.items():
             pointer = layouts.pointer(target)
@@ -82,7 +83,7 @@ class Packer:
             return []
         looped = [a for a, length in enumerate(space.shape) if length > 1 and a not in axes]
         steps = [*map(offsets.__getitem__, starts), *[access.strides[axis] for axis in looped]]
-        self._strides_suit &= all(step % count == 0 for step in steps)
+        self._misfit += sum(step % count for step in steps)
         return packs
 
     def _place(self, target: Load | Store, shifts: Mapping[int, int]) -> _Place:

@@ -9,7 +9,7 @@ from .....workloads.ir.fused_step import AffineAccess, Fused, Load, Reduction, S
 from .....workloads.ir.geometry import ceil_divide
 from .....workloads.ir.scan_step import Scan
 from .....workloads.reference.dtypes import widened
-from ... import ir, operations
+from ... import ir, operations, symbolic
 from ...ir import Value
 from ...recipe import Kernel, Launch, Recipe
 from ...target import Target
@@ -57,7 +57,7 @@ def _parts(scan: Scan, target: Target) -> int:
     outer, length, inner = scan.shape
     team = group_size(target) if inner == 1 else 1
     spare = RESIDENT * target.compute_units // (outer * inner * team)
-    parts = min(spare, length // (team * _RUN * 4), math.isqrt(length))
+    parts = symbolic.least(spare, length // (team * _RUN * 4), symbolic.apply(math.isqrt, length))
     return parts if parts >= 4 and not _is_ordered(scan) else 1
 
 
