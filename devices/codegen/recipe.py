@@ -42,7 +42,9 @@ class SizeArgument:
         return int(self.size)
 
 
-Argument: TypeAlias = Pointer | CallScalar | np.generic | SizeArgument
+Argument: TypeAlias = Pointer | CallScalar | np.generic
+#: One that a template may have yet to fill in.
+OpenArgument: TypeAlias = Argument | SizeArgument
 
 
 class Kernel(ir.Function):
@@ -55,7 +57,7 @@ class Kernel(ir.Function):
         """`reach` bounds every count and position; a GPU uses 32-bit ones where that is enough."""
         is_wide = target.is_cpu or reach >= 2**31 - 2**20
         super().__init__(target, ir.I64 if is_wide else ir.I32)
-        self.arguments: list[Argument] = []
+        self.arguments: list[OpenArgument] = []
         self._shared: dict[Hashable, ir.Value] = {}
 
     def size(self, value: int) -> ir.Value:

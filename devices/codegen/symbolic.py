@@ -66,6 +66,13 @@ class Symbol:
     def __bool__(self) -> bool:
         return fixed(apply(bool, self))
 
+    def __divmod__(self, other: Any) -> Any:
+        number: Any = self
+        return number // other, number % other
+
+    def __rdivmod__(self, other: Any) -> Any:
+        return other // self, other % self
+
     def __index__(self) -> int:
         return operator.index(fixed(self))
 
@@ -124,11 +131,21 @@ def _define(
     setattr(Symbol, name, method)
 
 
-for _name in "add sub mul floordiv truediv mod pow lshift rshift and or xor".split():  # noqa: SIM905
+for _name in "add sub mul floordiv truediv mod lshift rshift and or xor".split():  # noqa: SIM905
     _define(f"__{_name}__", getattr(operator, f"__{_name}__"))
     _define(f"__r{_name}__", getattr(operator, f"__{_name}__"), order=-1)
 for _function in operator.eq, operator.ne, operator.lt, operator.le, operator.gt, operator.ge:
     _define(f"__{_function.__name__}__", _function, finish=fixed)
-for _function in operator.neg, abs, round, math.ceil, math.floor:
+for _function in (
+    operator.neg,
+    operator.pos,
+    operator.invert,
+    pow,
+    abs,
+    round,
+    math.ceil,
+    math.floor,
+):
     _define(f"__{_function.__name__}__", _function)
+_define("__rpow__", pow, order=-1)
 _define("bit_length", int.bit_length)

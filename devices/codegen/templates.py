@@ -12,12 +12,12 @@ from ...workloads.ir.product_step import Product
 from ...workloads.ir.scan_step import Scan
 from ...workloads.ir.scatter import Scatter
 from .generate import generate
-from .recipe import Argument, Launch, SizeArgument
+from .recipe import Argument, Launch, OpenArgument, SizeArgument
 from .symbolic import Symbol, Tape, settled
 from .target import Target
 
 #: Gives a launch's text, and the arguments that this takes.
-Printer: TypeAlias = Callable[[Launch], tuple[str, Sequence[Argument]]]
+Printer: TypeAlias = Callable[[Launch], tuple[str, Sequence[OpenArgument]]]
 
 #: The parts of a workload that hold sizes, and the names of the fields that are sizes.
 _SIZED = frozenset([Fused, Product, Scan, Scatter, Load, Store, Position, AffineAccess])
@@ -48,13 +48,11 @@ class _Template:
         symbols = iter(self.tape.inputs)
         try:
             recipe = generate(_map_sizes(workload, lambda _: next(symbols)), target)
-            launches = [
-                PrintedLaunch(
-                    *printer(each), *map(settled, (each.tiles, each.group_size, each.seconds))
-                )
+            self._launches: list[tuple[Any, ...]] = [
+                (*printer(each), *map(settled, (each.tiles, each.group_size, each.seconds)))
                 for each in recipe.launches
             ]
-            self._recipe = PrintedRecipe(launches, settled(recipe.scratch_bytes))
+            self._scratch_bytes = settled(recipe.scratch_bytes)
         finally:
             self.tape.close()
 
@@ -66,9 +64,9 @@ class _Template:
 
         launches = [
             PrintedLaunch(source, tuple(map(filled, arguments)), *map(filled, numbers))
-            for source, arguments, *numbers in self._recipe.launches
+            for source, arguments, *numbers in self._launches
         ]
-        return PrintedRecipe(launches, filled(self._recipe.scratch_bytes))
+        return PrintedRecipe(launches, filled(self._scratch_bytes))
 
 
 _templates = Cache[Hashable, list[_Template]](512)

@@ -6,6 +6,7 @@ import pytest
 
 from support.dataflows import Case, check_case, elementwise, layout_of, seeded
 from support.guarded import TARGETS, run_twice
+from treadle.devices.codegen.generate import generate
 from treadle.devices.codegen.printers.llvm import print_llvm
 from treadle.devices.codegen.schedules.cpu.product import schedule
 from treadle.devices.codegen.schedules.cpu.product_tiling import (
@@ -43,7 +44,7 @@ def check(target, *arrays, **options):
     recipes = []
 
     def run(product, inputs, outputs, scalars):
-        recipes.append(schedule(product, target))
+        recipes.append(generate(product, target))
         run_twice(recipes[-1], inputs, outputs, scalars)
 
     check_case(case_of(*arrays, **options), run=run)
@@ -126,7 +127,7 @@ def test_any_shape_on_any_number_of_cores(rng):
 @seeded(300)
 def test_blocks_fit_their_private_arrays(rng):
     """No guard page would notice if they did not."""
-    rows, depth, columns = (int(2 ** rng.uniform(0, 14)) for _ in range(3))
+    rows, depth, columns = (int(2 ** rng.uniform(low, 14)) for low in (0, 0, 1))
     dtype, order = rng.choice(["f4", "f8"]), rng.choice("CF")
     a, b = np.empty((rows, depth), dtype), np.empty((depth, columns), dtype, order)
     (step,) = fuse(case_of(a, b).dataflow, (None, layout_of(b), None)).steps

@@ -20,9 +20,16 @@ def added_at(x):
     return total
 
 
+def every_sixth(x):
+    y = x + 1
+    y[:, ::6] = 0
+    return y
+
+
 BODIES = {
     "a stencil": lambda x: x[1:-1, 2:] + x[1:-1, :-2] + x[2:, 1:-1],
     "steps": lambda x: x[::2, ::-3] * 2,
+    "a store with gaps": every_sixth,
     "a transposition": lambda x: x.T + 1,
     "along rows": lambda x: x - x.max(1, keepdims=True),
     "across rows": lambda x: x.sum(0),
@@ -44,19 +51,23 @@ def workloads_of(body, shape):
     return [step.workload for step in fuse(dataflow, layouts).steps]
 
 
+def check(workload, target):
+    fresh, found = generate(workload, target), printed(workload, target, spell)
+    assert found.scratch_bytes == fresh.scratch_bytes
+    for own, other in zip(found.launches, fresh.launches, strict=True):
+        source, arguments = spell(other)
+        assert own[2:] == (other.tiles, other.group_size, other.seconds)
+        assert (own.source, repr(own.arguments)) == (source, repr(tuple(arguments)))
+
+
 @pytest.mark.parametrize("target", [host_target(4), GPU_TARGET], ids=["cpu", "gpu"])
 @pytest.mark.parametrize("name", BODIES)
 def test_text_and_arguments_are_those_of_a_fresh_kernel(name, target):
     rng = np.random.default_rng(0)
     for shape in np.exp(rng.uniform(1, 8, (6, 2))).astype(int) + 1:
-        for nearby in shape, shape + 1, shape + (0, 16):
+        for nearby in shape, shape + 1, np.add(shape, [0, 16]):
             for workload in workloads_of(BODIES[name], nearby):
-                fresh, found = generate(workload, target), printed(workload, target, spell)
-                assert found.scratch_bytes == fresh.scratch_bytes
-                for own, other in zip(found.launches, fresh.launches, strict=True):
-                    source, arguments = spell(other)
-                    assert own[2:] == (other.tiles, other.group_size, other.seconds)
-                    assert (own.source, repr(own.arguments)) == (source, repr(tuple(arguments)))
+                check(workload, target)
 
 
 def test_photos_of_many_sizes_are_generated_for_a_few_times():

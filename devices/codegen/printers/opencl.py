@@ -12,7 +12,7 @@ import numpy as np
 
 from .. import ir
 from ..ir import Type, Value
-from ..recipe import Argument, Kernel, Pointer, SizeArgument
+from ..recipe import Kernel, OpenArgument, Pointer, SizeArgument
 from ..target import Target
 from .opencl_values import ValuePrinter, lane, literal, name, spell
 
@@ -52,7 +52,7 @@ static inline $T exchange_$T($T a, uint gap, local ulong *mailboxes) {
 class Printed(NamedTuple):
     source: str
     #: The kernel's, without any that were written into the source to keep within the limit.
-    arguments: tuple[Argument, ...]
+    arguments: tuple[OpenArgument, ...]
 
 
 def print_opencl(kernel: Kernel, group_size: int = 1) -> Printed:
@@ -70,12 +70,12 @@ class _Printer(ValuePrinter):
         self._lines: list[str] = []
         self._indent = "  "
 
-    def program(self, arguments: list[Argument], group_size: int) -> Printed:
+    def program(self, arguments: list[OpenArgument], group_size: int) -> Printed:
         function, target = self.function, self.function.target
         # Each takes up to eight bytes with its padding, and so do a CPU's last two.
         words = len(arguments) + sum(isinstance(each, Pointer) for each in arguments) + 2
         excess = words - target.max_parameter_size // 8
-        passed, parameters = list[Argument](), dict[str, str]()
+        passed, parameters = list[OpenArgument](), dict[str, str]()
         for argument, parameter in zip(arguments, function.parameters, strict=True):
             own, type_ = name(parameter), spell(parameter.type)
             if excess > 0 and isinstance(argument, np.generic | SizeArgument):

@@ -23,7 +23,7 @@ from .team import Team
 _KEPT_KERNELS = 1024
 
 
-def _print(launch: recipe.Launch) -> tuple[str, Sequence[recipe.Argument]]:
+def _print(launch: recipe.Launch) -> tuple[str, Sequence[recipe.OpenArgument]]:
     return print_llvm(launch.kernel), launch.kernel.arguments
 
 

@@ -60,7 +60,7 @@ class PreparedTask:
         for command in commands:
             if isinstance(command, Transfer):
                 self._add_transfer(command)
-            else:
+            elif isinstance(command, Launch):  # the host runs any loops
                 self._add_launch(command)
         batches = [batch for phase in self.phases for batch in phase]
         #: Its one batch, if it has just one and enqueueing that can't block.
