@@ -48,7 +48,9 @@ def is_array(value: object) -> TypeGuard[Array]:
 
 def as_shape(shape: ShapeLike) -> Shape:
     try:
-        lengths = tuple(map(operator.index, shape if isinstance(shape, Iterable) else [shape]))
+        lengths = tuple(
+            map(operator.index, shape if isinstance(shape, (tuple, Iterable)) else [shape])
+        )
     except TypeError:
         raise ValidationError(f"shape must be whole numbers, like (2, 3), not {shape!r}") from None
     if lengths and min(lengths) < 0:

@@ -56,14 +56,19 @@ class Variant:
     """A model at one set of input types. Any thread changes it: a race records it twice."""
 
     def __init__(
-        self, engines: Engines, infos: tuple[TensorInfo, ...], outputs: Sequence[TensorInfo] | None
+        self,
+        engines: Engines,
+        infos: tuple[TensorInfo, ...] | None,
+        outputs: Sequence[TensorInfo] | None,
     ) -> None:
-        self.engines, self.infos = engines, infos
+        """Without `infos` it stands for any types, and its calls bring their inputs along."""
+        self.engines, self.infos = engines, infos or ()
+        self._is_steady = engines.is_steady and infos is not None
         #: The outputs' types, if they are known before it runs.
         self.outputs = outputs
         self.usage = Usage()
         self.has_library = engines.runtime is not None
-        self.may_have_body = engines.compiled is not None and not engines.compiled.plain
+        self.may_have_body = engines.compiled is not None and self._is_steady
         self.is_recorded = False
         #: The outputs' shapes when ONNX Runtime last ran it as an `Unshaped`.
         self.seen: list[Shape] | None = None
@@ -113,21 +118,27 @@ class Variant:
         may_split = bool(definition.hints and engines.runtime and engines.runtime.is_small)
         arguments = tuple(map(TensorArgument, range(len(operands))))
         call = ForeignCall(
-            definition, position, arguments, self.infos, types, usage, engines.is_steady, may_split
+            definition, position, arguments, self.infos, types, usage, self._is_steady, may_split
         )
         node = apply(call, *operands)
         return tuple([apply(Result(*each), node) for each in enumerate(types)])
 
-    def bind(self, tensors: Sequence[Any], outputs: Sequence[TensorInfo] | None) -> Call:
+    def bind(
+        self,
+        tensors: Sequence[Any],
+        outputs: Sequence[TensorInfo] | None,
+        given: Sequence[Array] = (),
+    ) -> Call:
         """The call of the model alone."""
         if (dataflow := self._dataflows.get(outputs)) is None:
-            inputs = [apply(Input(*each)) for each in enumerate(self.infos)]
+            # These needn't be interned, as the dataflow is kept.
+            inputs = [Node(Input(n, info), (), info) for n, info in enumerate(self.infos)]
             dataflow = self._dataflows[outputs] = Dataflow(
                 self.infos, self.nodes(inputs, 0, outputs)
             )
         if outputs:
             return Call(dataflow, tensors, (self,), tuple)
-        callee = Unshaped(self)
+        callee = Unshaped(self, given)
         return Call(dataflow, tensors, (callee,), callee.take)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -139,17 +150,18 @@ class Unshaped:
 
     has_library = True
 
-    def __init__(self, variant: Variant) -> None:
+    def __init__(self, variant: Variant, given: Sequence[Array] = ()) -> None:
+        """`given` are the inputs, if they are no operands of the step."""
         self.may_have_body = variant.may_have_body and not variant.is_recorded
         self.is_worth_recording, self.record_body = variant.is_worth_recording, variant.record_body
-        self._variant = variant
+        self._variant, self._given = variant, given
         self._results: tuple[Any, ...] | None = None
 
     def body(self, is_on_pool: bool) -> None:
         return None
 
     def run(self, inputs: Sequence[Array]) -> Sequence[Array]:
-        self._results = results = tuple(self._variant.run(inputs))
+        self._results = results = tuple(self._variant.run(inputs or self._given))
         if self.may_have_body:
             self._variant.seen = [each.shape for each in results]
         return [np.array(True)]

@@ -5,7 +5,7 @@ from collections.abc import Hashable, Sequence
 from typing import Any, Literal, TypeAlias, cast
 
 from ...errors import TreadleError, UnsupportedError, ValidationError
-from ...memory.info import Tensor, TensorInfo
+from ...memory.info import Tensor, TensorInfo, is_array
 from ...runtime.cache import Cache
 from ...runtime.pytree import map_leaves
 from ...scheduler.jobs.pipeline_job import PipelineJob
@@ -54,6 +54,8 @@ class OnnxModel(Recordable):
         compiled = None if engine == "onnxruntime" else compiled
         self._engines = Engines(self.name, runtime, compiled, definition, is_steady)
         self._variants = Cache[Hashable, Variant](_KEPT_VARIANTS)
+        self._seen = Cache[Hashable, bool](_KEPT_VARIANTS)
+        self._any_shape = Variant(self._engines, None, None)
         self._is_numeric = all(port.is_numeric for port in self.inputs)
         self.reads_values = bool(compiled and compiled.plain)
         #: Set if only parts of it can be compiled. It is then a body that calls those in turn.
@@ -91,16 +93,20 @@ class OnnxModel(Recordable):
         return f"<ONNX model {self._signature} -> {', '.join(map(str, self.outputs))}>"
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: x for name, x in vars(self).items() if name not in ("_variants", "_stages")}
+        caches = "_variants", "_seen", "_stages"
+        return {name: value for name, value in vars(self).items() if name not in caches}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, _variants=Cache(_KEPT_VARIANTS))
+        vars(self).update(state, _variants=Cache(_KEPT_VARIANTS), _seen=Cache(_KEPT_VARIANTS))
 
     def _record(self, job: PipelineJob | None, args: Any, kwargs: dict[str, Any]) -> Call:
         if kwargs or (variant := self._variants.get(array_types(args))) is None:
             args = self._signature.bind(args, kwargs)
             if not self._is_numeric:
                 raise NotRecordable(self._not_numeric(), self.name, 0)
+            if self._is_first_sight(job, args):
+                self._signature.check(args)
+                return self._any_shape.bind((), None, args)
             variant = self._variant(args)
         if self._uses_stages(job):
             return record(self._run_stages, args, {}, job)
@@ -113,6 +119,16 @@ class OnnxModel(Recordable):
         elif variant.has_library and not (variant.is_recorded or self._prefers_body(job)):
             return variant.bind(args, None)  # ONNX Runtime's own arrays, without a copy
         return variant.bind(args, variant.outputs)
+
+    def _is_first_sight(self, job: PipelineJob | None, inputs: Sequence[Any]) -> bool:
+        """Most new shapes never recur, as a decoder's don't, so they share one plan."""
+        if job is None or job.outs or job.choice.prefers_bodies or self._uses_stages(job):
+            return False
+        if self._engines.runtime is None or not all(map(is_array, inputs)):
+            return False
+        if (key := array_types(inputs)) in self._variants or key in self._seen:
+            return False
+        return self._seen.put(key, True)
 
     def _variant(self, inputs: Sequence[Any]) -> Variant:
         described = [each.info if isinstance(each, Tensor) else each for each in inputs]

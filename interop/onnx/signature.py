@@ -8,7 +8,7 @@ import numpy as np
 from onnx import GraphProto, ValueInfoProto, helper
 
 from ...errors import ValidationError
-from ...memory.info import COMPUTE_DTYPES, DType, Tensor, TensorInfo
+from ...memory.info import COMPUTE_DTYPES, DType, Tensor, TensorInfo, known_info
 from ...workloads.tracing import Tracer
 
 
@@ -44,10 +44,11 @@ class Port:
         return self.dtype in COMPUTE_DTYPES
 
     def admits(self, info: TensorInfo) -> bool:
-        shape = info.shape if self.shape is None else self.shape
-        if info.dtype.newbyteorder("=") != self.dtype or len(shape) != info.ndim:
+        if info.dtype != self.dtype and info.dtype.newbyteorder("=") != self.dtype:
             return False
-        return all(isinstance(a, str) or a == b for a, b in zip(shape, info.shape, strict=True))
+        if self.shape is None or len(self.shape) != len(info.shape):
+            return self.shape is None
+        return all(type(a) is str or a == b for a, b in zip(self.shape, info.shape, strict=True))
 
     def __str__(self) -> str:
         axes = "..." if self.shape is None else ", ".join(map(str, self.shape))
@@ -89,7 +90,7 @@ class Signature:
                 if not port.admits(like):
                     got = f"{like.dtype}{list(like.shape)}"
                     raise ValidationError(f"{self.name} takes {port}, but got {got}")
-                infos.append(TensorInfo(like.shape, port.dtype))
+                infos.append(known_info(like.shape, port.dtype))
         return tuple(infos)
 
     def _array(self, port: Port, value: Any) -> Any:

@@ -37,6 +37,8 @@ _LEAST_CLIPPED = 4096
 
 @functools.lru_cache(maxsize=4096)
 def broadcast_shapes(name: str, *shapes: Shape) -> Shape:
+    if len(distinct := {*shapes} - {()}) < 2:
+        return distinct.pop() if distinct else ()
     try:
         return np.broadcast_shapes(*shapes)
     except ValueError:
@@ -51,6 +53,8 @@ def _rows(shape: Sequence[int]) -> int:
 
 def _runs(shape: Shape, target: Shape) -> int:
     """How many inner loops NumPy enters, to broadcast a dense array."""
+    if shape in ((), target):
+        return 1
     padded = (1,) * (len(target) - len(shape)) + shape
     long = [
         (ours == length, length) for ours, length in zip(padded, target, strict=True) if length != 1
@@ -118,7 +122,7 @@ class Iota(Workload):
         return np.arange(self.length, dtype=np.int64)
 
 
-@attrs.frozen
+@attrs.frozen(cache_hash=True)
 class Elementwise(Workload):
     """An operation on operands that broadcast, and that already have the dtypes it computes in."""
 

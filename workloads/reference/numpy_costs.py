@@ -1,5 +1,7 @@
 """Roughly how many nanoseconds NumPy takes, on one core and for data in its cache."""
 
+import functools
+
 import numpy as np
 
 from ...memory.info import FLOAT_DTYPES, HALF_DTYPES, DType
@@ -30,6 +32,7 @@ _ON_INTEGERS: dict[object, float] = {
 }
 
 
+@functools.cache
 def element_cost(operation: Operation, operand: DType, result: DType) -> float:
     """The cost of one element of the result. `operand` is the dtype of the last operand."""
     one_pass = BYTE_COST * max(operand.itemsize, result.itemsize)
