@@ -17,11 +17,11 @@ from typing import Any
 import networks
 import numpy as np
 import onnx
-import onnxruntime
 import trio
 from timing import describe_machine, median_seconds, print_header, print_row
 
 import treadle as td
+from treadle.interop.onnx.runtime import onnxruntime  # without its telemetry
 
 CALLERS = 32
 #: For so many seconds after a run, ONNX Runtime's threads keep their cores busy by default.

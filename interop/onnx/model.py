@@ -113,18 +113,22 @@ class OnnxModel(Recordable):
         if (compiled := self._engines.compiled) and self._needs_graph(variant, job):
             graph, tensors = compiled.specialise(args, bool(job and job.choice.is_on_pool))
             return graph.record(tensors, {})
-        if job is None or job.outs:
-            if variant.outputs is None:
-                raise NotRecordable("its outputs' shapes aren't known before it runs", self.name, 0)
-        elif variant.has_library and not (variant.is_recorded or self._prefers_body(job)):
-            return variant.bind(args, None)  # ONNX Runtime's own arrays, without a copy
-        return variant.bind(args, variant.outputs)
+        if variant.outputs is None and (job is None or job.outs):
+            raise NotRecordable("its outputs' shapes aren't known before it runs", self.name, 0)
+        is_unshaped = self._may_go_unshaped(job) and not variant.is_recorded
+        return variant.bind(args, None if is_unshaped else variant.outputs)
+
+    def _may_go_unshaped(self, job: PipelineJob | None) -> bool:
+        """Whether the job can return ONNX Runtime's own arrays: that needs no shapes or copies."""
+        if job is None or job.outs or job.explains or self._engines.runtime is None:
+            return False
+        return not (job.choice.prefers_bodies and self._engines.compiled)
 
     def _is_first_sight(self, job: PipelineJob | None, inputs: Sequence[Any]) -> bool:
         """Most new shapes never recur, as a decoder's don't, so they share one plan."""
-        if job is None or job.outs or job.choice.prefers_bodies or self._uses_stages(job):
-            return False
-        if self._engines.runtime is None or not all(map(is_array, inputs)):
+        if not (self._may_go_unshaped(job) and all(map(is_array, inputs))) or self._uses_stages(
+            job
+        ):
             return False
         if (key := array_types(inputs)) in self._variants or key in self._seen:
             return False
@@ -138,9 +142,6 @@ class OnnxModel(Recordable):
             variant = Variant(self._engines, infos, self._forecast.output_types(infos))
             variant = self._variants.put(key, variant)
         return variant
-
-    def _prefers_body(self, job: PipelineJob) -> bool:
-        return job.choice.prefers_bodies and self._engines.compiled is not None
 
     def _needs_graph(self, variant: Variant, job: PipelineJob | None) -> bool:
         """Whether Treadle's own graph must be recorded now, as no foreign call can stand for it."""

@@ -1,6 +1,9 @@
 """ONNX Runtime as an engine, with the threads and the cancellation of the job that calls it."""
 
+import ctypes
+import os
 import threading
+import weakref
 from collections.abc import Hashable, Sequence
 from typing import Any
 
@@ -15,6 +18,8 @@ from ..extras import require
 from .reading import Source
 from .signature import Signature
 
+# It would report to Microsoft, from a thread for which a forked child waits for ever as it exits.
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 onnxruntime: Any = require("onnxruntime", "onnx")
 
 NAME = "ONNX Runtime"
@@ -30,6 +35,7 @@ _SMALL_BYTES = 512 << 20
 
 # The runs that are under way on any pool. It changes by atomic calls.
 _runs: set["_Run"] = set()
+_runtimes = weakref.WeakSet["Runtime"]()
 
 
 class Runtime:
@@ -43,6 +49,12 @@ class Runtime:
         self._lock = threading.Lock()
         #: By their number of threads, and the cores that those inherit.
         self._sessions: dict[Hashable, Any] = {}
+        _runtimes.add(self)
+
+    def abandon_sessions(self) -> None:
+        """In a forked child, where freeing one would wait for ever for threads that are gone."""
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._sessions))
+        self._sessions, self._lock = {}, threading.Lock()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Runtime, (self._signature, self._source)
@@ -118,6 +130,16 @@ class _Run:
 
     def promote(self) -> None:
         pass
+
+
+def _after_fork() -> None:
+    _runs.clear()
+    for runtime in _runtimes:
+        runtime.abandon_sessions()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)
 
 
 def departs_from_the_text(node: NodeProto) -> bool:

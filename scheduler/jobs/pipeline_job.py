@@ -44,6 +44,7 @@ class PipelineJob(RecordedJob):
 
     #: The call of the plain function that takes the place of a recording, and why it does.
     plain: tuple[FunctionCall, str] | None = None
+    explains = False
 
     def __init__(
         self,
@@ -152,7 +153,9 @@ class PipelineJob(RecordedJob):
         work, args, kwargs, _, arguments = self._source
         if self.needs and (work.reads_values or not arguments.is_known):
             return None
-        self.has_entered = True  # it needs no place, as what it reads decides no result
+        self.explains = self.has_entered = (
+            True  # it needs no place, as what it reads decides no result
+        )
         if work.identity is None:
             self._record(args, kwargs)
             return None

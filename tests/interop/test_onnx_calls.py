@@ -6,12 +6,12 @@ import threading
 
 import numpy as np
 import onnx
-import onnxruntime
 import pytest
 from onnx.parser import parse_model
 
 import treadle as td
 from treadle.interop.onnx import compiled
+from treadle.interop.onnx.runtime import onnxruntime
 
 WEIGHT = np.arange(12, dtype=np.float16).reshape(4, 3)
 X = np.arange(6, dtype=np.float32).reshape(2, 3)

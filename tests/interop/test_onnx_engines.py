@@ -2,12 +2,13 @@
 
 import os
 import pickle
+import subprocess
+import sys
 import threading
 
 import ml_dtypes
 import numpy as np
 import onnx
-import onnxruntime
 import pytest
 import trio
 from onnx.parser import parse_model
@@ -15,6 +16,8 @@ from onnx.parser import parse_model
 import treadle as td
 from treadle.interop.onnx import callees, compiled
 from treadle.interop.onnx import model as model_module
+from treadle.interop.onnx.runtime import onnxruntime
+from treadle.runtime.limits import usable_cores
 
 X = np.random.default_rng(0).standard_normal((3, 4), np.float32)
 DETECTOR = """g (float[1, N, 4] raw, float[1, 1, N] logits) => (float[K, 4] kept)
@@ -173,8 +176,7 @@ def test_it_has_as_many_threads_as_the_pool(threads):
     with td.BlockingScheduler([td.Cpu(threads=threads)]) as s:
         before = native_threads()
         s.run(model, X)
-        assert len(native_threads() - before) in (0, threads - 1)
-        assert (threads, None) in model._engines.runtime._sessions
+        assert len(native_threads() - before) == (threads - 1) * (threads != usable_cores())
 
 
 async def test_a_declared_shape_that_is_wrong_is_not_believed():
@@ -220,6 +222,20 @@ async def test_in_a_loop_and_in_a_graph():
         async with td.open_scheduler([td.Cpu()]) as s:
             for y in await s.run(twice, X), await s.run(graph, X), graph(X):
                 np.testing.assert_allclose(y, td.softmax(td.softmax(X)), 1e-6)
+
+
+def test_a_forked_child_runs_the_model_and_exits(tmp_path):
+    onnx.save(parse(SOFTMAX), tmp_path / "model.onnx")
+    script = """if True:
+        import os, signal, treadle as td
+        model = td.load_onnx("model.onnx")
+        if os.fork():
+            print(os.wait()[1])
+        else:
+            signal.alarm(60)
+            print(model([[0, 0, 0, 0]])[0].sum(), flush=True)"""
+    output = subprocess.check_output([sys.executable, "-c", script], cwd=tmp_path, text=True)
+    assert output.split() == ["1.0", "0"]
 
 
 def as_bfloat16(x):

@@ -7,12 +7,12 @@ from pathlib import Path
 
 import numpy as np
 import onnx
-import onnxruntime
 import pytest
 from huggingface_hub import hf_hub_download
 from tokenizers import Tokenizer
 
 import treadle as td
+from treadle.interop.onnx.runtime import onnxruntime
 
 LIGHT_MODELS = Path(onnx.__file__).parent / "backend/test/data/light"
 SENTENCES = [

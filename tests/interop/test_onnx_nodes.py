@@ -10,13 +10,13 @@ import warnings
 
 import numpy as np
 import onnx
-import onnxruntime
 import pytest
 from onnx.backend.test.loader import load_model_tests
 from onnx.backend.test.runner import Runner
 
 import treadle as td
 from treadle.interop.onnx.backend import Backend
+from treadle.interop.onnx.runtime import onnxruntime
 
 LEAST_PASSED = 1700
 OPENCL_SAMPLE, DEFAULT_SAMPLE = 24, 100
