@@ -3,8 +3,8 @@
 `reading` checks the file. ONNX Runtime (`runtime`) serves any shape at once. For Treadle's own
 engine, `translation` makes a `network` of `operators` and `bodies`, which `compiled` runs under the
 recorder. `model` records a call, with the shapes that `forecast` expects, and `callees` says when a
-shape is worth compiling. `stages` cuts up a model that only partly compiles. `backend` is ONNX's
-own interface.
+shape is worth compiling. `stages` cuts up a model that only partly compiles, and `rounding`
+rewrites products for `precision=`. `backend` is ONNX's own interface.
 """
 
 import os

@@ -9,15 +9,11 @@ import numpy as np
 
 from ...memory.info import Array
 from .network import Choice, Step
-from .operators.pairs import paired
 from .operators.table import OPERATORS
 
 Steps: TypeAlias = Sequence[Step | Choice]
 #: The step that makes each value.
 Makers: TypeAlias = dict[int | None, Step]
-
-#: Over a shorter inner axis, pairing its elements costs more than it saves.
-_LEAST_PAIRED = 16
 
 
 def simplified(
@@ -32,28 +28,6 @@ def simplified(
             kept.append(step)
             needed |= step.reads()
     return tuple(reversed(kept))
-
-
-def with_pairs(
-    steps: Steps, constants: dict[Any, Array], numbers: Iterator[int]
-) -> tuple[Step | Choice, ...]:
-    """With the products of float32 weights done in bfloat16. New weights go into `constants`."""
-
-    def rounded(step: Step) -> Step:
-        name, attributes = step.operator.name, step.attributes
-        weight = constants.get(step.inputs[1]) if name in ("Conv", "Gemm", "MatMul") else None
-        if weight is None or weight.dtype != np.float32 or attributes.get("group", 1) != 1:
-            return step
-        if name == "Gemm" and attributes.get("transB"):
-            weight, attributes = weight.T, attributes | {"transB": 0}
-        axis, fits = (1, weight.ndim > 2) if name == "Conv" else (0, weight.ndim == 2)
-        if not fits or weight.shape[axis] % 2 or weight.shape[axis] < _LEAST_PAIRED:
-            return step
-        constants[number := next(numbers)] = np.ascontiguousarray(paired(weight, axis))
-        inputs = step.inputs[0], number, *step.inputs[2:]
-        return attrs.evolve(step, inputs=inputs, attributes=attributes | {"is_paired": True})
-
-    return tuple(rounded(step) if isinstance(step, Step) else step for step in steps)
 
 
 def _stabilised(step: Step, makers: Makers) -> Step:

@@ -16,7 +16,8 @@ from ...workloads.tracing import lift
 from .network import Block, Choice, Network, Step, widened
 from .operators.table import NEWEST_OPSET, OLDEST_OPSET, OPERATORS, Operator, Role
 from .reading import Source, array_of, dtype_of, value_of, with_types
-from .rewriting import simplified, with_pairs
+from .rewriting import simplified
+from .rounding import with_pairs
 from .signature import Signature
 
 #: The numbers of the values that a graph can see, by name.
@@ -83,8 +84,8 @@ class Translator:
         return Network(body, {n: array for n, array in self._constants.items() if n in needed})
 
     def with_rounding(self, network: Network) -> Network:
-        steps = with_pairs(network.body.steps, network.constants, self._numbers)
-        return attrs.evolve(network, rounded=Block(steps, network.body.outputs))
+        rounded = with_pairs(network.body, network.constants, self._numbers)
+        return attrs.evolve(network, rounded=rounded)
 
     def _block(self, graph: GraphProto, scope: Scope) -> Block:
         for each in (*graph.input, *graph.value_info, *graph.output) if self._widens else ():

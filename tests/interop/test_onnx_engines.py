@@ -249,6 +249,8 @@ def as_bfloat16(x):
         ("MatMul", (1, 16), (16, 1)),
         ("Gemm <transB = 1, alpha = 2.0>", (3, 32), (5, 32)),
         ("Conv <pads = [1, 1, 1, 1], strides = [2, 1]>", (2, 18, 9, 9), (7, 18, 3, 3)),
+        ('Conv <dilations = [2], auto_pad = "SAME_LOWER">', (1, 16, 7), (3, 16, 2)),
+        ("Conv", (0, 16, 3, 3), (2, 16, 1, 1)),
     ],
 )
 async def test_precision_rounds_the_operands_of_products_on_the_pool(
@@ -262,7 +264,7 @@ async def test_precision_rounds_the_operands_of_products_on_the_pool(
         return td.load_onnx(proto, "treadle", **options)
 
     exact, rounded = load(w)(x), load(as_bfloat16(w))(as_bfloat16(x))
-    assert not np.allclose(exact, rounded, atol=1e-4)
+    assert not (x.size and np.allclose(exact, rounded, atol=1e-4))
     async with td.open_scheduler([td.Cpu()]) as s:
         for has_dot, expected in (True, rounded), (False, exact):
             monkeypatch.setattr(model_module, "_has_bfloat16_dot", lambda answer=has_dot: answer)
@@ -271,6 +273,30 @@ async def test_precision_rounds_the_operands_of_products_on_the_pool(
                 np.testing.assert_allclose(
                     await s.run(model, x, device=device), expected, atol=1e-4
                 )
+
+
+async def test_rounded_convolutions_with_a_shortcut_between_them(monkeypatch):
+    monkeypatch.setattr(model_module, "_has_bfloat16_dot", lambda: True)
+    proto = parse("""g (float[N, 16, 5, 4] x) => (float[] a, float[] y) {
+        a = Conv <pads = [1, 1, 1, 1]> (x, w, bias)
+        b = Relu(a)
+        c = Conv <pads = [0, 2, 2, 0]> (b, w)
+        d = Add(c, x)
+        y = Mul(d, scale)
+    }""")
+    # Small whole numbers, which rounding leaves as they are.
+    random = np.random.default_rng(0)
+    x, *weights = (
+        random.integers(-1, 2, shape).astype("f4")
+        for shape in [(2, 16, 5, 4), (16, 16, 3, 3), 16, 4]
+    )
+    proto.graph.initializer.extend(
+        map(onnx.numpy_helper.from_array, weights, ["w", "bias", "scale"])
+    )
+    model = td.load_onnx(proto, "treadle", "bfloat16")
+    async with td.open_scheduler([td.Cpu()]) as s:
+        np.testing.assert_equal(await s.run(model, x, device="cpu"), by_onnx_runtime(proto, x))
+        assert "pair" in str(await s.explain(model, x))
 
 
 async def test_precision_changes_nothing_on_opencl(monkeypatch):

@@ -1,7 +1,7 @@
 """Windows that slide over any number of trailing axes, and convolution by means of them."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -51,14 +51,7 @@ def lowest(dtype: DType) -> Any:
     return -np.inf if dtype in FLOAT_DTYPES else np.iinfo(dtype).min if dtype.kind == "i" else 0
 
 
-def convolve(
-    images: Any,
-    filters: Any,
-    bias: Any,
-    sliding: Sliding,
-    groups: int,
-    matmul: Callable[[Any, Any], Any] = np.matmul,
-) -> Any:
+def convolve(images: Any, filters: Any, bias: Any, sliding: Sliding, groups: int) -> Any:
     """Cross-correlates `(batch, channels, ...)` with `(filters, channels // groups, ...)`."""
     (batch, channels, *_), (count, depth, *size) = images.shape, filters.shape
     if groups < 1 or channels != depth * groups or count % groups:
@@ -79,11 +72,9 @@ def convolve(
         if columns < min(inner, _FEW_PLACES):
             # Small images are laid side by side, to make one wide matrix.
             patches = np.moveaxis(patches, 0, 1 + rank).reshape(groups, inner, batch * columns)
-            result = np.moveaxis(
-                matmul(filters, patches).reshape(count, batch, columns), 1, 0
-            ).copy()
+            result = np.moveaxis((filters @ patches).reshape(count, batch, columns), 1, 0).copy()
         else:
-            result = matmul(filters, patches.reshape(batch, groups, inner, columns))
+            result = filters @ patches.reshape(batch, groups, inner, columns)
         result = result.reshape(batch, count, *places)
     if bias is not None:
         if bias.shape != (count,):

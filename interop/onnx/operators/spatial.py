@@ -10,7 +10,7 @@ from ....workloads.functions.coercion import as_float
 from ....workloads.functions.sliding_windows import Sliding, convolve, lowest
 from .arithmetic import where
 from .movement import numbered, positions
-from .pairs import paired, paired_matmul
+from .pairs import paired_convolution
 from .table import Data, OutputCount, operator
 
 AutoPad: TypeAlias = Literal["NOTSET", "SAME_UPPER", "SAME_LOWER", "VALID"]
@@ -64,9 +64,11 @@ def convolution(
     strides: Ints = (),
     is_paired: bool = False,
 ) -> Any:
+    if is_paired:  # the channels come last
+        planes = np.moveaxis(x, -1, 1)
+        sliding = _sliding(planes, weight.shape[:-2], strides, dilations, pads, auto_pad)
+        return paired_convolution(x, weight, bias, sliding)
     sliding = _sliding(x, weight.shape[2:], strides, dilations, pads, auto_pad)
-    if is_paired:
-        return convolve(paired(x, 1), weight, bias, sliding, group, paired_matmul)
     return convolve(x, weight, bias, sliding, group)
 
 
