@@ -21,7 +21,6 @@ from treadle.interop.images import IMAGE_SUFFIXES, read_image
 MEAN = np.array([0.485, 0.456, 0.406], np.float32)
 DEVIATION = np.array([0.229, 0.224, 0.225], np.float32)
 DEVICE = ["opencl", "cpu"]  # in order of preference
-WARM_UP = 32  # photos
 
 #: Each photo, and the name of its results.
 Photos = dict[Path, str]
@@ -60,17 +59,13 @@ async def with_treadle(photos: Photos, out: Path) -> tuple[Photos, td.Profile]:
         for device in s.devices:
             print(f"{device.name}: {device.description}")
         start = time.perf_counter()
-        stages = [read_image, prepare]
-        async with s.map(stages, list(photos)[:WARM_UP], outcomes=True, device=DEVICE) as stream:
-            count = len([None async for _ in stream])
-        print(
-            f"A first pass over {count} photos built the kernels and planned for each size."
-            f" It took {time.perf_counter() - start:.2f} s, which is not counted below."
-        )
+        for side in (64, 1024):  # small and large photos get different kernels
+            await s.run(prepare, np.zeros((side, side, 3), np.uint8), device=DEVICE)
+        print(f"Warming up took {time.perf_counter() - start:.2f} s, which is not counted below.")
 
         with s.profile() as profile:
             async with s.map(
-                stages, photos, ordered=False, outcomes=True, ahead=16, device=DEVICE
+                [read_image, prepare], photos, ordered=False, outcomes=True, ahead=16, device=DEVICE
             ) as stream:
                 for _ in track(photos, "Preparing"):
                     outcome = await anext(stream)
