@@ -81,8 +81,9 @@ def _filtered(x: Any, axis: int, length: int, mode: str, antialias: bool) -> Any
     dtype = np.dtype(np.int32) if is_fixed_point else np.result_type(widened(x.dtype), np.float32)
     taps = _taps(mode, antialias, x.shape[axis], length, dtype)
     sources, weights = map(lift, taps) if kind_of(x) is not np.ndarray else (t.array for t in taps)
-    # With the axis first, a tap is a whole run of pixels.
-    lines: Any = np.moveaxis(x, axis, 0)
+    # With the axis first, a tap is a whole run of pixels. Rotating axes is a 2-D transposition.
+    order = [*range(axis, x.ndim), *range(axis)]
+    lines: Any = x.transpose(order)
     others, weights = lines.shape[1:], weights[..., None]
     lines = lines.reshape(len(lines), math.prod(others))
     terms = lines.take(sources, 0, mode="clip").astype(dtype) * weights
@@ -93,7 +94,7 @@ def _filtered(x: Any, axis: int, length: int, mode: str, antialias: bool) -> Any
         total = np.sum(np.where(weights == 0, 0, terms), 1)  # 0 * inf is NaN
     else:
         total = cast(np.floor(terms.sum(1) + 0.5), x.dtype)
-    return np.moveaxis(total.reshape(length, *others), 0, axis)
+    return total.reshape(length, *others).transpose(np.argsort(order).tolist())
 
 
 @array_function

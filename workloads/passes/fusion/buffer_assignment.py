@@ -6,7 +6,7 @@ from ....errors import ValidationError
 from ....memory.info import Strides, TensorInfo, dense_strides
 from ...ir.dataflow import Dataflow, Node
 from ...ir.extern import Custom, Result
-from ...ir.fused_step import AffineAccess
+from ...ir.fused_step import TINY, AffineAccess
 from ...ir.loop import ESCAPED, Carried, Loop
 from ...ir.primitives import Input, Reshape, View
 from ...ir.program import Buffer
@@ -81,6 +81,16 @@ class BufferAssignment:
                 return AffineAccess(node.workload.index, *index)
             node = node.operands[0]
         return AffineAccess(self.of(node), *index)
+
+    def gathered(self, take: Node, axis: int) -> AffineAccess:
+        """As `strided`, for a gather's data. If all of that is read, it isn't left transposed."""
+        data = take.operands[0]
+        access, shape = self.strided(data), data.info.shape
+        is_transposed = shape[-1] > TINY and 0 < abs(access.strides[axis]) < abs(access.strides[-1])
+        is_view = not isinstance(data.workload, Input)
+        if is_transposed and is_view and take.info.size > data.info.size:
+            return AffineAccess(self.of(data), 0, dense_strides(shape))
+        return access
 
     def layout(self, node: Node) -> Layout:
         """The layout of a view within its operand, or of an input within its buffer."""

@@ -229,7 +229,7 @@ class _Sweep:
         if isinstance(workload, View | Input):
             return [self._locations.layout(node)]
         if isinstance(workload, Take):
-            data, picks = self._locations.strided(node.operands[0]), node.operands[1].info.shape
+            data, picks = self._locations.gathered(node, workload.axis), node.operands[1].info.shape
             before, after = data.strides[: workload.axis], data.strides[workload.axis + 1 :]
             across = (*[0] * len(before), *dense_strides(picks), *[0] * len(after))
             return [
@@ -251,7 +251,7 @@ class _Sweep:
         if isinstance(workload, Iota):
             return Position(dtype, *indices[0])
         assert isinstance(workload, Take)
-        data = self._locations.strided(node.operands[0])
+        data = self._locations.gathered(node, workload.axis)
         displacement = self._request(node.operands[1], builder, indices[1])
         if (stride := data.strides[workload.axis]) != 1:
             scale = builder.add(Position(_INT64, stride, (0,) * len(indices[0].strides)))
