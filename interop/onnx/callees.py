@@ -21,6 +21,8 @@ logger = logging.getLogger("treadle")
 #: A shape is recorded once it has had enough runs to pay for a few slow trials, and enough seconds
 #: to pay for planning. Those double with each shape that is recorded, as a model may have many.
 _LEAST_RUNS, _LEAST_SECONDS, _MOST_SECONDS = 64, 0.25, 8.0
+#: A longer run is mostly products, and its trials would stall a service for seconds.
+_LONGEST_TRIED = 0.1
 #: Beside a GPU, or with rounded products, a gain is likely, and so many runs are enough.
 _LEAST_RUNS_WITH_GAIN = 3
 _DONE = (TensorInfo((), bool),)
@@ -85,7 +87,8 @@ class Variant:
             return True
         if has_accelerator or (self.engines.compiled and self.engines.compiled.may_round):
             return usage.runs >= _LEAST_RUNS_WITH_GAIN
-        return usage.runs >= _LEAST_RUNS and usage.total >= self.engines.threshold
+        has_recurred = usage.runs >= _LEAST_RUNS and usage.total >= self.engines.threshold
+        return has_recurred and usage.seconds < _LONGEST_TRIED
 
     def record_body(self, is_on_pool: bool) -> None:
         engines = self.engines
