@@ -31,6 +31,8 @@ _PROMISING = 3.0
 _SECONDS_BEFORE_BUILD = 1.0
 #: A trial is taken to lose at least this share of a run, as changing device cools the caches.
 _LEAST_LOSS = 0.5
+#: Cold caches can slow a trial by this factor, so a rival that is so close gets two runs in a row.
+_COLD_CACHES = 1.5
 #: A plan without rivals that is this quick needs no further timing after so many runs.
 _FAR_FROM_LONG, _ENOUGH_RUNS = SHORT_SECONDS / 5, 16
 
@@ -193,7 +195,8 @@ class Placement:
                 if left <= 0:
                     self._build(rival.plan)
             elif left <= 0 and rival.plan.build_error is None:
-                rival.repeats, timing.is_due = 0, True
+                is_close = timing.runs > 1 and rival.seconds() < _COLD_CACHES * seconds
+                rival.repeats, timing.is_due = int(is_close), True
                 return rival
             until_trial = min(until_trial, left)
         if seconds and best.plan.is_built and best.plan.build_error is None:
