@@ -2,8 +2,10 @@
 
 import ctypes
 import itertools
+import math
+import time
 import types
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,10 +14,13 @@ from ...memory.info import Array
 from ..codegen.host import host_target
 from ..codegen.translation.forms import dtypes_of, packed, unpacked
 from ..codegen.translation.kernel import Signature, translate
-from ..codegen.translation.nest import DONE, NEEDS_ROOM, Untranslatable
+from ..codegen.translation.nest import DONE, FIRST_TURNS, NEEDS_ROOM, Untranslatable
 from .compiler import load_code
 
 _ENTRY = ctypes.CFUNCTYPE(None, ctypes.c_char_p, ctypes.c_int64, ctypes.c_int64)
+_POLL = ctypes.CFUNCTYPE(ctypes.c_int64)
+#: About how far apart a kernel's polls are. Each takes the GIL.
+_POLL_SECONDS = 0.2
 #: The first arena for a function's own arrays, and how much more than it lacked the next one has.
 _FIRST_ARENA, _GROWTH = 1 << 24, 4
 
@@ -56,14 +61,20 @@ class CompiledFunction:
     def build(self) -> None:
         self._code = load_code(self._kernel.source)
 
-    def call(self, arguments: Arguments, most_bytes: int) -> Any:
-        """The function's result, which may be a view of anything. It releases the GIL."""
+    def call(self, arguments: Arguments, most_bytes: int, most_seconds: float = math.inf) -> Any:
+        """The function's result, which may be a view of anything. It releases the GIL.
+
+        A `while` loop gives up after `most_seconds` on the core, or once a variable changes.
+        """
         saved = [(each, each.copy("K")) for each in arguments.arrays if each.flags.writeable]
-        while self._arena_bytes <= most_bytes:
-            arena = np.empty(self._arena_bytes, np.uint8)
+        deadline, nbytes = time.thread_time() + most_seconds, self._arena_bytes
+        while nbytes <= most_bytes:
+            self._arena_bytes, arena = nbytes, np.empty(nbytes, np.uint8)
+            poll = _POLL(_paced(lambda: time.thread_time() < deadline and self.is_current))
             words = np.zeros(2 + len(dtypes_of(self._kernel.result)), np.int64)
             start = arena.ctypes.data
-            places = np.array([words.ctypes.data, start + -start % 64, start + arena.size])
+            ends = start + -start % 64, start + nbytes
+            places = np.array([words.ctypes.data, *ends, ctypes.c_int64.from_buffer(poll).value])
             _ENTRY(self._code.address)(places.tobytes() + arguments.words, 0, 1)
             if words[0] == DONE:
                 return unpacked(self._kernel.result, iter(words[1:]), (arena, arguments.arrays))
@@ -71,5 +82,18 @@ class CompiledFunction:
                 np.copyto(array, before)
             if words[0] != NEEDS_ROOM:
                 break
-            self._arena_bytes = _GROWTH * (int(words[1]) - start)
+            nbytes = _GROWTH * (int(words[1]) - start)
         raise GaveUp
+
+
+def _paced(may_go_on: Callable[[], bool]) -> Callable[[], int]:
+    """A kernel's poll, which grants as many turns as fill the time until the next."""
+    start, turns = time.monotonic(), FIRST_TURNS
+
+    def poll() -> int:
+        nonlocal turns
+        granted = math.ceil(turns * _POLL_SECONDS / max(time.monotonic() - start, 1e-6))
+        turns += granted
+        return granted if may_go_on() else 0
+
+    return poll

@@ -106,7 +106,7 @@ class CompiledBody:
                 logger.warning("running elsewhere, as %s", version.built.error)
                 raise GaveUp
             start = time.thread_time()  # so that a busy machine doesn't count against it
-            ours = version.kernel.call(pack(*copies), self._most_bytes)
+            ours = version.kernel.call(pack(*copies), self._most_bytes, seconds)
         except GaveUp:
             fault = "it meets a case that is left to NumPy"
         else:

@@ -4,6 +4,7 @@ import math
 import os
 import random
 import runpy
+import threading
 
 import numpy as np
 import pytest
@@ -201,6 +202,46 @@ def test_it_starts_again_when_its_arrays_need_more_room():
     compare(compiled(large, np.ones(2)), large, [np.ones(2)])
 
 
+IS_STOPPED = False
+
+
+def endless(a):
+    while not IS_STOPPED:
+        a[0] += 1
+
+
+def test_a_while_loop_gives_up_when_its_time_is_out_or_its_variables_change(monkeypatch):
+    arguments = pack([a := np.zeros(1)], {})
+    kernel = CompiledFunction(endless, arguments.signature)
+    kernel.build()
+    with pytest.raises(GaveUp):
+        kernel.call(arguments, 1 << 30, most_seconds=0)
+
+    def stop():
+        while not a[0]:
+            pass
+        monkeypatch.setitem(globals(), "IS_STOPPED", True)
+
+    (stopper := threading.Thread(target=stop)).start()
+    with pytest.raises(GaveUp):
+        kernel.call(arguments, 1 << 30)
+    stopper.join()
+    assert a[0] == 0
+
+
+def counts_down(n):
+    while n > 0:
+        n -= 1
+    return np.zeros(-n)
+
+
+def test_a_kernel_outlasts_its_polls_and_an_input_that_needs_too_much_room():
+    kernel = compiled(counts_down, 1)
+    with pytest.raises(GaveUp):
+        kernel(-(2**40))
+    compare(kernel, counts_down, [100_000])
+
+
 LOG = []
 
 
@@ -235,8 +276,31 @@ def narrows(a):
     a += 0.5
 
 
+def may_hold_none(a):
+    pair = 0, None
+    if a[0, 0]:
+        pair = 0, 1
+    return pair[1] is None
+
+
+def keeps_a_method(a):
+    total = (a + 1).sum
+    for i in range(2):
+        a[i] = total()
+
+
 @pytest.mark.parametrize(
-    "function", [prints, appends, writes_midway, may_be_unbound, reshapes_a_transpose, narrows]
+    "function",
+    [
+        prints,
+        appends,
+        writes_midway,
+        may_be_unbound,
+        reshapes_a_transpose,
+        narrows,
+        may_hold_none,
+        keeps_a_method,
+    ],
 )
 def test_effects_and_doubtful_cases_are_refused_with_their_line(function):
     with pytest.raises(Untranslatable, match=r"test_translation.py:\d+: "):
@@ -254,6 +318,12 @@ def test_a_file_that_has_changed_is_not_trusted(tmp_path):
     path.write_text("def f(a):\n    return a + 2\n")
     with pytest.raises(Untranslatable, match="source"):
         compiled(function, np.ones(2))
+
+
+def test_a_deep_expression_is_refused(tmp_path):
+    (path := tmp_path / "deep.py").write_text("def f(a):\n    return a" + " + a" * 600)
+    with pytest.raises(Untranslatable, match="nested too deeply"):
+        compiled(runpy.run_path(str(path))["f"], np.ones(2))
 
 
 def random_program(rng):

@@ -88,6 +88,11 @@ class Expressions(abc.ABC):
         return Meeting(names, self.findings.forms.setdefault((self.path, place), {}))
 
     def evaluate(self, node: ast.expr | None) -> Any:
+        if type(value := self._value_or_method(node)) is calls.Method:
+            raise Untranslatable("it keeps a method for later")
+        return value
+
+    def _value_or_method(self, node: ast.expr | None) -> Any:
         match node:
             case None:
                 return None
@@ -127,7 +132,7 @@ class Expressions(abc.ABC):
             return lifted(self.findings.read(outer_variable, self.function, name))
         if (value := self.variables.get(name, UNBOUND)) is UNBOUND:
             raise Untranslatable(f"{name} may have no value here, or values of different kinds")
-        return value
+        return defined(value)
 
     def _choose(self, place: Hashable, condition: Any, *branches: Callable[[], Any]) -> Any:
         """The value of the first branch if the condition holds, or else of the second."""
@@ -155,7 +160,7 @@ class Expressions(abc.ABC):
         return self._choose((node, "<"), holds, lambda: self._compare(right, rest), lambda: holds)
 
     def _call(self, node: ast.Call) -> Any:
-        function = self.evaluate(node.func)
+        function = self._value_or_method(node.func)
         handler = function.call if type(function) is calls.Method else calls.HANDLERS.get(function)
 
         def argument(node: ast.expr) -> Any:

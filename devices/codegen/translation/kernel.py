@@ -40,12 +40,13 @@ def translate(function: types.FunctionType, signature: Signature, target: Target
         nest = Nest(target)
         try:
             result = Context().run(_write, nest, Frame(function, findings, ()), signature)
+            if not nest.is_stale:
+                return Kernel(print_llvm(nest), result, [*findings.guards.values()])
+        except RecursionError:
+            raise Untranslatable(f"{findings.line}: it is nested too deeply") from None
         except (Untranslatable, *_MISTAKES) as error:
             if not nest.is_stale:
                 raise Untranslatable(f"{findings.line}: {error}") from error
-        else:
-            if not nest.is_stale:
-                return Kernel(print_llvm(nest), result, [*findings.guards.values()])
     raise Untranslatable(f"{findings.line}: its variables keep changing their types")
 
 

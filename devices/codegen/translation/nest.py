@@ -8,12 +8,15 @@ from typing import Any, TypeGuard
 
 from ....memory.info import DType
 from ..ir import F64, I64, VOID, Block, Function, Operand, Type, Value, Variable, greater
+from ..ir.threads import call_address
 from ..target import Target
 
 #: How a kernel ended. It writes that in its first word, and its result after it.
 GAVE_UP, NEEDS_ROOM, DONE = range(3)
 #: Python's integers are kept below this, where a float64 holds them exactly.
 LARGEST_INT = 2**53
+#: How many turns of `while` loops a kernel takes before it first asks whether to go on.
+FIRST_TURNS = 1 << 12
 
 
 class Untranslatable(Exception):
@@ -21,7 +24,7 @@ class Untranslatable(Exception):
 
 
 class Nest(Function):
-    """Its first parameters are the addresses of its words, and of its arena's start and end."""
+    """Its first parameters are the addresses of its words, its arena's two ends, and a poll."""
 
     def __init__(self, target: Target) -> None:
         super().__init__(target, I64)
@@ -29,6 +32,8 @@ class Nest(Function):
         self.words = self.pointer(self.parameter(self.index), I64)
         self._unused = self.variable(self.parameter(self.index))
         self._end = self.parameter(self.index)
+        self._poll = self.parameter(self.index)
+        self._turns = self.variable(self.as_index(FIRST_TURNS))
         #: The multiplications in large matrix products so far.
         self.products = self.lasting(F64)
         self._required: dict[int, Block] = {}
@@ -63,6 +68,13 @@ class Nest(Function):
     def require_equal(self, first: Value, second: Value) -> None:
         if first is not second:
             self.require(first == second)
+
+    def count_turn(self) -> None:
+        """In a loop that may never end. The poll gives the turns until the next, or 0 to stop."""
+        self._turns.set(left := self._turns.get() - 1)
+        with self.when(left == 0, is_rare=True):
+            self._turns.set(granted := call_address(self._poll, result=I64))
+            self.require(granted > 0)
 
     def leave(self, depth: int) -> None:
         """Breaks out of loops and calls, until that many are open."""

@@ -93,9 +93,7 @@ class Frame(Expressions):
                 count, item = self._sequence(source)
                 self._repeat(node, nest.loop(0, count), lambda at: self._assign(target, item(at)))
             case ast.While(test, _, []):
-                self._repeat(
-                    node, nest.forever(), lambda _: nest.break_if(~truth(self.evaluate(test)))
-                )
+                self._repeat(node, nest.forever(), lambda _: self._test(test))
             case ast.Raise():
                 nest.return_()
                 return False
@@ -171,6 +169,10 @@ class Frame(Expressions):
             case _:
                 x = arrays.view_of(self.evaluate(node))
                 return x.shape[0], lambda at: indexing.get_item(x, number(at, int))
+
+    def _test(self, test: ast.expr) -> None:
+        active.get().break_if(~truth(self.evaluate(test)))
+        active.get().count_turn()
 
     def _repeat(self, node: ast.For | ast.While, loop: Any, begin: Callable[[Any], None]) -> None:
         nest, outer, before = active.get(), self._exits, self.variables
