@@ -233,8 +233,9 @@ async def service(s: td.Scheduler) -> None:
     ours = functools.partial(batched, photo)
     theirs = functools.partial(trio.to_thread.run_sync, classify, alone(proto), photo[None])
     print_header(f"ResNet-18, {CALLERS} callers, photos/s", "batched", "to_thread", "speed ratio")
-    for name, seconds in ("the first 15 s", 15), ("warm", 5):
-        mine, other = await rate(ours, seconds), await rate(theirs, 5)
+    for name in "the first 15 s", "warm":
+        turns = [[await rate(ours, 5), await rate(theirs, 2)] for _ in range(3)]
+        mine, other = np.mean(turns, axis=0).tolist()
         print_row(name, mine, other, mine / other)
     check(await ours(), (await theirs())[0])
 
