@@ -176,6 +176,17 @@ async def test_linear_layers_on_one_input_are_one_product():
     assert plan.count("kernel matmul") == 1 and "(x2)" not in plan
 
 
+@pytest.mark.parametrize("largest", [0, 1])
+@pytest.mark.parametrize("length, k", [(9, 9), (9, 4), (600, 1), (600, 70), (600, 0)])
+async def test_top_k_takes_the_first_of_equals(length, k, largest):
+    proto = parse(f"""g (float[L, 3] x) => (float[K, 3] y, int64[K, 3] i) <int64[1] k = {{{k}}}> {{
+        y, i = TopK <axis = 0, largest = {largest}> (x, k) }}""")
+    x = np.random.default_rng(0).integers(length // 4, size=(length, 3)).astype("f4")
+    expected = onnxruntime.InferenceSession(proto.SerializeToString()).run(None, {"x": x})
+    async with td.open_scheduler([td.Cpu()]) as s:
+        np.testing.assert_equal(await s.run(td.load_onnx(proto, "treadle"), x), expected)
+
+
 @pytest.mark.parametrize(
     "opset, body",
     [

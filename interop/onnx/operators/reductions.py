@@ -6,13 +6,16 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
-from ....memory.info import FLOAT_DTYPES, DType
+from ....memory.info import FLOAT_DTYPES, Array, DType
 from ....workloads import functions as td
 from ....workloads.functions.coercion import as_float
 from ....workloads.functions.normalizations import log_of_total
+from ....workloads.tracing.handlers.host_steps import by_rows
 from ....workloads.tracing.handlers.reshaping import along
-from .table import Data, Plain, operator
+from .table import Data, Plain, is_known, operator
 
+#: From this length on, it is quicker to find a row's best elements than to sort it.
+_LONG_ROW = 512
 #: Folds the axes down to length 1.
 Reduction = Callable[[Any, tuple[int, ...]], Any]
 
@@ -93,14 +96,35 @@ def top(x: Data, k: Plain, *, axis: int = -1, largest: int = 1, sorted: int = 1)
     count, length = int(np.reshape(k, ())), x.shape[axis]
     if not 0 <= count <= length:
         raise ValueError(f"k is {count}, but the axis has {length} elements")
-    keys = as_float(x)[0] if x.dtype in FLOAT_DTYPES else x
-    # The sort is stable, so that of equal elements the first wins.
-    if largest:
-        order = length - 1 - np.flip(np.argsort(np.flip(keys, axis), axis, stable=True), axis)
+    rows = np.moveaxis(as_float(x)[0] if x.dtype in FLOAT_DTYPES else x, axis, -1)
+    if not x.size * count:
+        values, indices = rows[..., :count], np.zeros_like(rows, np.int64)[..., :count]
+    elif is_known(x):
+        found = top_of_rows(rows.reshape(-1, length), count, largest)
+        values, indices = (each.reshape(*rows.shape[:-1], count) for each in found)
     else:
-        order = np.argsort(keys, axis, stable=True)
-    indices = order[along(axis % x.ndim, slice(count))]
-    return np.take_along_axis(x, indices, axis), indices
+        options = {"count": count, "largest": largest}
+        values, indices = by_rows(top_of_rows, [rows], rows.shape[:-1], options, reduces=False)
+    return np.moveaxis(values, -1, axis).astype(x.dtype), np.moveaxis(indices, -1, axis)
+
+
+def top_of_rows(rows: Array, count: int, largest: int) -> tuple[Array, Array]:
+    """A host step. Of equal elements, the first wins."""
+
+    def best(keys: Array) -> Array:
+        if not largest:
+            return keys.argsort(stable=True)[..., :count]
+        return keys.shape[-1] - 1 - keys[..., ::-1].argsort(stable=True)[..., : -count - 1 : -1]
+
+    if rows.shape[1] < _LONG_ROW:
+        return np.take_along_axis(rows, indices := best(rows), 1), indices
+    values, indices = (np.empty((len(rows), count), each) for each in (rows.dtype, np.int64))
+    for number, row in enumerate(rows):
+        last = np.partition(row, at := -count if largest else count - 1)[at]
+        (near,) = (~(row < last if largest else row > last)).nonzero()  # with any NaN
+        indices[number] = chosen = near[best(row[near])]
+        values[number] = row[chosen]
+    return values, indices
 
 
 @operator("CumSum")

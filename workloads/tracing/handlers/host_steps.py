@@ -41,7 +41,7 @@ def _trial(function: Any, options: bytes, *infos: TensorInfo) -> Any:
     return function(*(np.ones(info.shape, info.dtype) for info in infos), **pickle.loads(options))
 
 
-def _by_rows(
+def by_rows(
     function: Any, arrays: Sequence[Any], batch: Shape, options: dict[str, Any], *, reduces: bool
 ) -> Any:
     """Records `function` on arrays whose shapes all begin with `batch`, as its results' will.
@@ -88,7 +88,7 @@ def _last(ndim: int, count: int) -> tuple[int, ...]:
 def _along_axes(function: Any, x: Any, axes: tuple[int, ...], **options: Any) -> Any:
     last = _last(x.ndim, len(axes))
     x = _moved(x, axes, last)
-    return _moved(_by_rows(function, [x], x.shape[: last[0]], options, reduces=False), last, axes)
+    return _moved(by_rows(function, [x], x.shape[: last[0]], options, reduces=False), last, axes)
 
 
 def _one_axis(function: Any, a: Any, axis: Any = -1, **options: Any) -> Any:
@@ -111,7 +111,7 @@ def _several_axes(function: Any, a: Any, s: Any = None, axes: Any = None, **opti
     if axes is None or not len(axes) or len({axis % max(a.ndim, 1) for axis in axes}) < len(axes):
         current().refuse(f"{function.__name__} is recorded only for distinct axes that it names")
     axes = normalize_axis_tuple(axes, a.ndim)
-    result = _by_rows(
+    result = by_rows(
         function,
         [a := _moved(a, axes, last := _last(a.ndim, len(axes)))],
         a.shape[: last[0]],
@@ -131,7 +131,7 @@ def _reducing(
     kept = tuple(1 if each in axes else length for each, length in enumerate(a.shape))
     length = math.prod(a.shape[each] for each in axes)
     rows = _moved(a, axes, _last(a.ndim, len(axes))).reshape(*batch, length)
-    result = _by_rows(function, [rows], batch, options | {"axis": -1}, reduces=True)
+    result = by_rows(function, [rows], batch, options | {"axis": -1}, reduces=True)
     own = result.shape[len(batch) :]
     result = _moved(result, _last(result.ndim, len(own)), tuple(range(len(own))))
     return fresh(nodes.reshape(result.node, (*own, *kept))) if keepdims else result
@@ -146,7 +146,7 @@ def _matrices(function: Any, a: Any, b: Any = None, **options: Any) -> Any:
         arrays[-1] = arrays[-1][:, None]
     batch = np.broadcast_shapes(*(each.shape[:-2] for each in arrays))
     arrays = [np.broadcast_to(each, (*batch, *each.shape[-2:])) for each in arrays]
-    result = _by_rows(function, arrays, batch, options, reduces=False)
+    result = by_rows(function, arrays, batch, options, reduces=False)
     return fresh(result[..., 0].node) if is_vector else result
 
 
