@@ -98,7 +98,7 @@ class Slots:
 
     def __init__(self, host: MemorySpace, scalars: Sequence[Any] = ()) -> None:
         self.host = host
-        #: For each slot, what starts at its first element: an array on the host, else a `View`.
+        #: For each slot, what starts at its first element: a host array, or else a `View`.
         self.memory: list[Any] = []
         self.scalars = scalars
 

@@ -283,8 +283,7 @@ def assert_within(s, limit, max_jobs):
 
 @pytest.fixture(autouse=True)
 def each_kernel_is_built_once(monkeypatch):
-    for name in "generate", "print_llvm", "load_code":
-        monkeypatch.setattr(backend, name, functools.lru_cache(4096)(getattr(backend, name)))
+    monkeypatch.setattr(backend, "load_code", functools.lru_cache(4096)(backend.load_code))
     for name in "leader_loop", "print_llvm", "load_code":
         monkeypatch.setattr(team, name, functools.cache(getattr(team, name)))
 
