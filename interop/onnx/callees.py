@@ -26,7 +26,7 @@ _LONGEST_TRIED = 0.1
 #: Beside a GPU, or with rounded products, a gain is likely, and so many runs are enough.
 _LEAST_RUNS_WITH_GAIN = 3
 _DONE = (TensorInfo((), bool),)
-_UNSHAPED = Definition(NAME, has_cpu=True, opencl=None, has_sizes=False, hints=None)
+_WHOLE = Definition(NAME, has_cpu=True, opencl=None, has_sizes=False, hints=None)
 
 
 @attrs.define(eq=False)
@@ -72,7 +72,7 @@ class Variant:
         self.has_library = engines.runtime is not None
         self.may_have_body = engines.compiled is not None and self._is_steady
         self.is_recorded = False
-        #: The outputs' shapes when ONNX Runtime last ran it as an `Unshaped`.
+        #: The outputs' shapes when ONNX Runtime first ran it as an `Unshaped`.
         self.seen: list[Shape] | None = None
         self._dataflows: dict[Sequence[TensorInfo] | None, Dataflow] = {}
 
@@ -111,12 +111,18 @@ class Variant:
     def run(self, inputs: Sequence[Array]) -> Sequence[Any]:
         return self.engines.run(inputs)
 
+    def note_shapes(self, shapes: list[Shape]) -> None:
+        self.seen = shapes
+        if self.outputs and shapes != [info.shape for info in self.outputs]:
+            self.outputs = None
+
     def nodes(
         self, operands: Sequence[Node], position: int, outputs: Sequence[TensorInfo] | None
     ) -> tuple[Node, ...]:
         """The outputs of a call of the scalar at `position`: this, or if none, an `Unshaped`."""
         engines = self.engines
-        definition = engines.definition if outputs else _UNSHAPED
+        has_rows = len({info.shape[:1] for info in (*self.infos, *(outputs or ()))}) == 1
+        definition = engines.definition if outputs and has_rows else _WHOLE
         types, usage = tuple(outputs or _DONE), self.usage
         may_split = bool(definition.hints and engines.runtime and engines.runtime.is_small)
         arguments = tuple(map(TensorArgument, range(len(operands))))
@@ -165,8 +171,8 @@ class Unshaped:
 
     def run(self, inputs: Sequence[Array]) -> Sequence[Array]:
         self._results = results = tuple(self._variant.run(inputs or self._given))
-        if self.may_have_body:
-            self._variant.seen = [each.shape for each in results]
+        if self._variant.seen is None and (self.may_have_body or self._variant.outputs):
+            self._variant.note_shapes([each.shape for each in results])
         return [np.array(True)]
 
     def take(self, flag: object) -> tuple[Any, ...] | None:

@@ -4,6 +4,7 @@ A file's declared shapes are often wrong. So an output's axis counts as known on
 inference derives it, or if a trace at unusual sizes bears the declaration out.
 """
 
+import contextlib
 from collections.abc import Iterator, Sequence
 from typing import Any, TypeAlias
 
@@ -22,7 +23,7 @@ from .signature import Port, Signature
 #: The length of an output's axis, as a sum of numbers and of the names of inputs' axes.
 Length: TypeAlias = tuple[int | str, ...]
 
-_ROWS = 3
+_ROWS, _LONG = 3, 1031
 #: For the other dynamic axes: the first size and the step, for text and then for images.
 _PROBES = (10, 7), (224, 32)
 
@@ -36,6 +37,8 @@ class Forecast:
 
     def output_types(self, infos: Sequence[TensorInfo]) -> tuple[TensorInfo, ...] | None:
         if self.outputs is None or (sizes := _sizes(self.inputs, infos)) is None:
+            return None
+        if self.is_rowwise and len({info.shape[0] for info in infos}) > 1:  # one is broadcast
             return None
         return tuple(
             TensorInfo([_total(length, sizes) for length in shape], dtype)
@@ -72,7 +75,22 @@ def forecast(signature: Signature, model: ModelProto, compiled: Compiled | None)
         if len(lengths) < len(shape) or not port.is_numeric:
             return Forecast(inputs, None, is_rowwise)
         outputs.append((port.dtype, tuple(lengths)))
-    return Forecast(inputs, tuple(outputs), is_rowwise)
+    result = Forecast(inputs, tuple(outputs), is_rowwise)
+    holds = not (compiled and sizes) or _holds_at_extremes(result, sizes, compiled)
+    return result if holds else Forecast(inputs, None, is_rowwise)
+
+
+def _holds_at_extremes(result: Forecast, sizes: dict[str, int], compiled: Compiled) -> bool:
+    """A slice stops at the end of its axis, so its length may follow that only up to a point."""
+    others = [name for name, size in sizes.items() if size != _ROWS]
+    # More long axes than that could make huge constants.
+    extremes = [1, _LONG][: 1 + (len(others) <= 2)] if others and compiled.network.slices else []
+    for size in extremes:
+        with contextlib.suppress(TreadleError, MemoryError):
+            arrays, call = _record(result.inputs, sizes | dict.fromkeys(others, size), compiled)
+            if result.output_types(arrays) != tuple(node.info for node in call.dataflow.outputs):
+                return False
+    return True
 
 
 def _with_names(port: Port) -> Port:

@@ -126,13 +126,11 @@ class OnnxModel(Recordable):
 
     def _is_first_sight(self, job: PipelineJob | None, inputs: Sequence[Any]) -> bool:
         """Most new shapes never recur, as a decoder's don't, so they share one plan."""
-        if not (self._may_go_unshaped(job) and all(map(is_array, inputs))) or self._uses_stages(
-            job
-        ):
+        if not self._may_go_unshaped(job) or self._uses_stages(job):
             return False
         if (key := array_types(inputs)) in self._variants or key in self._seen:
             return False
-        return self._seen.put(key, True)
+        return all(map(is_array, inputs)) and self._seen.put(key, True)
 
     def _variant(self, inputs: Sequence[Any]) -> Variant:
         described = [each.info if isinstance(each, Tensor) else each for each in inputs]

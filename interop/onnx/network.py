@@ -137,6 +137,10 @@ class Network:
     def branches(self) -> bool:
         return any(isinstance(step, Choice) for step in self.body.steps)
 
+    @property
+    def slices(self) -> bool:
+        return any(isinstance(x, Step) and x.operator.name == "Slice" for x in self.body.steps)
+
     def run(self, inputs: Sequence[Any], lift: Lift, rounds: bool = False) -> list[Any]:
         body = self.rounded if rounds and self.rounded else self.body
         if self.dtypes is None:

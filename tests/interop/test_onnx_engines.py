@@ -190,6 +190,21 @@ async def test_a_declared_shape_that_is_wrong_is_not_believed():
     np.testing.assert_array_equal(out, np.hstack([X[:2], X[:2]]))
 
 
+@pytest.mark.parametrize("engine", [None, "treadle", "onnxruntime"])
+@pytest.mark.parametrize("declared, end", [("2", 2), ("M", 40)])
+async def test_a_declared_length_that_holds_only_up_to_a_point(engine, declared, end):
+    text = f"""g (float[N, M] x, float[K, M] b) => (float[N, {declared}] y)
+        <int64[1] zero = {{0}}, int64[1] one = {{1}}, int64[1] end = {{{end}}}> {{
+        total = Add(x, b)  y = Slice(total, zero, end, one) }}"""
+    model = td.load_onnx(parse(text), engine)
+    async with td.open_scheduler([td.Cpu()]) as s:
+        for x in X[:1, :1], np.tile(X[:1], 20):
+            b = np.zeros((2, x.size), "f4")
+            for rows in 1, 2:
+                (y,) = await s.run(td.pipeline(lambda *args: model(*args)), x, b[:rows])
+                np.testing.assert_array_equal(y, (x + b[:rows])[:, :end])
+
+
 @pytest.mark.parametrize("engine", [None, "onnxruntime"])
 async def test_results_alias_neither_arguments_nor_weights(engine):
     text = "g (float[N, 4] x) => (float[N, 4] x, float[2] w, float[N, 4] y) <float[2] w = {1, 2}>"

@@ -78,8 +78,8 @@ class ForeignCall(Custom):
         scalars, *inputs = operands
         start = now()
         results = scalars[self.functions].run(inputs)
-        self.usage.add(now() - start)
         self.require(self.output_infos, results)
+        self.usage.add(now() - start)
         return results
 
     @staticmethod
