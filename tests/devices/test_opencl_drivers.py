@@ -269,7 +269,7 @@ def test_a_kernel_that_needs_many_registers_gets_a_smaller_group(hungry_kernels,
 
 def test_a_smaller_group_may_need_more_scratch_than_was_planned(hungry_kernels, monkeypatch):
     generate, allocate, needs, allocated = (
-        executables.generate,
+        executables.generate_grids,
         buffer_space.BufferSpace.allocate,
         [],
         [],
@@ -280,15 +280,15 @@ def test_a_smaller_group_may_need_more_scratch_than_was_planned(hungry_kernels, 
         return allocate(self, nbytes)
 
     def frugal_at_first(workload, target):
-        recipe = generate(workload, target)
+        phases, scratch_bytes = generate(workload, target)
         if target.max_group_size > 64:
-            return attrs.evolve(recipe, scratch_bytes=1)
-        needs.append(recipe.scratch_bytes)
-        return recipe
+            return phases, 1
+        needs.append(scratch_bytes)
+        return phases, scratch_bytes
 
     x = np.arange(1 << 18, dtype=np.int32)
     with td.BlockingScheduler([td.OpenCL()]) as s:
-        monkeypatch.setattr(executables, "generate", frugal_at_first)
+        monkeypatch.setattr(executables, "generate_grids", frugal_at_first)
         monkeypatch.setattr(buffer_space.BufferSpace, "allocate", spy)
         assert [s.run(td.pipeline(np.sum), x) for _ in range(2)] == [x.sum()] * 2
     assert needs[-1] > 1 and allocated.count(needs[-1]) == 2
