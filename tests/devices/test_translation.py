@@ -142,6 +142,16 @@ def test_a_sum_has_pythons_type_until_its_first_term():
         compare(kernel, summed, [np.ones(3), count])
 
 
+def powers(x, exponent):
+    return x**exponent, x**0.5
+
+
+def test_a_power_of_one_half_is_a_square_root():
+    x = np.array([-np.inf, -0.0, 4])
+    with np.errstate(invalid="ignore"):
+        compare(compiled(powers, x, 3.0), powers, [x, 0.5])
+
+
 def statistics(x):
     return x.sum(), x.mean(0), x.std(axis=1)
 

@@ -142,11 +142,8 @@ def elementwise(ufunc: np.ufunc, *operands: Any, is_operator: bool = False) -> N
     (given, kind), *others = set(numbers.loops(ufunc, kinds).values())
     if others:
         return elementwise(ufunc, *map(settled_type, operands))
-    if ufunc is np.power and isinstance(exponent := operands[1], Number):
-        if operands[0].dtype.kind == "b":
-            raise Untranslatable("it raises bools to a power")
-        if exponent.known == 0.5:
-            return mapped(ir.sqrt, operands[:1], [given], given)
+    if ufunc is np.power and isinstance(operands[1], Number) and operands[0].dtype.kind == "b":
+        raise Untranslatable("it raises bools to a power")
     function = numbers.formula(ufunc, given, np.dtype(kind), operands[-1])
     return mapped(function, operands, [given] * len(operands), np.dtype(kind))
 

@@ -148,9 +148,18 @@ def formula(ufunc: np.ufunc, given: DType, result: DType, last: Any) -> Callable
             return lambda *values: values[0] * values[0]
         if given.kind == "i":
             active.get().require(converted(last, given) >= 0)
+        if given.kind == "f" and last.known == 0.5:
+            return lambda *values: ir.sqrt(values[0])
+        if given.kind == "f" and last.known is None:
+            return lambda *x: _or_root(operations.apply(UFUNCS[ufunc], x, given, result), *x)
     elif ufunc is np.power and given.kind == "i":
         raise Untranslatable("it raises integers to an array of powers")
     return lambda *values: operations.apply(UFUNCS[ufunc], values, given, result)
+
+
+def _or_root(power: Value, base: Value, exponent: Value) -> Value:
+    """NumPy's loop takes the square root for a scalar 0.5, which differs for -0 and -inf."""
+    return ir.select(exponent == 0.5, ir.sqrt(base), power)
 
 
 def calculate(ufunc: np.ufunc, operands: Sequence[Number], is_operator: bool) -> Number:
@@ -161,6 +170,7 @@ def calculate(ufunc: np.ufunc, operands: Sequence[Number], is_operator: bool) ->
     values = [converted(each, given) for each in operands]
     if ufunc is np.power and given.kind == "f" and operands[1].known != 2:
         value = ir.library("pow", *values)
+        value = value if is_operator else _or_root(value, *values)
     else:
         value = formula(ufunc, given, np.dtype(first), operands[-1])(*values)
     if kinds & PYTHONS:
