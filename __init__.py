@@ -1,10 +1,10 @@
 """Treadle runs array work from async Python on every CPU core and OpenCL device at once."""
 
-from .devices.cpu.options import Cpu
+from .devices.cpu.cpu_entry import Cpu
 from .devices.cpu.pool_settings import SchedulerType
 from .devices.device import Device
-from .devices.opencl.entry import OpenCL
-from .devices.processes.options import Processes
+from .devices.opencl.opencl_entry import OpenCL
+from .devices.processes.processes_entry import Processes
 from .errors import (
     Busy,
     ClosedError,

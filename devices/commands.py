@@ -3,7 +3,7 @@
 from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
-from ..memory.allocation.memory_space import MemorySpace, View
+from ..memory.allocation.memory_space import BlockView, MemorySpace
 from ..memory.info import Array, Strides, TensorInfo
 
 
@@ -86,8 +86,8 @@ Command: TypeAlias = Launch | Transfer | LoopStart | LoopEnd
 class Copy(NamedTuple):
     """A transfer, on the memory of one run."""
 
-    source: View
-    target: View
+    source: BlockView
+    target: BlockView
     reason: str
 
 
@@ -98,29 +98,29 @@ class Slots:
 
     def __init__(self, host: MemorySpace, scalars: Sequence[Any] = ()) -> None:
         self.host = host
-        #: For each slot, what starts at its first element: a host array, or else a `View`.
+        #: For each slot, what starts at its first element: a host array, or else a `BlockView`.
         self.memory: list[Any] = []
         self.scalars = scalars
 
     def require(self, slots: Collection[int]) -> None:
         """A device calls this as it starts work on these slots, before it reads `memory`."""
 
-    def hold(self, view: View) -> Place:
+    def hold(self, view: BlockView) -> Place:
         """Puts a view in the next slot."""
         self.memory.append(view.array() if view.block.space is self.host else view)
         return Place(len(self.memory) - 1, view.block.space, 0, view.info, view.strides)
 
-    def origin(self, slot: int) -> View:
+    def origin(self, slot: int) -> BlockView:
         self.require((slot,))
         memory = self.memory[slot]
-        return memory if type(memory) is View else View.of(memory, self.host)
+        return memory if type(memory) is BlockView else BlockView.of(memory, self.host)
 
-    def view(self, place: Place) -> View:
+    def view(self, place: Place) -> BlockView:
         slot, _, offset, info, strides = place
         origin = self.origin(slot)
         if not origin.info.dtype.isnative:
             info = TensorInfo(info.shape, origin.info.dtype)
-        return View(origin.block, origin.offset + offset, info, strides)
+        return BlockView(origin.block, origin.offset + offset, info, strides)
 
     def array(self, place: Place, writable: bool) -> Array:
         slot, _, offset, info, strides = place

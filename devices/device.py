@@ -7,11 +7,11 @@ from typing import Any, NamedTuple, Protocol
 
 import attrs
 
-from ..memory.allocation.memory_space import JobContext, MemorySpace, View
+from ..memory.allocation.memory_space import BlockView, JobContext, MemorySpace
 from ..memory.kinds import MemorySource
 from ..memory.system import MemorySystem
 from ..runtime.completion import Completion
-from ..workloads.ir.program import Launchable
+from ..workloads.ir.steps.program import Launchable
 from .commands import Command, Slots
 
 #: The `hardware` of every device that computes on the host's cores.
@@ -78,7 +78,7 @@ class Device(abc.ABC):
         """Whether it computes on memory there without a copy."""
         return space is self.space
 
-    def uses_in_place(self, view: View) -> bool:
+    def uses_in_place(self, view: BlockView) -> bool:
         return self.reaches(view.block.space)
 
     def owns(self, space: MemorySpace) -> bool:

@@ -7,8 +7,8 @@ from typing import Any
 
 from ..errors import TreadleError, ValidationError
 from ..memory.system import MemorySystem
-from .cpu.device import CpuPool
-from .cpu.options import Cpu
+from .cpu.cpu_entry import Cpu
+from .cpu.cpu_pool import CpuPool
 from .device import Device, DeviceEntry, LeftOut, next_name
 from .executor import HostExecutor
 from .opencl.discovery import on_demand
@@ -16,7 +16,7 @@ from .opencl.installed import Kinds, may_have_gpu
 
 # These two register handlers, which must be there before any fork or scheduler.
 from .opencl.quirks import fork, pocl_folder  # noqa: F401  # pyright: ignore[reportUnusedImport]
-from .processes.options import Processes
+from .processes.processes_entry import Processes
 
 logger = logging.getLogger("treadle")
 

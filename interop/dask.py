@@ -8,8 +8,8 @@ import threading
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, cast
 
-from ..devices.cpu.options import Cpu
-from ..devices.opencl.entry import OpenCL
+from ..devices.cpu.cpu_entry import Cpu
+from ..devices.opencl.opencl_entry import OpenCL
 from ..errors import ValidationError
 from ..scheduler.blocking import BlockingScheduler
 from .extras import require

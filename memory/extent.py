@@ -8,11 +8,18 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..errors import ValidationError
-from .allocation.memory_space import HOUSEKEEPING, Block, DeviceSpace, JobContext, View, is_dense
-from .foreign import UNBACKED_BASE, address_of, unbacked_array
+from .allocation.memory_space import (
+    HOUSEKEEPING,
+    Block,
+    BlockView,
+    DeviceSpace,
+    JobContext,
+    is_dense,
+)
 from .info import Array, Strides, TensorInfo, dense_strides
 from .kinds import MemorySource
 from .ordering.region import Region, region_at
+from .spans import UNBACKED_BASE, address_of, unbacked_array
 from .storage import Storage
 from .system import MemorySystem
 
@@ -37,8 +44,8 @@ class Extent(NamedTuple):
     def is_whole(self) -> bool:
         return self.info.nbytes == self.storage.nbytes and is_dense(self.info, self.strides)
 
-    def view(self, block: Block) -> View:
-        return View(block, self.offset, self.info, self.strides)
+    def view(self, block: Block) -> BlockView:
+        return BlockView(block, self.offset, self.info, self.strides)
 
     def array(self, block: Block) -> Array:
         """The tensor in a block on the host. It has elements."""
@@ -88,7 +95,7 @@ class Extent(NamedTuple):
                 )
                 original, stand_in = (
                     self.view(storage.block_in(location)),
-                    View.dense(block, self.info),
+                    BlockView.dense(block, self.info),
                 )
                 await location.copy(original, stand_in, job_context)
                 try:

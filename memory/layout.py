@@ -8,9 +8,9 @@ import numpy as np
 import numpy.typing as npt
 
 from ..errors import MemoryImportError, ValidationError
-from .allocation.memory_space import Borrowed, DeviceSpace, View, is_dense
-from .foreign import address_of
+from .allocation.memory_space import BlockView, Borrowed, DeviceSpace, is_dense
 from .info import DType, ShapeLike, Strides, TensorInfo, as_dtype, dense_strides, reach
+from .spans import address_of
 
 
 def lay_out(
@@ -19,7 +19,7 @@ def lay_out(
     dtype: npt.DTypeLike | None,
     offset: SupportsIndex | None,
     strides: Iterable[SupportsIndex] | None,
-) -> View:
+) -> BlockView:
     """The view to import: the owner's own tensor, or one that the caller describes in its bytes."""
     view = borrowed.view
     if view is None or not (shape is None and dtype is None and offset is None and strides is None):
@@ -30,7 +30,7 @@ def lay_out(
             keeps_shape = view and not offset and element.itemsize == view.info.dtype.itemsize
             shape = view.info.shape if view and keeps_shape else _filling(nbytes, offset, element)
         info = TensorInfo(shape, element)
-        view = View(borrowed.block, start + offset, info, _strides(info, strides))
+        view = BlockView(borrowed.block, start + offset, info, _strides(info, strides))
         _check_bounds(view, start, nbytes)
     else:
         _check_bounds(view, 0, borrowed.nbytes)
@@ -40,7 +40,7 @@ def lay_out(
     return view
 
 
-def misfit(view: View) -> str | None:
+def misfit(view: BlockView) -> str | None:
     """The reason why no device can use this view in place, or `None` if one can."""
     dtype = view.info.dtype
     if not view.info.size:
@@ -125,7 +125,7 @@ def _whole_numbers(name: str, values: Iterable[SupportsIndex]) -> tuple[int, ...
         raise ValidationError(f"{name} must be in whole bytes, not {values!r}") from None
 
 
-def _check_bounds(view: View, start: int, nbytes: int) -> None:
+def _check_bounds(view: BlockView, start: int, nbytes: int) -> None:
     low, high = reach(view.info.shape, view.strides, view.info.dtype.itemsize)
     offset = view.offset - start
     if offset + low < 0 or offset + high > nbytes:

@@ -10,7 +10,7 @@ from ..errors import MemoryImportError, UnsupportedError, ValidationError
 from ..runtime.completion import spawn
 from ..runtime.metrics import now
 from . import sources
-from .allocation.memory_space import HOUSEKEEPING, Borrowed, View
+from .allocation.memory_space import HOUSEKEEPING, BlockView, Borrowed
 from .extent import Extent
 from .handle import BaseHandle
 from .handle_access import HandleAccess
@@ -30,7 +30,7 @@ class Importer(Protocol):
     @property
     def name(self) -> str: ...
 
-    def uses_in_place(self, view: View) -> bool: ...
+    def uses_in_place(self, view: BlockView) -> bool: ...
 
 
 class WorkingMemoryManager(Generic[Handle]):
@@ -60,7 +60,7 @@ class WorkingMemoryManager(Generic[Handle]):
         system.host.check_fits(info.nbytes)
         if source is MemorySource.SHARED:
             borrowed = descriptor.allocate(system, info.nbytes)
-            return self._handle(self._extent(borrowed, View.dense(borrowed.block, info)))
+            return self._handle(self._extent(borrowed, BlockView.dense(borrowed.block, info)))
         if source is MemorySource.CL_BUFFER and not system.device_spaces:
             system.open_all_devices()
         if source is MemorySource.MALLOC or (
@@ -116,7 +116,7 @@ class WorkingMemoryManager(Generic[Handle]):
             return False
         return True
 
-    def _extent(self, borrowed: Borrowed, view: View) -> Extent:
+    def _extent(self, borrowed: Borrowed, view: BlockView) -> Extent:
         return Extent(Storage.borrow(self._system, borrowed), view.offset, view.info, view.strides)
 
     def _snapshot(self, original: Extent) -> Extent:
@@ -150,7 +150,7 @@ _NOT_ALLOCATABLE = UNAVAILABLE | {
 }
 
 
-def _check_in_place(view: View, devices: Sequence[Importer]) -> None:
+def _check_in_place(view: BlockView, devices: Sequence[Importer]) -> None:
     reason = misfit(view)
     if reason is None and not any(device.uses_in_place(view) for device in devices):
         names = " or ".join(device.name for device in devices)

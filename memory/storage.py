@@ -13,17 +13,17 @@ from .allocation.memory_space import (
     HOUSEKEEPING,
     Abandonable,
     Block,
+    BlockView,
     Borrowed,
     DeviceSpace,
     JobContext,
     MemorySpace,
     Name,
-    View,
 )
-from .foreign import Origin, Span, address_of
 from .info import TensorInfo
 from .kinds import MemorySource
 from .ordering.region import ADDRESSES, origin_of
+from .spans import Origin, Span, address_of
 from .system import MemorySystem
 
 _NOWHERE = frozenset[MemorySpace]()
@@ -238,8 +238,8 @@ class Storage:
             self._set_copies({s: block for s, block in self._copies.items() if s is space})
             self._charges = {s: charge for s, charge in self._charges.items() if s is space}
 
-    def _bytes(self, block: Block) -> View:
-        return View.dense(block, TensorInfo(self.nbytes, np.uint8))
+    def _bytes(self, block: Block) -> BlockView:
+        return BlockView.dense(block, TensorInfo(self.nbytes, np.uint8))
 
     async def _download(self, writers_gone: Completion[None] | None) -> None:
         try:

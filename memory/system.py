@@ -11,7 +11,7 @@ from ..runtime.metrics import Metrics
 from ..runtime.workers import Workers
 from .allocation.budget import Budget
 from .allocation.host_space import HostSpace
-from .allocation.memory_space import Block, DeviceSpace, View
+from .allocation.memory_space import Block, BlockView, DeviceSpace
 from .allocation.pool import Reaper
 from .info import Array, TensorInfo
 from .ordering.access_log import Access, AccessLog
@@ -94,7 +94,7 @@ class MemorySystem:
         return self.host.allocate(nbytes)
 
     def array_for_transfers(self, info: TensorInfo) -> Array:
-        return View.dense(self.allocate_for_transfers(info.nbytes), info).array()
+        return BlockView.dense(self.allocate_for_transfers(info.nbytes), info).array()
 
     def would_pin(self, nbytes: int) -> bool:
         """Whether `allocate_for_transfers` might be slow just now."""

@@ -67,7 +67,7 @@ def attributes_of(owner: Any) -> dict[str, Any]:
     return found
 
 
-class Node:
+class ContainerType:
     """How to read and rebuild one type of container, without calling its constructor or setters."""
 
     #: Whether it can't be changed itself, but shows the changes to another container.
@@ -105,7 +105,7 @@ class Node:
         return built
 
 
-class _Items(Node):
+class _Items(ContainerType):
     def contents(self, container: Any) -> Contents:
         return list(self.base.__iter__(container))
 
@@ -119,7 +119,7 @@ class _Items(Node):
         return self._with_attributes_of(like, built)
 
 
-class _Dict(Node):
+class _Dict(ContainerType):
     def contents(self, container: Any) -> Contents:
         return container.copy() if self.kind is dict else dict(self.base.items(container))
 
@@ -146,7 +146,7 @@ class _Dict(Node):
         self.base.__delitem__(container, key)
 
 
-class _Record(Node):
+class _Record(ContainerType):
     def contents(self, container: Any) -> Contents:
         return attributes_of(container)
 
@@ -163,7 +163,7 @@ class _Record(Node):
         object.__delattr__(container, key)
 
 
-class _DictView(Node):
+class _DictView(ContainerType):
     is_view = True
 
     def contents(self, container: Any) -> Contents:
@@ -177,7 +177,7 @@ class _DictView(Node):
         return mapping(enumerate(contents)).values() if is_values else mapping(contents).items()
 
 
-class _Partial(Node):
+class _Partial(ContainerType):
     def contents(self, container: Any) -> Contents:
         return [container.func, container.args, container.keywords]
 
@@ -188,7 +188,7 @@ class _Partial(Node):
         return built
 
 
-_BUILT_IN: dict[Any, tuple[type[Node], bool]] = {
+_BUILT_IN: dict[Any, tuple[type[ContainerType], bool]] = {
     **dict.fromkeys([tuple, frozenset], (_Items, False)),
     **dict.fromkeys([list, deque, set], (_Items, True)),
     **dict.fromkeys([dict, OrderedDict, defaultdict, types.MappingProxyType], (_Dict, True)),
@@ -199,8 +199,8 @@ _BUILT_IN: dict[Any, tuple[type[Node], bool]] = {
 
 
 @per_class
-def node_for(kind: Any) -> Node | None:
-    """The `Node` for a type of container, or `None` for a leaf.
+def node_for(kind: Any) -> ContainerType | None:
+    """The `ContainerType` for a type of container, or `None` for a leaf.
 
     A type with a finalizer is a leaf, because a copy would run the finalizer too.
     """

@@ -8,10 +8,10 @@ from typing import Any, Literal, TypeVar, Unpack, overload
 import attrs
 import sniffio
 
-from ..devices.cpu.options import Cpu
+from ..devices.cpu.cpu_entry import Cpu
 from ..devices.device import Device
-from ..devices.opencl.entry import OpenCL
-from ..devices.processes.options import Processes
+from ..devices.opencl.opencl_entry import OpenCL
+from ..devices.processes.processes_entry import Processes
 from ..devices.roster import check_entries
 from ..errors import ValidationError
 from ..memory.handle import ITensorHandle

@@ -11,9 +11,9 @@ from collections.abc import Callable, Generator, Hashable, Iterable, Iterator, S
 from contextlib import AbstractAsyncContextManager, AbstractContextManager
 from typing import Any, Generic, Literal, Self, TypeVar, Unpack, overload
 
-from ..devices.cpu.options import Cpu
-from ..devices.opencl.entry import OpenCL
-from ..devices.processes.options import Processes
+from ..devices.cpu.cpu_entry import Cpu
+from ..devices.opencl.opencl_entry import OpenCL
+from ..devices.processes.processes_entry import Processes
 from ..memory.handle import BaseHandle
 from ..memory.info import Array
 from ..memory.kinds import MemorySource

@@ -8,7 +8,7 @@ from ..devices.roster import Roster
 from ..errors import ValidationError
 from ..memory.system import MemorySystem
 from .admission import Admission
-from .bodies import Bodies
+from .body_threads import Bodies
 from .failures import Failures
 from .frontends.frontend import Frontend
 from .placement import Placement

@@ -15,9 +15,9 @@ from .ir.hints import Hints
 from .pipeline import OWN_CALL, Pipeline
 from .reference.dtypes import native
 from .tracing import Tracer
-from .tracing.breaks import attempt
-from .tracing.recording import Recording, active
-from .tracing.tracer import fresh_array, node_of
+from .tracing.breaking.breaks import attempt
+from .tracing.tracers.recording import Recording, active
+from .tracing.tracers.tracer import fresh_array, node_of
 
 
 class UserWorkload(Pipeline[..., Any]):

@@ -19,11 +19,11 @@ from .pipeline import OWN_CALL, Recordable
 from .reference.dtypes import native
 from .reference.elementwise import CAST, ERF, PAIR, SATURATE, UFUNCS, WHERE, Operation
 from .tracing import NotRecordable, Tracer, record
-from .tracing.breaks import attempt
-from .tracing.captures import Captures
-from .tracing.proxies import unwrapped
-from .tracing.recording import active, current, shared_dataflow
-from .tracing.tracer import fresh, node_of
+from .tracing.breaking.breaks import attempt
+from .tracing.breaking.captures import Captures
+from .tracing.tracers.proxies import unwrapped
+from .tracing.tracers.recording import active, current, shared_dataflow
+from .tracing.tracers.tracer import fresh, node_of
 
 R = TypeVar("R")
 

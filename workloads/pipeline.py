@@ -11,7 +11,7 @@ from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar, overload
 from ..errors import ValidationError
 from .ir.dataflow import Call
 from .tracing import NotRecordable, record
-from .tracing.runner import Job
+from .tracing.tracers.runner import RunnerSource
 
 __all__ = ["OWN_CALL", "NotRecordable", "Pipeline", "Recordable", "pipeline"]
 
@@ -45,7 +45,7 @@ class Recordable:
         """
         raise NotImplementedError  # not an ABC, whose `isinstance` every job would pay for
 
-    def record_for(self, job: Job, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
+    def record_for(self, job: RunnerSource, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
         """As `record`, but a body may break: `job` runs all its segments but the last."""
         return self.record(args, kwargs)
 
@@ -65,7 +65,7 @@ class Pipeline(Recordable, Generic[P, R]):
     def record(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
         return record(self.function, args, kwargs)
 
-    def record_for(self, job: Job, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
+    def record_for(self, job: RunnerSource, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
         return record(self.function, args, kwargs, job)
 
     @overload

@@ -12,13 +12,13 @@ from pathlib import Path
 import attrs
 import trio
 
-from ...devices.cpu.options import Cpu
+from ...devices.cpu.cpu_entry import Cpu
 from ...errors import ValidationError
 from ...interop.extras import MissingExtraError
 from ...runtime.limits import usable_cores
 from ...scheduler.api import Scheduler, open_scheduler
 from ...scheduler.profile import check_profile_path
-from .inputs import Input, find_inputs, read_input
+from .inputs import InputFile, find_inputs, read_input
 from .outputs import OutputFolder
 from .work import Work, bind, load_work, one_line
 
@@ -79,7 +79,7 @@ class _Batch:
     written: int = 0
     failed: int = 0
 
-    async def run(self, inputs: list[Input], profile_path: str | None) -> None:
+    async def run(self, inputs: list[InputFile], profile_path: str | None) -> None:
         async with open_scheduler([Cpu()] if self.device == "cpu" else None) as scheduler:
             if self.device is not None:
                 _ = scheduler.devices  # from here on, it knows which of them work
@@ -102,7 +102,7 @@ class _Batch:
         print(f"treadle: {path}: {problem}", file=sys.stderr)
 
     async def _work_through(
-        self, scheduler: Scheduler, waiting: Iterator[Input], advance: Callable[[], None]
+        self, scheduler: Scheduler, waiting: Iterator[InputFile], advance: Callable[[], None]
     ) -> None:
         for each in waiting:
             try:
@@ -114,7 +114,7 @@ class _Batch:
                 self.fail(each.path, one_line(error))
             advance()
 
-    async def _process(self, scheduler: Scheduler, each: Input) -> None:
+    async def _process(self, scheduler: Scheduler, each: InputFile) -> None:
         work, arrays = bind(self.work, await scheduler.run(read_input, each.path, self.image_mode))
         if self.owes_explanation:
             plan = await scheduler.explain(work, *arrays, device=self.device)

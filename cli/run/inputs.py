@@ -17,7 +17,7 @@ from ...memory.info import Array
 _SUFFIXES = IMAGE_SUFFIXES | {".npy", ".npz"}
 
 
-class Input(NamedTuple):
+class InputFile(NamedTuple):
     path: Path
     #: Where its result goes in the output folder, less the extension.
     name: Path
@@ -25,7 +25,7 @@ class Input(NamedTuple):
 
 @attrs.define
 class Found:
-    inputs: list[Input] = attrs.field(factory=list[Input])
+    inputs: list[InputFile] = attrs.field(factory=list[InputFile])
     problems: list[tuple[Path, str]] = attrs.field(factory=list[tuple[Path, str]])
     #: Files in the folders that are neither arrays nor images.
     ignored: int = 0
@@ -33,14 +33,16 @@ class Found:
 
 def find_inputs(given: Sequence[Path], output: Path) -> Found:
     found = Found()
-    unique: dict[str, Input] = {}
+    unique: dict[str, InputFile] = {}
     for path in given:
         if path.is_dir():
-            inputs = [Input(file, file.relative_to(path)) for file in _search(path, output, found)]
+            inputs = [
+                InputFile(file, file.relative_to(path)) for file in _search(path, output, found)
+            ]
             if not inputs:
                 found.problems.append((path, "there are no .npy, .npz or image files in it"))
         else:
-            inputs = [Input(path, Path(path.name))]
+            inputs = [InputFile(path, Path(path.name))]
         for each in inputs:
             if each.path.is_file():
                 unique.setdefault(os.path.abspath(each.path), each)
@@ -71,7 +73,7 @@ def _visible(names: list[str]) -> list[str]:
     return sorted(name for name in names if not name.startswith("."))
 
 
-def _named_apart(inputs: dict[str, Input]) -> list[Input]:
+def _named_apart(inputs: dict[str, InputFile]) -> list[InputFile]:
     """Each gets the shortest name that no other has. The keys are their absolute paths."""
     root = os.path.commonpath(list(map(os.path.dirname, inputs))) if inputs else ""
     choices = [
@@ -82,7 +84,7 @@ def _named_apart(inputs: dict[str, Input]) -> list[Input]:
         takers = Counter(_as_compared(names[0]) for names in choices)
         clashing = [names for names in choices if takers[_as_compared(names[0])] > 1]
         if not clashing:
-            return [Input(e.path, n[0]) for e, n in zip(inputs.values(), choices, strict=True)]
+            return [InputFile(e.path, n[0]) for e, n in zip(inputs.values(), choices, strict=True)]
         for number, names in enumerate(clashing, 1):
             spent = names.pop(0)
             if not names:  # the paths differ only in case or in how accents are spelled

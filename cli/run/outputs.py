@@ -11,13 +11,13 @@ import numpy as np
 
 from ...errors import ValidationError
 from ...memory.info import Array
-from .inputs import Input
+from .inputs import InputFile
 
 
 class OutputFolder:
     """Nothing in it changes, so any thread may write."""
 
-    def __init__(self, path: Path, inputs: Sequence[Input]) -> None:
+    def __init__(self, path: Path, inputs: Sequence[InputFile]) -> None:
         self._path = path
         self._inputs = {_identity(each.path) for each in inputs}
 

@@ -30,13 +30,13 @@ def main(options: argparse.Namespace) -> int:
     from rich.console import Console
     from rich.progress import Progress
 
+    from .campaign import Settings, stress
     from .report import Report
-    from .runner import Request, stress
 
     for name in "seconds", "operations":
         if (value := getattr(options, name)) is not None and not value > 0:
             raise ValidationError(f"--{name} must be more than 0, not {value}")
-    request = Request(
+    request = Settings(
         random.randrange(10**9) if options.seed is None else options.seed,
         options.seconds or (math.inf if options.operations else _DEFAULT_SECONDS),
         options.operations or math.inf,

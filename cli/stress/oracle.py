@@ -8,7 +8,7 @@ import numpy as np
 from ...memory.handle import ITensorHandle
 from ...memory.info import Array
 from ...scheduler.jobs.job import Job
-from .owners import Access, Owner
+from .owners import Access, MemoryOwner
 from .report import Cell
 
 
@@ -28,7 +28,7 @@ class Arena:
     #: The cell of the last operation that wrote it.
     suspect: Cell
     #: Imported memory has an owner; allocated memory, a handle.
-    origin: Owner | ITensorHandle
+    origin: MemoryOwner | ITensorHandle
     #: Allocated memory has none until it is exported.
     access: Access | None = None
     jobs: list[Job[Any]] = attrs.field(factory=list[Job[Any]])

@@ -10,13 +10,13 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from ...memory.foreign import address_of
 from ...memory.info import Array
 from ...memory.kinds import MemorySource
 from ...memory.sources.descriptor import create_memfd
 from ...memory.sources.dma_buf import Sync
+from ...memory.spans import address_of
 from ...scheduler.api import Scheduler
-from . import dumb_buffers, work
+from . import dumb_buffers, stress_jobs
 
 #: In the name of every file that is made here, so that leaks can be told from a driver's own.
 FILE_PREFIX = "treadle-stress-"
@@ -24,7 +24,7 @@ FILE_PREFIX = "treadle-stress-"
 Access: TypeAlias = Callable[[], AbstractAsyncContextManager[Array]]
 
 
-class Owner(NamedTuple):
+class MemoryOwner(NamedTuple):
     source: MemorySource
     #: What can be imported: the same bytes, reached in different ways.
     aliases: list[Any]
@@ -51,31 +51,33 @@ class _Producer:
 
 
 @contextlib.asynccontextmanager
-async def _heap(order: Order) -> AsyncGenerator[Owner]:
+async def _heap(order: Order) -> AsyncGenerator[MemoryOwner]:
     memory = np.empty(order.nbytes + mmap.PAGESIZE, np.uint8)
     array = memory[-address_of(memory) % mmap.PAGESIZE :][: order.nbytes]
     foreign = (ctypes.c_ubyte * order.nbytes).from_buffer(array.data)
-    yield Owner(MemorySource.MALLOC, [array, array.data, foreign, _Producer(array)], direct(array))
+    yield MemoryOwner(
+        MemorySource.MALLOC, [array, array.data, foreign, _Producer(array)], direct(array)
+    )
 
 
 @contextlib.asynccontextmanager
-async def _memfd(order: Order) -> AsyncGenerator[Owner]:
+async def _memfd(order: Order) -> AsyncGenerator[MemoryOwner]:
     with open(create_memfd(FILE_PREFIX), "r+b", buffering=0) as file:
         file.truncate(order.nbytes)
         array = np.frombuffer(mmap.mmap(file.fileno(), order.nbytes), np.uint8)
-        yield Owner(MemorySource.SHARED, [file.fileno(), file], direct(array))
+        yield MemoryOwner(MemorySource.SHARED, [file.fileno(), file], direct(array))
 
 
 @contextlib.asynccontextmanager
-async def _file(order: Order) -> AsyncGenerator[Owner]:
+async def _file(order: Order) -> AsyncGenerator[MemoryOwner]:
     with tempfile.NamedTemporaryFile(prefix=FILE_PREFIX) as file:
         file.truncate(order.nbytes)
         first, second = (np.memmap(file.name, np.uint8, "r+") for _ in range(2))
-        yield Owner(MemorySource.SHARED, [file.name, first, second], direct(first))
+        yield MemoryOwner(MemorySource.SHARED, [file.name, first, second], direct(first))
 
 
 @contextlib.asynccontextmanager
-async def _dma_buf(order: Order) -> AsyncGenerator[Owner]:
+async def _dma_buf(order: Order) -> AsyncGenerator[MemoryOwner]:
     card = dumb_buffers.find_card()
     assert card is not None
     with open(dumb_buffers.create(card, order.nbytes), "r+b", buffering=0) as file:
@@ -89,23 +91,23 @@ async def _dma_buf(order: Order) -> AsyncGenerator[Owner]:
             finally:
                 sync.end(write=True)
 
-        yield Owner(MemorySource.DMA_BUF, [file.fileno()], access)
+        yield MemoryOwner(MemorySource.DMA_BUF, [file.fileno()], access)
 
 
 @contextlib.asynccontextmanager
-async def _cl_buffer(order: Order) -> AsyncGenerator[Owner]:
+async def _cl_buffer(order: Order) -> AsyncGenerator[MemoryOwner]:
     scheduler, source = order.scheduler, MemorySource.CL_BUFFER
     async with scheduler.memory.allocate(order.nbytes, np.uint8, source) as handle:
         # A handle is exported from the device that last used it.
         zeros = np.zeros(order.nbytes, np.uint8)
-        await scheduler.run(work.copy, zeros, out=handle, device=order.device)
+        await scheduler.run(stress_jobs.copy, zeros, out=handle, device=order.device)
         buffer = await handle.export(source)
     async with scheduler.memory.import_(buffer) as view:
-        yield Owner(source, [buffer], view.map)
+        yield MemoryOwner(source, [buffer], view.map)
 
 
 def kinds_at_hand(
     has_opencl: bool,
-) -> Sequence[Callable[[Order], AbstractAsyncContextManager[Owner]]]:
+) -> Sequence[Callable[[Order], AbstractAsyncContextManager[MemoryOwner]]]:
     kinds = [_heap, _memfd, _file]
     return kinds + [_cl_buffer] * has_opencl + [_dma_buf] * bool(dumb_buffers.find_card())

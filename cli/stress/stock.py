@@ -13,7 +13,7 @@ from ...memory.info import Array, TensorInfo, reach
 from ...memory.kinds import UNAVAILABLE, MemorySource
 from ...scheduler.api import Scheduler
 from .oracle import Arena, Mismatch, Operand
-from .owners import Order, Owner, kinds_at_hand
+from .owners import MemoryOwner, Order, kinds_at_hand
 from .report import Cell, Report
 
 _GUARD = 4096
@@ -61,7 +61,7 @@ class Stock:
     def import_(self, device: str) -> Cell:
         rng, memory, info = self._rng, self._scheduler.memory, self.info
         arena, owner = rng.choice(
-            [(each, each.origin) for each in self.arenas if isinstance(each.origin, Owner)]
+            [(each, each.origin) for each in self.arenas if isinstance(each.origin, MemoryOwner)]
         )
         obj, source = rng.choice(owner.aliases), owner.source
         if rng.random() < 0.02:

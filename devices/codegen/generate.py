@@ -8,10 +8,10 @@ not grow with its length.
 import numpy as np
 
 from ...memory.info import DType, is_bfloat16
-from ...workloads.ir.fused_step import AffineAccess, Compute, Fused, Reduction
-from ...workloads.ir.product_step import Product
-from ...workloads.ir.scan_step import Scan
 from ...workloads.ir.scatter import Scatter
+from ...workloads.ir.steps.fused_step import AffineAccess, Compute, Fused, Reduction
+from ...workloads.ir.steps.product_step import Product
+from ...workloads.ir.steps.scan_step import Scan
 from ...workloads.passes.remapping import rewrite
 from ...workloads.reference.dtypes import widened
 from ...workloads.reference.elementwise import CAST, SATURATE, WHERE
@@ -27,7 +27,8 @@ def generate(workload: Fused | Product | Scan | Scatter, target: Target) -> Reci
     """The launches that run a workload for which there is no `refusal`."""
     # A program imports only the schedules of the devices that it has.
     if target.is_cpu:
-        from .schedules.cpu import fused, product, scan
+        from .schedules.cpu import fused, scan
+        from .schedules.cpu.products import product
     else:
         from .schedules.gpu import fused, product, scan
     if isinstance(workload, Product):
@@ -35,9 +36,9 @@ def generate(workload: Fused | Product | Scan | Scatter, target: Target) -> Reci
     if isinstance(workload, Scan):
         return scan.schedule(workload, target)
     if isinstance(workload, Scatter):
-        from .schedules import scatter
+        from .schedules import scatter_schedule
 
-        return scatter.schedule(workload, target, fused.launch)
+        return scatter_schedule.schedule(workload, target, fused.launch)
     operands = Operands.in_order(len(workload.inputs), len(workload.outputs))
     return fused.schedule(workload if workload.shape else _with_an_axis(workload), operands, target)
 

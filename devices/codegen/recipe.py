@@ -47,7 +47,7 @@ Argument: TypeAlias = Pointer | CallScalar | np.generic
 OpenArgument: TypeAlias = Argument | SizeArgument
 
 
-class Kernel(ir.Function):
+class KernelFunction(ir.Function):
     """A function together with its arguments, so that the two can't disagree.
 
     Its text keys the build, so whatever varies from call to call is an argument.
@@ -88,14 +88,14 @@ class Kernel(ir.Function):
 
 
 @attrs.frozen(eq=False)
-class Launch:
+class KernelRun:
     """One run of a kernel over independent tiles: on a GPU, each is a work-group.
 
     On a CPU, the kernel does those in its `tile_range`. Threads claim ranges as they come, so no
     result may depend on where those end. Priorities and cancellation act between them.
     """
 
-    kernel: Kernel
+    kernel: KernelFunction
     tiles: int
     #: On a GPU, the work-items in a group.
     group_size: int = 1
@@ -107,5 +107,5 @@ class Launch:
 class Recipe:
     """How to run one workload: each launch starts when the one before has ended."""
 
-    launches: tuple[Launch, ...]
+    launches: tuple[KernelRun, ...]
     scratch_bytes: int = 0

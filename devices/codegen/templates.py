@@ -7,17 +7,17 @@ from typing import Any, NamedTuple, TypeAlias
 import attrs
 
 from ...runtime.cache import Cache
-from ...workloads.ir.fused_step import TINY, AffineAccess, Fused, Load, Position, Store
-from ...workloads.ir.product_step import Product
-from ...workloads.ir.scan_step import Scan
 from ...workloads.ir.scatter import Scatter
+from ...workloads.ir.steps.fused_step import TINY, AffineAccess, Fused, Load, Position, Store
+from ...workloads.ir.steps.product_step import Product
+from ...workloads.ir.steps.scan_step import Scan
 from .generate import generate
-from .recipe import Argument, Launch, OpenArgument, SizeArgument
+from .recipe import Argument, KernelRun, OpenArgument, SizeArgument
 from .symbolic import Symbol, Tape, settled
 from .target import Target
 
 #: Gives a launch's text, and the arguments that this takes.
-Printer: TypeAlias = Callable[[Launch], tuple[str, Sequence[OpenArgument]]]
+Printer: TypeAlias = Callable[[KernelRun], tuple[str, Sequence[OpenArgument]]]
 
 #: The parts of a workload that hold sizes, and the names of the fields that are sizes.
 _SIZED = frozenset([Fused, Product, Scan, Scatter, Load, Store, Position, AffineAccess])

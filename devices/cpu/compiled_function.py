@@ -13,7 +13,7 @@ import numpy as np
 from ...memory.info import Array
 from ..codegen.host import host_target
 from ..codegen.translation.forms import dtypes_of, packed, unpacked
-from ..codegen.translation.kernel import Signature, translate
+from ..codegen.translation.kernel import ArgumentForms, translate
 from ..codegen.translation.nest import DONE, FIRST_TURNS, NEEDS_ROOM, Untranslatable
 from .compiler import load_code
 
@@ -29,26 +29,28 @@ class GaveUp(Exception):
     """The kernel met an error or a rare case. The arguments are as they were."""
 
 
-class Arguments(NamedTuple):
-    signature: Signature
+class PackedArguments(NamedTuple):
+    signature: ArgumentForms
     words: bytes
     arrays: Sequence[Array]
 
 
-def pack(args: Sequence[Any], kwargs: dict[str, Any]) -> Arguments:
+def pack(args: Sequence[Any], kwargs: dict[str, Any]) -> PackedArguments:
     words, arrays = list[bytes](), list[Array]()
     forms = tuple([packed(each, words, arrays) for each in (*args, *kwargs.values())])
     for a, b in itertools.permutations(arrays, 2):
         if a.flags.writeable and np.may_share_memory(a, b):
             raise Untranslatable("it writes into memory that it also has under another name")
     is_in_c_order = all(each.flags.c_contiguous for each in arrays)
-    return Arguments(Signature(forms, tuple(kwargs), is_in_c_order), b"".join(words), arrays)
+    return PackedArguments(
+        ArgumentForms(forms, tuple(kwargs), is_in_c_order), b"".join(words), arrays
+    )
 
 
 class CompiledFunction:
     """Any thread may call it, once `build` has returned."""
 
-    def __init__(self, function: types.FunctionType, signature: Signature) -> None:
+    def __init__(self, function: types.FunctionType, signature: ArgumentForms) -> None:
         """Raises `Untranslatable`."""
         self._kernel = translate(function, signature, host_target(1))
         self._arena_bytes = _FIRST_ARENA
@@ -61,7 +63,9 @@ class CompiledFunction:
     def build(self) -> None:
         self._code = load_code(self._kernel.source)
 
-    def call(self, arguments: Arguments, most_bytes: int, most_seconds: float = math.inf) -> Any:
+    def call(
+        self, arguments: PackedArguments, most_bytes: int, most_seconds: float = math.inf
+    ) -> Any:
         """The function's result, which may be a view of anything. It releases the GIL.
 
         A `while` loop gives up after `most_seconds` on the core, or once a variable changes.

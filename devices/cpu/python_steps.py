@@ -12,11 +12,11 @@ from ...memory.allocation.memory_space import JobContext
 from ...memory.info import Array
 from ...runtime.completion import DONE, Completion
 from ...runtime.metrics import now
-from ...workloads.ir.program import Launchable
+from ...workloads.ir.steps.program import Launchable
 from ..commands import Launch, Slots, Transfer
 from ..copying import copy_on_host
 from ..phase import Phase
-from .foreign import Caller, caller
+from .foreign_caller import Caller, caller
 from .step import PoolParts
 
 # NumPy keeps its error state in a context variable. Kernels give no warnings either.

@@ -8,7 +8,7 @@ import numpy as np
 
 from ...memory.info import Array
 from ...workloads.ir.dataflow import Dataflow
-from ...workloads.ir.foreign import ForeignCall
+from ...workloads.ir.foreign_call import ForeignCall
 from ..phase import Phase
 
 

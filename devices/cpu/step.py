@@ -25,7 +25,7 @@ class PoolParts(NamedTuple):
     affinity: frozenset[int] | None
 
 
-class Step(Protocol):
+class PoolStep(Protocol):
     """Immutable, so any number of jobs may run it at once."""
 
     def run(self, slots: Slots, job_context: JobContext) -> Generator[Phase] | None:

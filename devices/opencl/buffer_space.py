@@ -8,12 +8,19 @@ import numpy as np
 
 from ...errors import MemoryExportError, MemoryImportError
 from ...memory.allocation.host_space import Pages, lease_behind, leased_bytes
-from ...memory.allocation.memory_space import Block, Borrowed, DeviceSpace, JobContext, Name, View
+from ...memory.allocation.memory_space import (
+    Block,
+    BlockView,
+    Borrowed,
+    DeviceSpace,
+    JobContext,
+    Name,
+)
 from ...memory.allocation.pool import Pool
-from ...memory.foreign import address_of
 from ...memory.info import Array, TensorInfo, reach
 from ...memory.kinds import MemorySource
 from ...memory.ordering.region import ADDRESSES
+from ...memory.spans import address_of
 from ...memory.system import MemorySystem
 from ...runtime.completion import Completion
 from ..commands import Slots, Transfer
@@ -99,7 +106,9 @@ class BufferSpace(DeviceSpace):
         assert borrowed is not None
         return borrowed
 
-    def copy(self, source: View, target: View, job_context: JobContext) -> Completion[None]:
+    def copy(
+        self, source: BlockView, target: BlockView, job_context: JobContext
+    ) -> Completion[None]:
         reason = "the tensor is needed on the " + (
             "device" if target.block.space is self else "host"
         )
@@ -128,12 +137,12 @@ class BufferSpace(DeviceSpace):
             own.size,
             MemorySource.CL_BUFFER,
             writable=not flags & cl.mem_flags.READ_ONLY,
-            view=info and View(block, obj.offset, info, tuple(obj.strides)),
+            view=info and BlockView(block, obj.offset, info, tuple(obj.strides)),
             names=_names_of(own),
             fence=_PendingEvents(obj) if is_array else None,
         )
 
-    def expose(self, view: View) -> object:
+    def expose(self, view: BlockView) -> object:
         with driver_errors("exporting a buffer"):
             buffer, offset = self.bind(view)
             if not offset and buffer.size == view.info.nbytes:
@@ -145,7 +154,7 @@ class BufferSpace(DeviceSpace):
             f" and this tensor starts at {offset}"
         )
 
-    def bind(self, view: View) -> tuple[Any, int]:
+    def bind(self, view: BlockView) -> tuple[Any, int]:
         """A buffer that holds the view, and the offset of its first element in bytes."""
         if view.block.space is self:
             return view.block.memory.buffer, view.offset

@@ -9,7 +9,7 @@ import attrs
 from ...errors import DeviceError, ValidationError
 from ...runtime.completion import Completion, spawn
 from ...workloads.ir.extern import Custom
-from ...workloads.ir.program import Launchable
+from ...workloads.ir.steps.program import Launchable
 from ..codegen.generate import refusal
 from ..codegen.printers.opencl import ENTRY, build_options
 from ..codegen.target import Target

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ...errors import ValidationError
-from ...memory.allocation.memory_space import View
+from ...memory.allocation.memory_space import BlockView
 from ...memory.info import DType
 from .driver import cl
 
@@ -51,7 +51,7 @@ class KernelSignature:
 
     def _fit(self, parameter: KernelParameter, value: Any) -> Any:
         element, declared = parameter.element, parameter.declaration
-        if isinstance(value, View):
+        if isinstance(value, BlockView):
             if not parameter.is_buffer or not _may_point_at(element, value.info.dtype):
                 raise self._mismatch(f"`{declared}` was given an array of {value.info.dtype}")
             return value

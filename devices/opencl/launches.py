@@ -7,9 +7,9 @@ from typing import Any
 import attrs
 import numpy as np
 
-from ...workloads.ir.geometry import ceil_divide
+from ...workloads.ir.steps.geometry import ceil_divide
 from ..codegen.printers.opencl import print_opencl
-from ..codegen.recipe import Argument, Launch, OpenArgument
+from ..codegen.recipe import Argument, KernelRun, OpenArgument
 from ..codegen.target import Target
 from ..codegen.templates import PrintedLaunch, printed
 
@@ -36,7 +36,7 @@ def generate_grids(workload: Any, target: Target) -> tuple[list[tuple[GridLaunch
     return [grid_launches(each, target) for each in launches], scratch_bytes
 
 
-def _print(launch: Launch) -> tuple[str, Sequence[OpenArgument]]:
+def _print(launch: KernelRun) -> tuple[str, Sequence[OpenArgument]]:
     return print_opencl(launch.kernel, launch.group_size)
 
 

@@ -10,8 +10,8 @@ from ...runtime.cache import Cache
 from ...runtime.completion import Completion
 from ...runtime.limits import usable_cores
 from ...workloads.ir.extern import Custom
-from ...workloads.ir.product_step import Product
-from ...workloads.ir.program import Launchable
+from ...workloads.ir.steps.product_step import Product
+from ...workloads.ir.steps.program import Launchable
 from ..codegen.generate import refusal
 from ..codegen.target import Target
 from ..commands import Command, Slots, Transfer

@@ -7,15 +7,15 @@ import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
 from ...errors import ValidationError
-from ...memory.foreign import Span, address_of
 from ...memory.info import Array, is_array
 from ...memory.sources.descriptor import Descriptor
 from ...memory.sources.producers import is_producer, memory_of
 from ...memory.sources.shared import SharedFile, file_behind
+from ...memory.spans import Span, address_of
 from ...runtime import pytree
 from . import changes, functions, pickling
-from .messages import MOST_FILES, Placement, Reply
-from .segments import Segments, dense_like, retire
+from .messages import MOST_FILES, Reply, SharedArray
+from .segment_pool import SegmentPool, dense_like, retire
 
 #: A smaller result is copied out of its segment, as users keep those by the thousand.
 _SMALLEST_KEPT = 1 << 20
@@ -23,14 +23,16 @@ _SMALLEST_KEPT = 1 << 20
 _ALIGNMENT = 64
 
 
-class Call:
+class RemoteCall:
     """It belongs to the thread that runs the job."""
 
-    def __init__(self, name: str, segments: Segments, copy: Callable[[Array, Array], None]) -> None:
+    def __init__(
+        self, name: str, segments: SegmentPool, copy: Callable[[Array, Array], None]
+    ) -> None:
         self.name = name
         #: What goes with the pickle.
         self.files: list[Descriptor] = []
-        self.arrays: list[Placement] = []
+        self.arrays: list[SharedArray] = []
         self._segments, self._copy = segments, copy
         #: By id, each array that is attached: its index, itself, and its twin in shared memory.
         self._attached: dict[int, tuple[int, Array, Array]] = {}
@@ -163,13 +165,13 @@ class Call:
             self.files.append(descriptor)
         file, index = self.files.index(descriptor), len(self.arrays)
         self.arrays.append(
-            Placement(file, offset, twin.shape, twin.dtype, twin.strides, array.flags.writeable)
+            SharedArray(file, offset, twin.shape, twin.dtype, twin.strides, array.flags.writeable)
         )
         self._attached[id(array)] = index, array, twin
         return index
 
-    def _result(self, sent: Placement | Array) -> Array:
-        if not isinstance(sent, Placement):
+    def _result(self, sent: SharedArray | Array) -> Array:
+        if not isinstance(sent, SharedArray):
             return sent
         memory = self._results[sent.file]
         array: Array = np.ndarray(sent.shape, sent.dtype, memory, sent.offset, sent.strides)

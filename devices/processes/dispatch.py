@@ -14,11 +14,11 @@ from ...runtime.metrics import now
 from ...runtime.pytree import kind_of
 from ...runtime.workers import Workers
 from ..executor import NamedJob
-from .call import Call
+from .call import RemoteCall
 from .messages import Reply, Request
 from .niceness import give_way
 from .pickling import pickle_by_value
-from .segments import Segments
+from .segment_pool import SegmentPool
 from .worker import Worker
 
 #: How long idle workers get to run their exit handlers, in seconds.
@@ -58,7 +58,7 @@ class Dispatcher:
     def __init__(self, name: str, count: int, system: MemorySystem) -> None:
         self._name, self._metrics = name, system.metrics
         self._library_threads = max(usable_cores() // count, 1)
-        self._segments = Segments(system)
+        self._segments = SegmentPool(system)
         #: The pool's own threads can't give way, as the threads that they start would too.
         self._copiers = Workers(f"{name} copy", count, give_way)
         self._lock = threading.Lock()
@@ -79,7 +79,7 @@ class Dispatcher:
         missing: list[str] = []
         try:
             while True:
-                call = Call(job.name, self._segments, self._copy)
+                call = RemoteCall(job.name, self._segments, self._copy)
                 reply = self._run(job, call, call.pack(function, args, kwargs, written))
                 if reply is None:
                     continue
@@ -115,7 +115,7 @@ class Dispatcher:
             self._copiers.call(target.__setitem__, ..., source).block()
         self._metrics.count_copy(source.nbytes)
 
-    def _run(self, job: NamedJob, call: Call, task: bytes) -> Reply | None:
+    def _run(self, job: NamedJob, call: RemoteCall, task: bytes) -> Reply | None:
         """`None` if the worker turns out to have died while it was idle."""
         worker = self._take()
         job.watch(cancellation := _Cancellation(worker))

@@ -27,7 +27,7 @@ _ROOM_FOR_FILES = socket.CMSG_SPACE(MOST_FILES * array.array("i").itemsize)
 _CLOSE_ON_EXEC, _NO_SIGNAL = int(socket.MSG_CMSG_CLOEXEC), int(socket.MSG_NOSIGNAL)
 
 
-class Placement(NamedTuple):
+class SharedArray(NamedTuple):
     """An array in one of a message's files. The offset and the strides are in bytes."""
 
     file: int
@@ -48,13 +48,13 @@ class Request(NamedTuple):
     path: list[str] | None
     #: The pickle that `Call.pack` makes, and its attachments.
     task: bytes
-    arrays: list[Placement]
+    arrays: list[SharedArray]
 
 
 class Reply(NamedTuple):
     #: The pickle that `Call.unpack` reads, and its attachments: placed, or here themselves.
     outcome: bytes
-    arrays: list[Placement | Array]
+    arrays: list[SharedArray | Array]
     #: The request's files in which the worker still has an array.
     retained: list[int]
     #: When the worker began, on a clock that all processes share.

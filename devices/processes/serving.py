@@ -15,17 +15,17 @@ import numpy as np
 from tblib import pickling_support  # pyright: ignore[reportMissingTypeStubs]
 
 from ...errors import ValidationError
-from ...memory.foreign import Span, address_of
 from ...memory.info import Array, is_array, reach
 from ...memory.sources.producers import memory_of
+from ...memory.spans import Span, address_of
 from ...runtime.metrics import now
 from ...runtime.pytree import contents_of
 from . import pickling
 from .changes import change_of
 from .mappings import LINGER, Mappings
-from .messages import Channel, Placement, Reply, Request
+from .messages import Channel, Reply, Request, SharedArray
 from .niceness import give_way
-from .segments import dense_like
+from .segment_pool import dense_like
 
 _PR_SET_PDEATHSIG = 1
 
@@ -58,7 +58,7 @@ class _Loan:
     def __init__(self, memory: Array) -> None:
         self.memory = memory
 
-    def array(self, placement: Placement) -> Array:
+    def array(self, placement: SharedArray) -> Array:
         """Even its base shows only its own bytes."""
         _, offset, shape, dtype, strides, writable = placement
         low, high = reach(shape, strides, dtype.itemsize)
@@ -163,17 +163,17 @@ def _retained(loans: list[_Loan]) -> list[int]:
 
 def _hand_over(
     arrays: list[Array], channel: Channel, mappings: Mappings
-) -> list[Placement | Array]:
+) -> list[SharedArray | Array]:
     """Copies results into the segments that the scheduler has for them."""
     channel.send([each.nbytes for each in arrays])
     granted, files = channel.receive()
     segments = enumerate(files)
-    sent: list[Placement | Array] = []
+    sent: list[SharedArray | Array] = []
     for array, is_granted in zip(arrays, granted, strict=True):
         if is_granted:
             index, fd = next(segments)
             np.copyto(copy := dense_like(array, mappings.map(fd)), array)
-            sent.append(Placement(index, 0, copy.shape, copy.dtype, copy.strides, True))
+            sent.append(SharedArray(index, 0, copy.shape, copy.dtype, copy.strides, True))
         else:
             sent.append(np.array(array))
     return sent

@@ -11,9 +11,9 @@ from ...errors import UnsupportedError, ValidationError
 from ...memory.info import Array, Shape, TensorInfo
 from ...workloads.ir.dataflow import Call, Dataflow, Node, apply
 from ...workloads.ir.extern import Definition, Result, TensorArgument
-from ...workloads.ir.foreign import ForeignCall, Usage
+from ...workloads.ir.foreign_call import ForeignCall, Usage
 from ...workloads.ir.primitives import Input
-from .compiled import Compiled
+from .engine.compiled import Compiled
 from .runtime import NAME, Runtime
 
 logger = logging.getLogger("treadle")

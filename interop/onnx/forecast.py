@@ -16,9 +16,9 @@ from ...errors import TreadleError
 from ...memory.info import TensorInfo
 from ...scheduler.streaming.independence import are_rows_independent
 from ...workloads.ir.dataflow import Call
-from .compiled import Compiled
+from .engine.compiled import Compiled
 from .reading import with_types
-from .signature import Port, Signature
+from .signature import Declaration, Signature
 
 #: The length of an output's axis, as a sum of numbers and of the names of inputs' axes.
 Length: TypeAlias = tuple[int | str, ...]
@@ -30,7 +30,7 @@ _PROBES = (10, 7), (224, 32)
 
 @attrs.frozen
 class Forecast:
-    inputs: tuple[Port, ...]
+    inputs: tuple[Declaration, ...]
     outputs: tuple[tuple[Any, tuple[Length, ...]], ...] | None = None
     #: Whether each row of the outputs depends only on that row of the inputs, if that is known.
     is_rowwise: bool | None = None
@@ -93,13 +93,13 @@ def _holds_at_extremes(result: Forecast, sizes: dict[str, int], compiled: Compil
     return True
 
 
-def _with_names(port: Port) -> Port:
+def _with_names(port: Declaration) -> Declaration:
     """Axes without a name are taken to be equal by position. Each call checks that."""
     shape = port.shape and tuple(f"?{n}" if x == "?" else x for n, x in enumerate(port.shape))
     return attrs.evolve(port, shape=shape)
 
 
-def _inferred_shapes(model: ModelProto, inputs: Sequence[Port]) -> list[Any]:
+def _inferred_shapes(model: ModelProto, inputs: Sequence[Declaration]) -> list[Any]:
     bare = ModelProto.FromString(model.SerializeToString())
     del bare.graph.value_info[:]
     for declared, port in zip(bare.graph.input, inputs, strict=True):
@@ -109,11 +109,11 @@ def _inferred_shapes(model: ModelProto, inputs: Sequence[Port]) -> list[Any]:
     for declared in bare.graph.output:
         if declared.type.HasField("tensor_type"):
             declared.type.tensor_type.ClearField("shape")
-    return [Port.of(each).shape for each in with_types(bare).graph.output]
+    return [Declaration.of(each).shape for each in with_types(bare).graph.output]
 
 
 def _probe(
-    inputs: Sequence[Port], compiled: Compiled
+    inputs: Sequence[Declaration], compiled: Compiled
 ) -> tuple[dict[str, int], Call, bool | None] | None:
     """Sizes at which the model can be traced, its call there, and whether that keeps rows apart."""
     for sizes in _probe_sizes(inputs):
@@ -129,14 +129,16 @@ def _probe(
     return None
 
 
-def _probe_sizes(inputs: Sequence[Port]) -> Iterator[dict[str, int]]:
+def _probe_sizes(inputs: Sequence[Declaration]) -> Iterator[dict[str, int]]:
     axes = {x: n for port in inputs for n, x in enumerate(port.shape or ()) if isinstance(x, str)}
     for first, step in _PROBES[: 1 + any(axes.values())]:
         others = iter(range(first, first + step * len(axes), step))
         yield {name: next(others) if axis else _ROWS for name, axis in axes.items()}
 
 
-def _record(inputs: Sequence[Port], sizes: dict[str, int], compiled: Compiled) -> tuple[Any, Call]:
+def _record(
+    inputs: Sequence[Declaration], sizes: dict[str, int], compiled: Compiled
+) -> tuple[Any, Call]:
     arrays = [
         np.broadcast_to(np.zeros((), port.dtype), [_total((x,), sizes) for x in port.shape or ()])
         for port in inputs
@@ -153,7 +155,7 @@ def _total(length: Length, sizes: dict[str, int]) -> int:
     return sum(sizes[term] if isinstance(term, str) else term for term in length)
 
 
-def _sizes(inputs: Sequence[Port], infos: Sequence[TensorInfo]) -> dict[str, int] | None:
+def _sizes(inputs: Sequence[Declaration], infos: Sequence[TensorInfo]) -> dict[str, int] | None:
     """Those of the named axes, unless two of one name differ."""
     sizes: dict[str, int] = {}
     for port, info in zip(inputs, infos, strict=True):

@@ -15,20 +15,20 @@ from ...workloads.ir.extern import Definition
 from ...workloads.ir.hints import Hints
 from ...workloads.pipeline import OWN_CALL, NotRecordable, Recordable
 from ...workloads.tracing import Tracer, record
-from ...workloads.tracing.breaks import attempt, in_numpy
-from ...workloads.tracing.proxies import unwrapped
-from ...workloads.tracing.recording import Recording, active
-from ...workloads.tracing.runner import Job
-from ...workloads.tracing.tracer import fresh_array, node_of, open_loops
-from . import bodies  # noqa: F401  # pyright: ignore[reportUnusedImport]
+from ...workloads.tracing.breaking.breaks import attempt, in_numpy
+from ...workloads.tracing.tracers.proxies import unwrapped
+from ...workloads.tracing.tracers.recording import Recording, active
+from ...workloads.tracing.tracers.runner import RunnerSource
+from ...workloads.tracing.tracers.tracer import fresh_array, node_of, open_loops
 from .callees import Engines, Unshaped, Variant
-from .compiled import Compiled
+from .engine import function_bodies  # noqa: F401  # pyright: ignore[reportUnusedImport]
+from .engine.compiled import Compiled
+from .engine.translation import translate_model
 from .forecast import forecast
 from .reading import Source, nodes_in
 from .runtime import NAME, Runtime, departs_from_the_text
 from .signature import Signature
 from .stages import cut_into_stages
-from .translation import translate_model
 
 Engine: TypeAlias = Literal["treadle", "onnxruntime"] | None
 Precision: TypeAlias = Literal["bfloat16", "float16"] | None
@@ -65,7 +65,7 @@ class OnnxModel(Recordable):
     def record(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
         return self._record(None, args, kwargs)
 
-    def record_for(self, job: Job, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
+    def record_for(self, job: RunnerSource, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
         return self._record(cast("PipelineJob", job), args, kwargs)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> tuple[Any, ...]:

@@ -9,7 +9,7 @@ from typing import Any
 
 from onnx import NodeProto
 
-from ...devices.cpu.foreign import caller
+from ...devices.cpu.foreign_caller import caller
 from ...errors import JobCancelled, OutOfMemoryError, UnsupportedError, ValidationError
 from ...memory.info import is_array
 from ...runtime.completion import Completion

@@ -13,7 +13,7 @@ from ...workloads.tracing import Tracer
 
 
 @attrs.frozen
-class Port:
+class Declaration:
     """An input or output, as the model declares it."""
 
     name: str
@@ -59,12 +59,14 @@ class Port:
 @attrs.frozen
 class Signature:
     name: str
-    inputs: tuple[Port, ...]
-    outputs: tuple[Port, ...]
+    inputs: tuple[Declaration, ...]
+    outputs: tuple[Declaration, ...]
 
     @classmethod
     def of(cls, name: str, graph: GraphProto) -> Self:
-        return cls(name, tuple(map(Port.of, graph.input)), tuple(map(Port.of, graph.output)))
+        return cls(
+            name, tuple(map(Declaration.of, graph.input)), tuple(map(Declaration.of, graph.output))
+        )
 
     def bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
         """An array, tracer or `Tensor` for each input, in the model's order."""
@@ -93,7 +95,7 @@ class Signature:
                 infos.append(known_info(like.shape, port.dtype))
         return tuple(infos)
 
-    def _array(self, port: Port, value: Any) -> Any:
+    def _array(self, port: Declaration, value: Any) -> Any:
         """Python's numbers, and lists of them, adapt to the input's dtype."""
         if not port.is_numeric:
             return np.array(value, object) if port.kind == "tensor" else value

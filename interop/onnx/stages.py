@@ -6,9 +6,9 @@ from typing import Literal
 from onnx import GraphProto, ModelProto, NodeProto, ValueInfoProto
 
 from ...errors import UnsupportedError
+from .engine.translation import Translator
 from .reading import Source, names_read, with_types
-from .signature import Port
-from .translation import Translator
+from .signature import Declaration
 
 #: All beyond is one stage, as each costs a trip to the host. It is odd, like ONNX Runtime's others.
 _LAST_STAGE = 7
@@ -62,7 +62,7 @@ def cut_into_stages(source: Source) -> Iterator[tuple[Source, Literal["onnxrunti
 
 def _boundary(value: ValueInfoProto | None) -> ValueInfoProto:
     """Its rank and dtype, without lengths that the file may have wrong."""
-    if value is None or not Port.of(value).is_numeric:
+    if value is None or not Declaration.of(value).is_numeric:
         raise UnsupportedError("a value between two stages may be no array of numbers")
     result = ValueInfoProto(name=value.name, type=value.type)
     for axis, dim in enumerate(result.type.tensor_type.shape.dim):

@@ -11,8 +11,8 @@ import numpy as np
 
 from ...errors import OutOfMemoryError
 from ...runtime.limits import usable_memory
-from ..foreign import Span, address_of
 from ..info import Array, TensorInfo
+from ..spans import Span, address_of
 from .memory_space import Block, MemorySpace
 from .pool import Lease, Pool, Reaper
 

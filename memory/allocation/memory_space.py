@@ -9,9 +9,9 @@ import numpy as np
 from ...errors import JobCancelled
 from ...runtime.completion import Completion
 from ...runtime.priority import Priority
-from ..foreign import bytes_under
 from ..info import Array, Strides, TensorInfo, dense_strides, known_info
 from ..kinds import MemorySource
+from ..spans import bytes_under
 
 T = TypeVar("T")
 
@@ -90,7 +90,7 @@ class Block(NamedTuple):
     memory: Any
 
 
-class View(NamedTuple):
+class BlockView(NamedTuple):
     """A tensor in a block. The offset of its first element, and its strides, are in bytes."""
 
     block: Block
@@ -99,11 +99,11 @@ class View(NamedTuple):
     strides: Strides
 
     @classmethod
-    def dense(cls, block: Block, info: TensorInfo, offset: int = 0) -> "View":
+    def dense(cls, block: Block, info: TensorInfo, offset: int = 0) -> "BlockView":
         return cls(block, offset, info, dense_strides(info.shape, info.dtype.itemsize))
 
     @classmethod
-    def of(cls, array: Array, host: "MemorySpace") -> "View":
+    def of(cls, array: Array, host: "MemorySpace") -> "BlockView":
         memory, offset = bytes_under(array)
         return cls(Block(host, memory), offset, known_info(array.shape, array.dtype), array.strides)
 
@@ -167,7 +167,7 @@ class Borrowed(NamedTuple):
     source: MemorySource
     writable: bool
     #: The tensor in the block, if its owner describes one.
-    view: View | None = None
+    view: BlockView | None = None
     #: The names under which accesses are ordered. For host memory they can be found later instead.
     names: Sequence[Name] = ()
     fence: Fence | None = None
@@ -184,7 +184,9 @@ class DeviceSpace(MemorySpace):
     shares_host: bool
 
     @abc.abstractmethod
-    def copy(self, source: View, target: View, job_context: JobContext) -> Completion[None]:
+    def copy(
+        self, source: BlockView, target: BlockView, job_context: JobContext
+    ) -> Completion[None]:
         """Copies between views of one shape, each of them here or on the host."""
 
     @abc.abstractmethod
@@ -208,5 +210,5 @@ class DeviceSpace(MemorySpace):
         """The memory behind `obj`, or `None` if that isn't memory of this space."""
 
     @abc.abstractmethod
-    def expose(self, view: View) -> object:
+    def expose(self, view: BlockView) -> object:
         """The driver's own object for a view's bytes, or `MemoryExportError`."""

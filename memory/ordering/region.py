@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ...errors import ValidationError
-from ..foreign import Origin, Span, address_of, unbacked_array
 from ..info import Array, Shape, Strides, reach
+from ..spans import Origin, Span, address_of, unbacked_array
 
 #: The identity of this process's address space. A file's is its device and inode.
 ADDRESSES = "addresses"

@@ -12,12 +12,12 @@ from typing import Any, cast
 import numpy as np
 
 from ...errors import ClosedError, MemoryImportError, OutOfMemoryError, UnsupportedError
-from ..allocation.memory_space import Block, Borrowed, View
+from ..allocation.memory_space import Block, BlockView, Borrowed
 from ..export import ExportedDescriptor
-from ..foreign import Origin, Span, address_of
 from ..info import Array
 from ..kinds import MemorySource
 from ..ordering.region import identity_of_file
+from ..spans import Origin, Span, address_of
 from ..system import MemorySystem
 from . import dma_buf
 
@@ -52,7 +52,7 @@ def borrow(system: MemorySystem, obj: Any, source: MemorySource | None) -> Borro
         descriptor.close()  # the traceback would keep it open
         raise
     if isinstance(obj, ExportedDescriptor):
-        return borrowed._replace(view=View(borrowed.block, obj.offset, obj.info, obj.strides))
+        return borrowed._replace(view=BlockView(borrowed.block, obj.offset, obj.info, obj.strides))
     return borrowed
 
 

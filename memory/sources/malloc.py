@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 
 from ...errors import MemoryExportError, MemoryImportError
-from ..allocation.memory_space import Borrowed, View
-from ..foreign import address_of
+from ..allocation.memory_space import BlockView, Borrowed
 from ..info import Array, is_array
 from ..kinds import MemorySource
 from ..ordering.region import SOME_FILE, export_behind, identity_of_file, origin_of
+from ..spans import address_of
 from ..system import MemorySystem
 from . import dlpack
 
@@ -21,7 +21,7 @@ def borrow_array(system: MemorySystem, array: Any, source: MemorySource | None) 
         return None
     if hasattr(array, "mask"):
         raise MemoryImportError("a masked array would lose its mask: import its .data or .filled()")
-    view = View.of(array, system.host)
+    view = BlockView.of(array, system.host)
     memory = view.block.memory
     borrowed = Borrowed(view.block, memory.size, MemorySource.MALLOC, array.flags.writeable, view)
     borrowed = borrowed._replace(export=export_behind(array))

@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ...errors import MemoryExportError
-from ..foreign import Span, address_of
 from ..info import Array
+from ..spans import Span, address_of
 from .descriptor import Descriptor
 from .malloc import reopen_memmap
 

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 from ...runtime.completion import Completion
 from ...runtime.metrics import now
 from ...runtime.workers import any_worker_is_active
-from .task import Task
+from .task import AsyncCall
 
 # A task that submits without pause lets the others run this often. Doing so every time would cost
 # more than the submission, as each pass through the loop also hands the GIL to a worker.
@@ -77,7 +77,7 @@ class Frontend(abc.ABC):
         await self.pause()
 
     @abc.abstractmethod
-    def start(self, task: Task) -> None:
+    def start(self, task: AsyncCall) -> None:
         """Any thread may call."""
 
 

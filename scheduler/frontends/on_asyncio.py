@@ -9,7 +9,7 @@ from typing import Any
 
 from ...runtime.completion import Completion
 from .frontend import LoopFrontend
-from .task import Task
+from .task import AsyncCall
 
 
 class AsyncioFrontend(LoopFrontend):
@@ -61,10 +61,10 @@ class AsyncioFrontend(LoopFrontend):
     async def pause(self) -> None:
         await asyncio.sleep(0)
 
-    def start(self, task: Task) -> None:
+    def start(self, task: AsyncCall) -> None:
         self.post(functools.partial(self._spawn, task))
 
-    def _spawn(self, task: Task) -> None:
+    def _spawn(self, task: AsyncCall) -> None:
         run = task.run(lambda: self.post(running.cancel), asyncio.CancelledError)
         running: asyncio.Task[None] = asyncio.Task(run, name=task.name, context=task.context)
         self._tasks.add(running)

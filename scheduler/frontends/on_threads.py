@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 from ...runtime.completion import Completion
 from .frontend import Frontend
-from .task import Task
+from .task import AsyncCall
 
 T = TypeVar("T")
 
@@ -45,11 +45,11 @@ class _CtrlC(threading.local):
 
 
 class _Cancelled(BaseException):
-    """Raised by the next wait of a `Task` that has been cancelled."""
+    """Raised by the next wait of a `AsyncCall` that has been cancelled."""
 
 
 class _CurrentTask(threading.local):
-    #: Done once the `Task` on this thread is cancelled, and dropped when that has been raised.
+    #: Done once the `AsyncCall` on this thread is cancelled, and dropped when that has been raised.
     cancellation: Completion[None] | None = None
 
 
@@ -80,13 +80,13 @@ class ThreadFrontend(Frontend):
     def current_task(self) -> Hashable:
         return threading.get_ident()
 
-    def start(self, task: Task) -> None:
+    def start(self, task: AsyncCall) -> None:
         threading.Thread(
             None, task.context.run, "treadle task", [_serve, task], daemon=True
         ).start()
 
 
-def _serve(task: Task) -> None:
+def _serve(task: AsyncCall) -> None:
     _task.cancellation = cancellation = Completion[None]()
     _run(task.run(cancellation.finish, _Cancelled))
 

@@ -9,7 +9,7 @@ from trio.lowlevel import Abort, RaiseCancelT, current_task, reschedule, wait_ta
 
 from ...runtime.completion import Completion
 from .frontend import DEFERRING, LoopFrontend
-from .task import Task
+from .task import AsyncCall
 
 
 class TrioFrontend(LoopFrontend):
@@ -58,10 +58,10 @@ class TrioFrontend(LoopFrontend):
     raise_if_cancelled: Any = staticmethod(trio.lowlevel.checkpoint_if_cancelled)
     pause: Any = staticmethod(trio.lowlevel.cancel_shielded_checkpoint)
 
-    def start(self, task: Task) -> None:
+    def start(self, task: AsyncCall) -> None:
         spawn = trio.lowlevel.spawn_system_task
         self.post(lambda: spawn(self._run, task, name=task.name, context=task.context))
 
-    async def _run(self, task: Task) -> None:
+    async def _run(self, task: AsyncCall) -> None:
         with trio.CancelScope() as scope:
             await task.run(functools.partial(self.post, scope.cancel), trio.Cancelled)

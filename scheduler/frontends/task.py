@@ -10,7 +10,7 @@ from ...runtime.completion import Completion
 from ...runtime.metrics import now
 
 
-class Task:
+class AsyncCall:
     """It is cancelled and waited for as a job is, from any thread. Its starter must wait for it.
 
     `cancel` and `run` each write before they read, so one of them sees the other.

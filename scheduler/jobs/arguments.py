@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 
 from ...errors import ValidationError
-from ...memory.foreign import address_of
 from ...memory.handle import BaseHandle, extent_of
 from ...memory.info import Array, Tensor, TensorInfo, is_array, known_info
 from ...memory.layout import overlaps_itself
 from ...memory.ordering.region import SOME_FILE, Region, any_overlap, export_behind, regions_of
 from ...memory.sources import malloc
 from ...memory.sources.producers import is_producer, memory_of, regions_of_producer
+from ...memory.spans import address_of
 from ...memory.system import MemorySystem
 from ...runtime import pytree
 from ..leaves import ATOMS, LEAVES, leaves_of, map_leaves

@@ -17,18 +17,18 @@ from ...runtime.metrics import now
 from ...workloads.ir.dataflow import Call, Dataflow, in_order
 from ...workloads.ir.extern import Custom
 from ...workloads.pipeline import NotRecordable, Pipeline, Recordable
-from ...workloads.tracing.recording import capture_check
-from ...workloads.tracing.screening import screen
+from ...workloads.tracing.breaking.screening import screen
+from ...workloads.tracing.tracers.recording import capture_check
 from ..options import Options
 from ..planning.plan_set import PlanSet
 from ..services import Services
 from ..tensors import Pending
 from .arguments import Arguments, match_outs
-from .body_run import BodyRun
+from .bodies.body_run import BodyRun
+from .bodies.history import History, history_key
+from .bodies.writing import Writing
 from .calling import FunctionCall, call_with_handles, resolve_arguments
-from .history import History, history_key
 from .recorded_job import RecordedJob
-from .writing import Writing
 
 _QUICKER = "that was measured to be quicker than recording it"
 

@@ -11,7 +11,7 @@ from ...memory.info import Array, is_array
 from ...memory.ordering.region import any_overlap, regions_of
 from ...runtime import pytree
 from ...workloads.ir.dataflow import Call, Constant
-from ...workloads.tracing.captures import Captures
+from ...workloads.tracing.breaking.captures import Captures
 from ..leaves import LEAVES
 from ..placement import Candidate
 from ..planning.plan import Plan

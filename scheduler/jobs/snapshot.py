@@ -9,7 +9,7 @@ from collections.abc import Callable, Collection, Iterator
 from typing import Any, NamedTuple
 
 from ...errors import ValidationError
-from ...runtime.pytree import Contents, Node, Walk, kind_of, map_leaves, node_for
+from ...runtime.pytree import ContainerType, Contents, Walk, kind_of, map_leaves, node_for
 
 #: The key of a change to a container whose members have no names.
 _WHOLE = object()
@@ -35,7 +35,7 @@ _changes = weakref.WeakValueDictionary[int, _Changes]()
 
 
 class _Lent(NamedTuple):
-    node: Node
+    node: ContainerType
     original: Any
     #: What the work gets, and what that held beforehand.
     copy: Any
@@ -166,7 +166,7 @@ class Snapshot:
             self._changes[id(container)] = _changes.setdefault(id(container), _Changes())
         return id(container) not in self._live
 
-    def _containers(self, with_live: bool = False) -> Iterator[tuple[Node, Any, Any]]:
+    def _containers(self, with_live: bool = False) -> Iterator[tuple[ContainerType, Any, Any]]:
         for key in self._changes:
             original, copy = self._mapped[key]
             if (with_live or copy is not original) and (node := node_for(kind_of(original))):
@@ -190,7 +190,7 @@ def _changed_keys(before: Any, after: Any) -> list[Any]:
     return [] if len(before) == len(after) and all(map(operator.is_, before, after)) else [_WHOLE]
 
 
-def apply_changes(node: Node, container: Any, keys: list[Any], contents: Contents) -> None:
+def apply_changes(node: ContainerType, container: Any, keys: list[Any], contents: Contents) -> None:
     if isinstance(contents, list):
         container.clear()
         (container.extend if node.base in (list, deque) else container.update)(contents)

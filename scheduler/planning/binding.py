@@ -8,12 +8,12 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from ...memory.allocation.memory_space import MemorySpace, View, is_dense
+from ...memory.allocation.memory_space import BlockView, MemorySpace, is_dense
 from ...memory.extent import Extent
-from ...memory.foreign import address_of
 from ...memory.info import Array, DType, Shape, Strides, is_array
 from ...memory.layout import misfit
 from ...memory.ordering.region import Region, any_overlap, origin_of, owner_of, regions_of
+from ...memory.spans import address_of
 from ...memory.system import MemorySystem
 from ...runtime.cache import Cache
 from ...workloads.ir.dataflow import Call, Constant
@@ -89,7 +89,7 @@ class Binder:
         return tensor.array
 
     def _keep(self, constant: Constant) -> Extent:
-        view = View.of(constant.array, self._system.host)
+        view = BlockView.of(constant.array, self._system.host)
         extent = Extent.zeros(self._system, view.info)
         extent.storage.fill(view.block)
         self._constants[constant] = extent
@@ -98,7 +98,7 @@ class Binder:
     def _port_of(self, array: Array) -> Port:
         key = array.shape, array.strides, array.dtype, array.flags.aligned
         return self._layouts.get(key) or self._layouts.put(
-            key, _port_of_view(View.of(array, self._system.host))
+            key, _port_of_view(BlockView.of(array, self._system.host))
         )
 
     def _with_staging(self, port: Port, array: Array) -> Port:
@@ -125,7 +125,7 @@ class Binder:
         return self._with_staging(port, extent.array(view.block)) if is_large else port
 
 
-def _port_of_view(view: View) -> Port:
+def _port_of_view(view: BlockView) -> Port:
     strides = None if is_dense(view.info, view.strides) else view.strides
     return Port(frozenset([view.block.space]), strides, misfit(view))
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 from ...memory.allocation.liveness import Allocation
-from ...memory.allocation.memory_space import MemorySpace, View
+from ...memory.allocation.memory_space import BlockView, MemorySpace
 from ...memory.info import TensorInfo
 from ...memory.system import MemorySystem
 from .port import Port
@@ -71,5 +71,5 @@ class BoundPlan:
                 self.allocators[slot] = functools.partial(_new_view, space, info)
 
 
-def _new_view(space: MemorySpace, info: TensorInfo) -> View:
-    return View.dense(space.allocate(info.nbytes), info)
+def _new_view(space: MemorySpace, info: TensorInfo) -> BlockView:
+    return BlockView.dense(space.allocate(info.nbytes), info)

@@ -8,7 +8,7 @@ from ...devices.device import Device
 from ...memory.allocation.memory_space import MemorySpace
 from ...memory.info import Strides, TensorInfo, dense_strides, reach
 from ...memory.system import MemorySystem
-from ...workloads.ir.program import Launchable, Program, Step
+from ...workloads.ir.steps.program import Launchable, Program, Step
 from .plan import Plan
 from .port import Port
 from .sequence import Sequencer

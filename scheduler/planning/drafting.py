@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from ...devices.commands import Launch, Place
-from ...devices.cpu.device import CpuPool
+from ...devices.cpu.cpu_pool import CpuPool
 from ...devices.cpu.reference import Reference
 from ...devices.device import Device
 from ...errors import OutOfMemoryError, TreadleError, UnsupportedError
@@ -15,13 +15,13 @@ from ...memory.allocation.budget import Budget
 from ...memory.info import Strides, TensorInfo, dense_strides, reach
 from ...memory.layout import element_strides
 from ...workloads.ir.dataflow import Dataflow
-from ...workloads.ir.foreign import ForeignCall
+from ...workloads.ir.foreign_call import ForeignCall
 from ...workloads.ir.host_step import HostStep
 from ...workloads.ir.loop import Repeat
-from ...workloads.ir.program import Program, Step
+from ...workloads.ir.steps.program import Program, Step
 from ...workloads.passes.fusion import fuse
 from .builder import Builder, Site, location_of, would_overwrite_gaps
-from .loops import add_loop, launched_by
+from .loop_steps import add_loop, launched_by
 from .plan import Plan, Task
 from .port import Port
 from .tiling.chunked_step import add_streamed

@@ -14,7 +14,7 @@ from ...runtime.cache import Cache
 from ...runtime.completion import Completion
 from ...runtime.workers import Workers
 from ...workloads.ir.dataflow import Call, Dataflow, Node
-from ...workloads.ir.foreign import Callee
+from ...workloads.ir.foreign_call import Callee
 from ...workloads.passes.inlining import expand
 from .planner import Choice
 

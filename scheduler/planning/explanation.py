@@ -8,7 +8,7 @@ import attrs
 
 from ...devices.commands import Launch, LoopEnd, LoopStart, Place, Transfer
 from ...devices.device import Device
-from ...workloads.ir.foreign import ForeignCall
+from ...workloads.ir.foreign_call import ForeignCall
 from ...workloads.ir.host_step import HostStep
 from .plan import Plan
 

@@ -16,7 +16,7 @@ from ...memory.allocation.memory_space import MemorySpace
 from ...memory.info import TensorInfo
 from ...memory.system import MemorySystem
 from ...runtime.completion import DONE, Completion, spawn
-from ...workloads.ir.program import cached
+from ...workloads.ir.steps.program import cached
 from .bound_plan import BoundPlan
 from .port import Port
 

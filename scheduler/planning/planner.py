@@ -4,7 +4,7 @@ import functools
 from collections.abc import Sequence
 from typing import Any, cast
 
-from ...devices.cpu.device import CpuPool
+from ...devices.cpu.cpu_pool import CpuPool
 from ...devices.device import HOST_CORES, Device
 from ...devices.executor import HostExecutor
 from ...devices.roster import Roster

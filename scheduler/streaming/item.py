@@ -15,7 +15,7 @@ from ...runtime.completion import DONE, Completion, call_flat
 from ...runtime.metrics import now
 from ...runtime.priority import Priority
 from ..core import Core
-from ..frontends.task import Task
+from ..frontends.task import AsyncCall
 from ..jobs.job import Job
 from ..jobs.state import JobState
 from ..leaves import ATOMS
@@ -30,7 +30,7 @@ from .stage import BoundStage, timeout_error
 _PASSED_BARE = frozenset([*ATOMS, np.ndarray, Held])
 
 
-class Owner(Protocol):
+class ItemWindow(Protocol):
     """The window that an item is in."""
 
     #: Whether its items come from the stream's source, so that their memory is the caller's.
@@ -96,16 +96,16 @@ class Item:
         #: What it waits for, if anything: a limiter, one of `max_jobs`, or the stage's work.
         self.turn: Completion[None] | None = None
         self.slot: Completion[None] | None = None
-        self.running: JobState | Task | None = None
+        self.running: JobState | AsyncCall | None = None
         self.is_done = self.is_cancelled = self._has_advanced = False
         #: The error with which `drop` ends it.
         self.drop_error: JobCancelled | None = None
-        self._expired: JobState | Task | None = None
+        self._expired: JobState | AsyncCall | None = None
         #: The last that it entered.
         self._limiter: Limiter | None = None
         self._ran = 0.0
 
-    async def pass_through(self, stages: Sequence[BoundStage], owner: Owner) -> None:
+    async def pass_through(self, stages: Sequence[BoundStage], owner: ItemWindow) -> None:
         """Returns with `value` or `failure` set."""
         # The first stage must read the caller's memory at this place in the order, or a copy of it.
         is_callers = owner.reads_source and type(self.value) not in ATOMS
@@ -180,7 +180,7 @@ class Item:
         running.cancel()
         return None
 
-    async def _copy(self, owner: Owner, priority: Priority) -> None:
+    async def _copy(self, owner: ItemWindow, priority: Priority) -> None:
         core = self._core
         if can_copy_now(core.system, self.value, owner.is_fed_by_thread):
             self.value = copy_arguments(self.value)
@@ -209,7 +209,7 @@ class Item:
             self.failure = Failure(error.with_traceback(None))
 
     async def _run_job(
-        self, owner: Owner, work: Any, options: Options, keeps: bool, turn: Completion[None]
+        self, owner: ItemWindow, work: Any, options: Options, keeps: bool, turn: Completion[None]
     ) -> None:
         """The job takes its place in the order at once, and starts when `turn` is done."""
         core, gate, value = self._core, None, self.value
@@ -252,7 +252,7 @@ class Item:
             assert self._limiter is not None
             self._limiter.poison = job.failure
 
-    async def _take_slot(self, owner: Owner, options: Options) -> bool:
+    async def _take_slot(self, owner: ItemWindow, options: Options) -> bool:
         admission = self._core.admission
         owner.pause(self)
         granted = self.slot = admission.request(options.priority, options.wait)
@@ -264,7 +264,7 @@ class Item:
 
     async def _run_task(self, stage: BoundStage) -> None:
         call = functools.partial(stage.work, self.value)
-        task = self.running = Task(f"the stage {stage.name}", call, self.context.copy())
+        task = self.running = AsyncCall(f"the stage {stage.name}", call, self.context.copy())
         if self.is_cancelled:
             task.cancel()
         self._core.frontend.start(task)
@@ -273,7 +273,7 @@ class Item:
         if task.failure is None:
             self._maker = None
 
-    def _collect(self, ended: JobState | Task) -> None:
+    def _collect(self, ended: JobState | AsyncCall) -> None:
         self.running = None
         if ended.started_at is not None:
             self._ran += max(now() - ended.started_at - ended.gave_way, 0.0)

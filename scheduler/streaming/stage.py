@@ -17,7 +17,7 @@ from ...errors import ValidationError
 from ...memory.ordering.region import Region, any_overlap
 from ...runtime.pytree import ATOMS, kind_of
 from ...runtime.validation import check_count, check_seconds
-from ...workloads.tracing.captures import Captures
+from ...workloads.tracing.breaking.captures import Captures
 from ..core import Core, check_function, is_recordable, unwrap_partial
 from ..frontends.frontend import LoopFrontend
 from ..jobs.arguments import Arguments

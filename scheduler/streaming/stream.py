@@ -17,7 +17,7 @@ from ...runtime.validation import check_count
 from ..core import Core
 from ..frontends.frontend import defers_ctrl_c
 from ..frontends.on_threads import ThreadFrontend, interruptible
-from ..frontends.task import Task
+from ..frontends.task import AsyncCall
 from ..jobs.state import JobState, cancel_together
 from .item import Item
 from .limiter import Limiter
@@ -58,7 +58,7 @@ class Stream(Generic[T]):
         self._first, self._last = self._windows[0], self._windows[-1]
         #: The source, if the consumer reads it, or else the task that does.
         self._items: Iterator[Any] | None = None
-        self._feeder: Task | None = None
+        self._feeder: AsyncCall | None = None
         self._source_error: BaseException | None = None
         self._has_failed = False
         self._cancelled = Completion[None]()
@@ -130,7 +130,7 @@ class Stream(Generic[T]):
                 None, self._watch, "treadle timer", [min(timeouts)], daemon=True
             ).start()
         if feed is not None:
-            feeder = self._feeder = Task("the source of the items", feed, copy_context())
+            feeder = self._feeder = AsyncCall("the source of the items", feed, copy_context())
             feeder.completion.on_done(
                 lambda: self._exhaust(feeder.failure and feeder.failure.take())
             )

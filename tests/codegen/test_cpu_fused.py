@@ -14,11 +14,11 @@ from support.dataflows import Case, check_case, laid_out, random_case, run_case,
 from support.guarded import TARGETS, run_recipe
 from treadle.devices.codegen.host import host_target
 from treadle.devices.codegen.printers.llvm import print_llvm
-from treadle.devices.codegen.schedules.cpu import caches
 from treadle.devices.codegen.schedules.cpu.fused import schedule
+from treadle.devices.codegen.schedules.cpu.simd import caches
 from treadle.devices.codegen.schedules.space import Operands
 from treadle.workloads.ir.dataflow import Constant
-from treadle.workloads.ir.fused_step import Fused
+from treadle.workloads.ir.steps.fused_step import Fused
 from treadle.workloads.passes.chunking import split_into_chunks
 from treadle.workloads.passes.fusion import fuse
 

@@ -8,12 +8,12 @@ from support.dataflows import Case, check_case, elementwise, layout_of, seeded
 from support.guarded import TARGETS, run_twice
 from treadle.devices.codegen.generate import generate
 from treadle.devices.codegen.printers.llvm import print_llvm
-from treadle.devices.codegen.schedules.cpu.product import schedule
-from treadle.devices.codegen.schedules.cpu.product_tiling import (
+from treadle.devices.codegen.schedules.cpu.products.block_sizes import (
     PANEL_BYTES,
     SUMS_BYTES,
     choose_tiling,
 )
+from treadle.devices.codegen.schedules.cpu.products.product import schedule
 from treadle.memory.info import TensorInfo
 from treadle.workloads.ir import primitives as p
 from treadle.workloads.ir.dataflow import Dataflow, apply

@@ -7,7 +7,7 @@ import pytest
 
 from support.guarded import TARGETS, run_twice
 from treadle.devices.codegen.schedules.cpu.scan import schedule
-from treadle.workloads.ir.scan_step import Scan
+from treadle.workloads.ir.steps.scan_step import Scan
 from treadle.workloads.reference.elementwise import UFUNCS
 
 SHORT = [(1, 1, 1), (7, 5, 1), (3000, 3, 1), (3, 1001, 1), (5, 33, 3), (9, 7, 7), (2, 9, 1030)]

@@ -15,7 +15,7 @@ from support.elementwise import (
 from support.oracle import BFLOAT16
 from support.recipes import Runner
 from treadle.memory.info import FLOAT_DTYPES
-from treadle.workloads.ir.fused_step import AffineAccess, Compute, Fused, Load, Store
+from treadle.workloads.ir.steps.fused_step import AffineAccess, Compute, Fused, Load, Store
 from treadle.workloads.reference.elementwise import CAST, ERF, SATURATE, UFUNCS, WHERE
 
 pytestmark = [

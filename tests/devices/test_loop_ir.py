@@ -7,7 +7,7 @@ import pytest
 from support import codegen, opencl_kernels
 from treadle.devices.codegen import ir
 from treadle.devices.codegen.host import host_target
-from treadle.devices.codegen.recipe import Kernel
+from treadle.devices.codegen.recipe import KernelFunction
 
 
 @pytest.fixture(params=["llvm", "opencl"])
@@ -16,7 +16,7 @@ def bind(request):
 
 
 def new_kernel(masked_bytes=None):
-    return Kernel(attrs.evolve(host_target(1), masked_bytes=masked_bytes), 0)
+    return KernelFunction(attrs.evolve(host_target(1), masked_bytes=masked_bytes), 0)
 
 
 @pytest.mark.parametrize(
@@ -111,7 +111,7 @@ def test_floats_are_rounded_at_every_step(bind, lanes):
 
 
 def test_arguments_beyond_a_devices_limit_go_into_the_source():
-    k = Kernel(opencl_kernels.CPU_TARGET, 0)
+    k = KernelFunction(opencl_kernels.CPU_TARGET, 0)
     k.store(k.pointer(0, ir.I64), sum(k.size(number) for number in range(-20, 280)))
     assert len(opencl_kernels.print_opencl(k).arguments) == 1024 // 8 - 3
     total = np.zeros(1, np.int64)

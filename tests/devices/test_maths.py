@@ -21,7 +21,7 @@ from treadle import ValidationError
 from treadle.devices.codegen import operations
 from treadle.devices.codegen.host import _target, host_target, llvm, processor
 from treadle.devices.codegen.printers.llvm import print_llvm
-from treadle.devices.codegen.recipe import Kernel
+from treadle.devices.codegen.recipe import KernelFunction
 from treadle.memory.info import FLOAT_DTYPES
 from treadle.workloads.reference.elementwise import CAST, ERF, SATURATE, UFUNCS
 
@@ -47,7 +47,7 @@ def write(target, dtype, uses, lanes, shape, is_shared=False):
 
     There are three inputs. With `is_shared`, the second has one element for each row.
     """
-    k = Kernel(target, 0)
+    k = KernelFunction(target, 0)
     rows, length = map(k.size, shape)
     with k.loop(0, rows) as row:
         shared = k.load(k.pointer(1, dtype) + row)

@@ -124,7 +124,7 @@ def test_devices_says_what_each_refuses(monkeypatch, capsys, tmp_path):
 
 def test_stress_leaves_out_work_that_a_device_refuses(monkeypatch, capsys):
     pretend(monkeypatch, has_subnormals=False)
-    monkeypatch.setattr("treadle.cli.stress.program._DTYPES", ["f4"])
+    monkeypatch.setattr("treadle.cli.stress.random_program._DTYPES", ["f4"])
     assert treadle.cli.main(["stress", "--device=opencl", "--operations=12", "--seed=1"]) == 0
     assert "no wrong byte" in capsys.readouterr().out
 

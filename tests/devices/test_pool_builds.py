@@ -12,7 +12,7 @@ from llvmlite import binding as llvm
 import treadle as td
 from support.frontends import PATIENCE, Gate, on_every_frontend
 from support.processes import run_program
-from treadle.devices.cpu.native import backend
+from treadle.devices.cpu.native import native_backend
 from treadle.runtime.completion import Completion
 from treadle.scheduler.planning import planner
 
@@ -45,7 +45,7 @@ async def has_kernel(s):
 @on_every_frontend
 async def test_numpy_serves_free_jobs_until_the_kernel_is_built(open_scheduler, monkeypatch):
     gate, builds = Gate(), []
-    before_calls(monkeypatch, backend, "load_code", lambda _: gate(builds.append(None)))
+    before_calls(monkeypatch, native_backend, "load_code", lambda _: gate(builds.append(None)))
     async with open_scheduler([td.Cpu()]) as s:
         await run_until(s, lambda: builds)
         fixed, doomed = [await s.submit(affine, X, device="cpu") for _ in range(2)]
@@ -66,7 +66,7 @@ async def test_numpy_goes_on_serving_when_the_build_fails(monkeypatch, caplog):
 
     async with td.open_scheduler([td.Cpu()]) as s:
         with monkeypatch.context() as patch:
-            patch.setattr(backend, "load_code", fail)
+            patch.setattr(native_backend, "load_code", fail)
             await run_until(s, lambda: "injected" in caplog.text)
             assert not await has_kernel(s)
             with pytest.raises(td.DeviceError, match="injected"):
@@ -84,7 +84,7 @@ async def test_numpy_takes_over_long_work_whose_build_fails(monkeypatch, caplog)
         return x
 
     x = np.linspace(0, 1, 1 << 20)
-    monkeypatch.setattr(backend, "load_code", fail)
+    monkeypatch.setattr(native_backend, "load_code", fail)
     async with td.open_scheduler([td.Cpu()]) as s:
         np.testing.assert_array_equal(await s.run(td.pipeline(body), x), body(x))
     assert "injected" in caplog.text

@@ -10,7 +10,7 @@ import pytest
 from onnx.parser import parse_model
 
 import treadle as td
-from treadle.interop.onnx import compiled
+from treadle.interop.onnx.engine import compiled
 from treadle.interop.onnx.runtime import onnxruntime
 
 WEIGHT = np.arange(12, dtype=np.float16).reshape(4, 3)

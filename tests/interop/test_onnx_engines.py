@@ -14,8 +14,9 @@ import trio
 from onnx.parser import parse_model
 
 import treadle as td
-from treadle.interop.onnx import callees, compiled
+from treadle.interop.onnx import callees
 from treadle.interop.onnx import model as model_module
+from treadle.interop.onnx.engine import compiled
 from treadle.interop.onnx.runtime import onnxruntime
 from treadle.runtime.limits import usable_cores
 

@@ -11,7 +11,7 @@ import pytest
 from onnx.parser import parse_model
 
 import treadle as td
-from treadle.interop.onnx import bodies  # noqa: F401
+from treadle.interop.onnx.engine import function_bodies  # noqa: F401
 from treadle.interop.onnx.operators.table import OPERATORS
 
 WEIGHT = np.arange(12, dtype=np.float32).reshape(3, 4)

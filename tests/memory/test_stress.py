@@ -7,7 +7,7 @@ import pytest
 
 from treadle.cli import main
 from treadle.cli.stress import leaks
-from treadle.cli.stress.program import Program
+from treadle.cli.stress.random_program import RandomProgram
 from treadle.memory.allocation.memory_space import Block
 from treadle.memory.kinds import MemorySource
 from treadle.memory.ordering.access_log import AccessLog
@@ -41,8 +41,8 @@ def test_it_passes_on_every_device(capsys):
 
 
 def test_it_passes_while_worker_processes_are_killed(stress, monkeypatch):
-    killed, kill = [], Program._kill
-    monkeypatch.setattr(Program, "_kill", lambda *args: killed.append(1) or kill(*args))
+    killed, kill = [], RandomProgram._kill
+    monkeypatch.setattr(RandomProgram, "_kill", lambda *args: killed.append(1) or kill(*args))
     report = stress("treadle stress --device process --seed 0 --operations 700")
     assert report["failure"] is None and killed
     handling = {cell["handling"] for cell in report["cells"] if cell["device"] == "process"}

@@ -25,7 +25,7 @@ from support.kernels import (
     whole_numbers,
 )
 from support.recipes import Runner, case_of, workloads_of
-from treadle.devices.codegen.schedules.cpu import costs
+from treadle.devices.codegen.schedules.cpu.simd import costs
 from treadle.devices.opencl.launches import grid_launches
 from treadle.workloads.ir import primitives as p
 from treadle.workloads.ir.dataflow import apply

@@ -23,7 +23,7 @@ import trio.testing
 
 import treadle as td
 from support.stepped import close_stepped, open_stepped
-from treadle.devices.cpu.native import backend, team
+from treadle.devices.cpu.native import native_backend, team
 from treadle.devices.cpu.native.native_step import NativeStep
 from treadle.devices.cpu.reference import Reference
 from treadle.runtime.completion import Completion, spawn
@@ -283,7 +283,9 @@ def assert_within(s, limit, max_jobs):
 
 @pytest.fixture(autouse=True)
 def each_kernel_is_built_once(monkeypatch):
-    monkeypatch.setattr(backend, "load_code", functools.lru_cache(4096)(backend.load_code))
+    monkeypatch.setattr(
+        native_backend, "load_code", functools.lru_cache(4096)(native_backend.load_code)
+    )
     for name in "leader_loop", "print_llvm", "load_code":
         monkeypatch.setattr(team, name, functools.cache(getattr(team, name)))
 

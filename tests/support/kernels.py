@@ -20,7 +20,7 @@ def holding_rows():
 
 def streaming_stores():
     """Within this, a CPU's outputs bypass the caches, as otherwise only large ones do."""
-    return mock.patch("treadle.devices.codegen.schedules.cpu.caches._BYPASS_BYTES", 0)
+    return mock.patch("treadle.devices.codegen.schedules.cpu.simd.caches._BYPASS_BYTES", 0)
 
 
 def whole_numbers(shape, dtype=F4):

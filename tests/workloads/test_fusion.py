@@ -6,9 +6,9 @@ from treadle.memory.info import TensorInfo, dense_strides
 from treadle.workloads import functions
 from treadle.workloads.custom import workload
 from treadle.workloads.ir.dataflow import Constant
-from treadle.workloads.ir.fused_step import Fused, Parameter
-from treadle.workloads.ir.geometry import coalesce
-from treadle.workloads.ir.product_step import Product
+from treadle.workloads.ir.steps.fused_step import Fused, Parameter
+from treadle.workloads.ir.steps.geometry import coalesce
+from treadle.workloads.ir.steps.product_step import Product
 from treadle.workloads.passes.fusion import fuse, thresholds
 from treadle.workloads.passes.remapping import accesses_of
 from treadle.workloads.tracing import record

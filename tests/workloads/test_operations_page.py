@@ -10,7 +10,7 @@ from treadle.workloads import functions
 from treadle.workloads.reference.elementwise import UFUNCS
 from treadle.workloads.tracing import protocols
 from treadle.workloads.tracing.registry import HANDLERS
-from treadle.workloads.tracing.tracer import ArrayTracer
+from treadle.workloads.tracing.tracers.tracer import ArrayTracer
 
 PAGE = (Path(__file__).parents[2] / "docs" / "operations.md").read_text()
 

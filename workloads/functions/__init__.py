@@ -14,8 +14,8 @@ from .activations import (
 )
 from .conv_and_pool import avg_pool2d, conv2d, max_pool2d
 from .conversions import cast, dequantize, quantize
+from .counted_loop import fori_loop
 from .image_resize import resize
-from .loops import fori_loop
 from .normalizations import layer_norm, log_softmax, rms_norm, softmax
 
 __all__ = [

@@ -14,9 +14,9 @@ from ..reference.dtypes import native, widened
 from ..reference.elementwise import Operation
 from ..tracing import Tracer, lift
 from ..tracing.memo import recall
-from ..tracing.recording import active
-from ..tracing.refusals import MISTAKES, as_validation_error
-from ..tracing.tracer import fresh, node_of
+from ..tracing.tracers.recording import active
+from ..tracing.tracers.refusals import MISTAKES, as_validation_error
+from ..tracing.tracers.tracer import fresh, node_of
 
 P = ParamSpec("P")
 

@@ -12,7 +12,7 @@ from numpy.typing import ArrayLike
 from ...memory.info import FLOAT_DTYPES, Array, DType
 from ...runtime.pytree import kind_of
 from ..ir.dataflow import Constant
-from ..ir.fused_step import TINY
+from ..ir.steps.fused_step import TINY
 from ..reference.dtypes import widened
 from ..tracing import lift
 from .coercion import array_function, as_array, as_float

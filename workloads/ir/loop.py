@@ -10,7 +10,7 @@ import numpy as np
 from ...errors import ValidationError
 from ...memory.info import TensorInfo
 from .dataflow import SCALARS, Dataflow, Node, Workload, apply, in_order
-from .program import Program, cached
+from .steps.program import Program, cached
 
 #: The number of turns that estimates assume, since a plan serves any bounds.
 USUAL_TURNS = 32

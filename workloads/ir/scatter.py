@@ -12,8 +12,8 @@ from ..reference.dtypes import extremes
 from ..reference.elementwise import Operation
 from ..reference.numpy_costs import BYTE_COST, CALL_COST
 from .dataflow import Workload
-from .fused_step import TINY, AffineAccess
-from .geometry import touched
+from .steps.fused_step import TINY, AffineAccess
+from .steps.geometry import touched
 
 
 @attrs.frozen

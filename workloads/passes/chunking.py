@@ -5,11 +5,11 @@ import math
 import attrs
 
 from ...memory.info import TensorInfo
-from ..ir.fused_step import AffineAccess, Fused, Load, Reduction, Store
-from ..ir.geometry import counting
-from ..ir.grid import Grid
-from ..ir.product_step import Product
-from ..ir.program import Launchable
+from ..ir.steps.fused_step import AffineAccess, Fused, Load, Reduction, Store
+from ..ir.steps.geometry import counting
+from ..ir.steps.grid import Grid
+from ..ir.steps.product_step import Product
+from ..ir.steps.program import Launchable
 from .remapping import rewrite, unmoved
 from .subkernels import Chunk, Chunker, OperandSlice
 

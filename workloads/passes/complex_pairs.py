@@ -23,10 +23,10 @@ from ..ir.primitives import (
     Take,
     View,
 )
-from ..ir.program import Buffer
 from ..ir.scatter import ScatterReduce
+from ..ir.steps.program import Buffer
 from ..ir.update import Update
-from ..reference.complexes import BY_PART, COMPLEX, PARTWISE
+from ..reference.complex_operations import BY_PART, COMPLEX, PARTWISE
 from ..reference.dtypes import complex_of, part_of
 from ..reference.elementwise import CAST, UFUNCS, WHERE, Operation
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from ..ir.dataflow import Check, Dataflow, Node, apply, in_order
 from ..ir.extern import Result
-from ..ir.foreign import ForeignCall
+from ..ir.foreign_call import ForeignCall
 from ..ir.primitives import Input, Scalar
 
 

@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 import attrs
 
-from ..ir.fused_step import AffineAccess, Fused, Load, Parameter, Store, Value
-from ..ir.program import Launchable
+from ..ir.steps.fused_step import AffineAccess, Fused, Load, Parameter, Store, Value
+from ..ir.steps.program import Launchable
 
 
 class Rebased(NamedTuple):

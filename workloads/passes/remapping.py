@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import TypeAlias
 
 from ...memory.info import DType
-from ..ir.fused_step import (
+from ..ir.steps.fused_step import (
     AffineAccess,
     Compute,
     Fused,

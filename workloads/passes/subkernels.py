@@ -7,10 +7,10 @@ from typing import NamedTuple
 import attrs
 
 from ...memory.info import DType, Shape, Strides, dense_strides, reach
-from ..ir.fused_step import TINY, AffineAccess, Fused
-from ..ir.geometry import by_stride, coalesce, counting, pick, touched
-from ..ir.grid import Grid
-from ..ir.product_step import Product
+from ..ir.steps.fused_step import TINY, AffineAccess, Fused
+from ..ir.steps.geometry import by_stride, coalesce, counting, pick, touched
+from ..ir.steps.grid import Grid
+from ..ir.steps.product_step import Product
 from .remapping import NOWHERE, accesses_of, rewrite
 
 

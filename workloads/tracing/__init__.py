@@ -11,25 +11,19 @@ from typing import Any
 from ..ir.dataflow import Constant
 from . import protocols
 from .body import record
-from .handlers import (
+from .handlers import complex_parts, host_steps, indexing, joining, pointwise, reshaping, ufuncs
+from .handlers.composite import (
     aggregates,
     binning,
-    complexes,
     einsum,
     formulas,
-    host_steps,
-    indexing,
-    joining,
     matmul,
     nan_and_where,
-    pointwise,
-    reshaping,
     searching,
-    ufuncs,
 )
-from .recording import active
-from .refusals import NotRecordable
-from .tracer import Tracer, as_tracer
+from .tracers.recording import active
+from .tracers.refusals import NotRecordable
+from .tracers.tracer import Tracer, as_tracer
 
 __all__ = ["NotRecordable", "Tracer", "lift", "record"]
 
@@ -37,7 +31,7 @@ __all__ = ["NotRecordable", "Tracer", "lift", "record"]
 HANDLER_MODULES = (
     aggregates,
     binning,
-    complexes,
+    complex_parts,
     einsum,
     formulas,
     host_steps,

@@ -11,13 +11,13 @@ from ...errors import UnsupportedError
 from ...memory.info import Array, Tensor, TensorInfo, is_array
 from ...runtime.pytree import ATOMS, Slot, Template, copy_tree, kind_of, leaves_of, map_leaves
 from ..ir.dataflow import Call, Constant, Node
-from .breaks import segments_of
-from .proxies import unwrapped
-from .recording import Recording, active, input_node
-from .refusals import NotRecordable, definition_line, users_line
-from .runner import Job
-from .segments import Segments
-from .tracer import ORDINARY_TRACERS, ReadOnlyTracer, Tracer, fresh_array, node_of
+from .breaking.breaks import segments_of
+from .breaking.segments import Segments
+from .tracers.proxies import unwrapped
+from .tracers.recording import Recording, active, input_node
+from .tracers.refusals import NotRecordable, definition_line, users_line
+from .tracers.runner import RunnerSource
+from .tracers.tracer import ORDINARY_TRACERS, ReadOnlyTracer, Tracer, fresh_array, node_of
 
 _ONLY = operator.itemgetter(0)
 
@@ -26,7 +26,7 @@ def record(
     function: Callable[..., Any],
     args: Sequence[Any],
     kwargs: dict[str, Any],
-    job: Job | None = None,
+    job: RunnerSource | None = None,
 ) -> Call:
     """Runs a body once. It returns what remains to be computed after the segments that `job` ran.
 

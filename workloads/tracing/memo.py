@@ -13,9 +13,16 @@ from ...memory.info import COMPUTE_DTYPES
 from ...runtime.cache import Cache
 from ...runtime.pytree import kind_of
 from ..ir.dataflow import Check, Constant, Node
-from .breaks import attempt
-from .recording import Recording, active, error_state
-from .tracer import ORDINARY_TRACERS, ArrayTracer, ScalarTracer, Tracer, ViewSpec, ViewTracer
+from .breaking.breaks import attempt
+from .tracers.recording import Recording, active, error_state
+from .tracers.tracer import (
+    ORDINARY_TRACERS,
+    ArrayTracer,
+    ScalarTracer,
+    Tracer,
+    ViewSpec,
+    ViewTracer,
+)
 
 #: Records a function, given its arguments and keywords.
 Recorder: TypeAlias = Callable[[Any, Sequence[Any], dict[str, Any]], Any]

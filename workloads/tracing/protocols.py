@@ -9,15 +9,21 @@ from typing import Any, cast
 import numpy as np
 
 from ..reference.elementwise import UFUNCS
-from .breaks import attempt, in_numpy, method_caller, segments_of
-from .handlers.binning import sized_bincount
+from .breaking.breaks import attempt, in_numpy, method_caller, segments_of
+from .breaking.segments import root_of
+from .handlers.composite.binning import sized_bincount
 from .handlers.ufuncs import binary_operator, call, call_with_options, store
-from .proxies import CONVERSIONS, SCALAR_CONVERSIONS, buffer_of, reduce_copy, require_writable
-from .recording import current
-from .refusals import read_only_argument, require_no_shuffle
 from .registry import HANDLERS, dispatch
-from .segments import root_of
-from .tracer import ArrayTracer, ReadOnlyTracer, ScalarTracer, Tracer, ViewTracer
+from .tracers.proxies import (
+    CONVERSIONS,
+    SCALAR_CONVERSIONS,
+    buffer_of,
+    reduce_copy,
+    require_writable,
+)
+from .tracers.recording import current
+from .tracers.refusals import read_only_argument, require_no_shuffle
+from .tracers.tracer import ArrayTracer, ReadOnlyTracer, ScalarTracer, Tracer, ViewTracer
 
 _ARITHMETIC: dict[str, Any] = {
     "add": np.add,

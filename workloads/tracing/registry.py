@@ -9,9 +9,9 @@ from ...memory.info import Array, Shape
 from ...runtime.pytree import kind_of
 from .call_forms import misfit, respell
 from .memo import recall
-from .recording import Recording, current
-from .refusals import MISTAKES, as_validation_error
-from .tracer import Tracer, as_tracer
+from .tracers.recording import Recording, current
+from .tracers.refusals import MISTAKES, as_validation_error
+from .tracers.tracer import Tracer, as_tracer
 
 Handler: TypeAlias = Callable[..., Any]
 H = TypeVar("H", bound=Handler)

@@ -13,25 +13,25 @@ from .values import BOOL, F32, U32, U64, AddressSpace, Operand, Type, Value, uni
 VOID = Type(BOOL, lanes=0)
 
 
-class Block:
+class Scope:
     """Instructions in order. It joins its parent when closed, after what was hoisted out of it."""
 
-    def __init__(self, function: "Function", parent: "Block | None", is_branch: bool) -> None:
+    def __init__(self, function: "Function", parent: "Scope | None", is_branch: bool) -> None:
         self.function = function
         self.depth: int = parent.depth + 1 if parent else 0
         #: The outermost block that its values may be hoisted to: none leaves a branch.
-        self.ceiling: Block = parent.ceiling if parent and not is_branch else self
+        self.ceiling: Scope = parent.ceiling if parent and not is_branch else self
         self.instructions: list[Value] = []
         self.is_open = True
         #: A hint that this branch should cost the other path neither registers nor jumps.
         self.is_rare = False
 
 
-class Loop(NamedTuple):
+class LoopHeader(NamedTuple):
     """The attribute of a `loop`, whose operands are its start, stop and step."""
 
     counter: Value
-    body: Block
+    body: Scope
     #: How many copies of the body to ask the compiler for. With none, it decides.
     unroll: int | None
 
@@ -63,7 +63,7 @@ class Function:
         self.numbers = itertools.count()
         self.parameters: list[Value] = []
         self.arrays: list[Value] = []
-        self.body = self.block = Block(self, None, is_branch=True)
+        self.body = self.block = Scope(self, None, is_branch=True)
         self._computed: dict[Hashable, Value] = {}
 
     # Values
@@ -215,7 +215,7 @@ class Function:
         with self._nested(is_branch=False) as body:
             counter = Value(body, "counter", self.index, (), None)
             yield counter
-        self.emit("loop", VOID, bounds, Loop(counter, body, unroll))
+        self.emit("loop", VOID, bounds, LoopHeader(counter, body, unroll))
 
     @contextlib.contextmanager
     def forever(self) -> Generator[None]:
@@ -251,9 +251,9 @@ class Function:
         self.emit("return", VOID, ())
 
     @contextlib.contextmanager
-    def _nested(self, is_branch: bool) -> Generator[Block]:
+    def _nested(self, is_branch: bool) -> Generator[Scope]:
         parent = self.block
-        self.block = block = Block(self, parent, is_branch)
+        self.block = block = Scope(self, parent, is_branch)
         yield block
         self.block, block.is_open = parent, False
 
@@ -265,7 +265,7 @@ class Function:
         return (self.as_index(count),)
 
 
-def _append(block: Block, op: str, type_: Type, operands: Sequence[Value], attribute: Any) -> Value:
+def _append(block: Scope, op: str, type_: Type, operands: Sequence[Value], attribute: Any) -> Value:
     for operand in operands:
         if not operand.block.is_open:
             raise TypeError(f"{operand!r} is used after the end of its block")

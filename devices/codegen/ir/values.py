@@ -9,7 +9,7 @@ import numpy as np
 from ....memory.info import HALF_DTYPES, DType
 
 if TYPE_CHECKING:
-    from .function import Block, Function
+    from .function import Function, Scope
 
 BOOL, I8, I16, I32, I64 = (np.dtype(code) for code in ("?", "i1", "i2", "i4", "i8"))
 U8, U16, U32, U64, F32, F64 = (np.dtype(code) for code in ("u1", "u2", "u4", "u8", "f4", "f8"))
@@ -75,7 +75,7 @@ class Value:
     __slots__ = ("attribute", "block", "function", "number", "op", "operands", "type")
 
     def __init__(
-        self, block: "Block", op: str, type_: Type, operands: Sequence["Value"], attribute: Any
+        self, block: "Scope", op: str, type_: Type, operands: Sequence["Value"], attribute: Any
     ) -> None:
         self.block = block
         self.function: Function = block.function

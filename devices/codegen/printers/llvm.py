@@ -262,11 +262,11 @@ class _Printer(ThreadsPrinter):
     def print_return(self, statement: Value) -> None:
         self.lines += ["ret void", f"{self._label()}:"]
 
-    def _block(self, block: ir.Block) -> None:
+    def _block(self, block: ir.Scope) -> None:
         for instruction in block.instructions:
             self.instruction(instruction)
 
-    def _loop_body(self, body: ir.Block, after: str) -> None:
+    def _loop_body(self, body: ir.Scope, after: str) -> None:
         self._exits.append(after)
         self._block(body)
         self._exits.pop()

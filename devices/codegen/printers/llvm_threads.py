@@ -2,10 +2,10 @@
 
 from ..host import processor
 from ..ir import Value
-from .llvm_values import ValuePrinter, spell, typed
+from .llvm_values import LlvmValuePrinter, spell, typed
 
 
-class ThreadsPrinter(ValuePrinter):
+class ThreadsPrinter(LlvmValuePrinter):
     def print_arguments(self, value: Value) -> str:
         return "freeze ptr %arguments"
 

@@ -76,7 +76,7 @@ def typed(value: Value) -> str:
     return f"{spell(value.type)} {name(value)}"
 
 
-class ValuePrinter:
+class LlvmValuePrinter:
     """A method for each instruction gives its text, after writing any steps that lead to it."""
 
     def __init__(self) -> None:

@@ -12,9 +12,9 @@ import numpy as np
 
 from .. import ir
 from ..ir import Type, Value
-from ..recipe import Kernel, OpenArgument, Pointer, SizeArgument
+from ..recipe import KernelFunction, OpenArgument, Pointer, SizeArgument
 from ..target import Target
-from .opencl_values import ValuePrinter, lane, literal, name, spell
+from .opencl_values import OpenCLValuePrinter, lane, literal, name, spell
 
 ENTRY = "run"
 
@@ -55,7 +55,7 @@ class Printed(NamedTuple):
     arguments: tuple[OpenArgument, ...]
 
 
-def print_opencl(kernel: Kernel, group_size: int = 1) -> Printed:
+def print_opencl(kernel: KernelFunction, group_size: int = 1) -> Printed:
     return _Printer(kernel).program(kernel.arguments, group_size)
 
 
@@ -64,7 +64,7 @@ def build_options(target: Target) -> list[str]:
     return ["-w", *["-cl-fp32-correctly-rounded-divide-sqrt"] * target.rounds_correctly]
 
 
-class _Printer(ValuePrinter):
+class _Printer(OpenCLValuePrinter):
     def __init__(self, function: ir.Function) -> None:
         super().__init__(function)
         self._lines: list[str] = []
@@ -236,14 +236,14 @@ class _Printer(ValuePrinter):
     def print_return(self, statement: Value) -> str:
         return "return"
 
-    def _block(self, header: str, block: ir.Block) -> None:
+    def _block(self, header: str, block: ir.Scope) -> None:
         self._add(f"{header} {{")
         self._indent += "  "
         self._statements(block)
         self._indent = self._indent[:-2]
         self._add("}")
 
-    def _statements(self, block: ir.Block) -> None:
+    def _statements(self, block: ir.Scope) -> None:
         for value in block.instructions:
             if text := self.expression(value):
                 declaration = f"{spell(value.type)} {name(value)} = " if value.lanes else ""

@@ -90,7 +90,7 @@ def _integers(kind: str, like: Value) -> Type:
     return Type(np.dtype(f"{kind}{size}"), like.lanes)
 
 
-class ValuePrinter:
+class OpenCLValuePrinter:
     """A method for each instruction gives its expression."""
 
     def __init__(self, function: ir.Function) -> None:

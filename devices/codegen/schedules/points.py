@@ -8,7 +8,7 @@ from typing import NamedTuple, Self, TypeVar
 import numpy as np
 
 from ....memory.info import Strides
-from ....workloads.ir.fused_step import (
+from ....workloads.ir.steps.fused_step import (
     TINY,
     AffineAccess,
     Compute,
@@ -20,7 +20,7 @@ from ....workloads.ir.fused_step import (
 )
 from .. import ir, operations
 from ..ir import Value
-from ..recipe import Kernel
+from ..recipe import KernelFunction
 from .space import Space, needed
 
 
@@ -57,7 +57,7 @@ def unravel(flat: Value, lengths: Sequence[ir.Operand]) -> list[Value]:
 class Layouts:
     """Turns a space's lengths and index maps into a kernel's arguments, each of them once."""
 
-    def __init__(self, kernel: Kernel, space: Space) -> None:
+    def __init__(self, kernel: KernelFunction, space: Space) -> None:
         self.kernel, self.space = kernel, space
         self._sizes: dict[Hashable, Value] = {}
         self._anchors: dict[Hashable, list[int]] = {}

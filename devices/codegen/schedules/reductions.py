@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ....workloads.ir.fused_step import Reduction
+from ....workloads.ir.steps.fused_step import Reduction
 from ....workloads.reference.dtypes import widened
 from .. import ir, operations
 from ..ir import Value

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import attrs
 
 from ....memory.info import DType, Shape
-from ....workloads.ir.fused_step import (
+from ....workloads.ir.steps.fused_step import (
     TINY,
     AffineAccess,
     Fused,
@@ -26,7 +26,7 @@ _USUAL_PARTS = 64
 _MAX_UNROLLED = 16
 
 
-class Stream(NamedTuple):
+class MemoryStream(NamedTuple):
     """A load or a store, as memory sees it."""
 
     access: AffineAccess
@@ -96,8 +96,8 @@ class Space:
         self.loads = {i: load for i in self.live if isinstance(load := self.values[i], Load)}
         self.reductions = {i: v for i in self.live if isinstance(v := self.values[i], Reduction)}
         self.streams = [
-            *[Stream(load.access, load.dtype, False) for load in self.loads.values()],
-            *[Stream(s.access, self.values[s.value].dtype, True) for s in fused.stores],
+            *[MemoryStream(load.access, load.dtype, False) for load in self.loads.values()],
+            *[MemoryStream(s.access, self.values[s.value].dtype, True) for s in fused.stores],
         ]
         self.row_stores = tuple(s for s in fused.stores if fused.is_row_store(s))
 

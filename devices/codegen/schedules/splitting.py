@@ -6,14 +6,14 @@ from typing import TypeAlias
 
 import attrs
 
-from ....workloads.ir.fused_step import AffineAccess, Fused
-from ....workloads.ir.geometry import ceil_divide
+from ....workloads.ir.steps.fused_step import AffineAccess, Fused
+from ....workloads.ir.steps.geometry import ceil_divide
 from ....workloads.passes.chunking import split_reductions
 from ....workloads.passes.remapping import rewrite, unmoved
-from ..recipe import Launch, Recipe
+from ..recipe import KernelRun, Recipe
 from .space import Cut, Operands, Space
 
-Schedule: TypeAlias = Callable[[Space], Launch]
+Schedule: TypeAlias = Callable[[Space], KernelRun]
 
 #: Parts start at multiples of this along a vector's axis, which keeps vectors whole and aligned.
 PART_STEP = 64

@@ -22,7 +22,7 @@ Shape: TypeAlias = tuple[Value, ...]
 
 
 @attrs.frozen(eq=False)
-class Position:
+class LaneRange:
     """Some neighbours along one axis: a vector, of which only `count` lanes may exist."""
 
     index: dict[int, Value]
@@ -32,7 +32,7 @@ class Position:
 
 
 @attrs.frozen(eq=False)
-class View:
+class ArrayView:
     dtype: DType
     shape: Shape
     #: In elements.
@@ -51,14 +51,14 @@ class View:
         ]
         return sum(steps, self.address)
 
-    def picking(self, axes: Sequence[int | None]) -> "View":
+    def picking(self, axes: Sequence[int | None]) -> "ArrayView":
         """With these axes, in this order. `None` is a new one."""
         one, zero = map(active.get().as_index, (1, 0))
         shape = tuple(one if axis is None else self.shape[axis] for axis in axes)
         strides = tuple(zero if axis is None else self.strides[axis] for axis in axes)
         return attrs.evolve(self, shape=shape, strides=strides)
 
-    def broadcast(self, shape: Shape) -> "View":
+    def broadcast(self, shape: Shape) -> "ArrayView":
         nest, rank = active.get(), len(self.shape)
         for length in self.shape[: max(rank - len(shape), 0)]:
             nest.require(length == 1)
@@ -71,58 +71,58 @@ class View:
                 nest.require_equal(length, wanted)
         return attrs.evolve(view, shape=shape, strides=tuple(strides))
 
-    def load(self, at: Position) -> Value:
+    def load(self, at: LaneRange) -> Value:
         is_shared = at.along is None or self.strides[at.along].known == 0
         extent = (1, None) if is_shared else (at.lanes, at.count)
         return operations.loaded(active.get().load(self._pointer(at), *extent), self.dtype)
 
-    def store(self, at: Position, value: Value) -> None:
+    def store(self, at: LaneRange, value: Value) -> None:
         value = operations.to_store(value, self.dtype).splat(at.lanes)
         active.get().store(self._pointer(at), value, at.count)
 
-    def _pointer(self, at: Position) -> Value:
+    def _pointer(self, at: LaneRange) -> Value:
         return active.get().pointer(self.at(at.index), ir.stored(self.dtype))
 
 
 @attrs.frozen(eq=False)
-class Expression:
+class LazyArray:
     """An array that is computed where it is used, from views that all have its shape."""
 
     dtype: DType
     shape: Shape
-    views: tuple[View, ...]
+    views: tuple[ArrayView, ...]
     #: Takes an element of each view in turn.
     compute: Callable[[Iterator[Value]], Value]
     writes: int = attrs.field(factory=lambda: active.get().writes)
 
-    def load(self, at: Position) -> Value:
+    def load(self, at: LaneRange) -> Value:
         return self.compute(view.load(at) for view in self.views)
 
 
-Array: TypeAlias = View | Expression
+Array: TypeAlias = ArrayView | LazyArray
 
 
-def expression(x: Any, shape: Shape | None = None, dtype: DType | None = None) -> Expression:
+def expression(x: Any, shape: Shape | None = None, dtype: DType | None = None) -> LazyArray:
     """A number or an array, broadcast and converted."""
     if isinstance(x, Number) and shape and dtype:
         value = numbers.converted(x, dtype)
-        return Expression(dtype, shape, (), lambda _: value)
-    if isinstance(x, View):
-        x = Expression(x.dtype, x.shape, (x,), next)
-    if not isinstance(x, Expression):
+        return LazyArray(dtype, shape, (), lambda _: value)
+    if isinstance(x, ArrayView):
+        x = LazyArray(x.dtype, x.shape, (x,), next)
+    if not isinstance(x, LazyArray):
         raise Untranslatable("it needs an array, and has something else")
     if x.writes != active.get().writes:
         raise Untranslatable("it writes into an array in the middle of an expression")
     given, wanted, compute = x.dtype, dtype or x.dtype, x.compute
     views = x.views if shape is None else tuple(view.broadcast(shape) for view in x.views)
-    return Expression(
+    return LazyArray(
         wanted, shape or x.shape, views, lambda v: cast(compute(v), given, wanted, False)
     )
 
 
 def mapped(
     function: Callable[..., Value], operands: Sequence[Any], given: Sequence[DType], result: DType
-) -> Expression:
+) -> LazyArray:
     """A function of each element of operands that broadcast together, one of which is an array."""
     shapes = [reversed(each.shape) for each in operands if isinstance(each, Array)]
     shape: Shape = ()
@@ -130,10 +130,10 @@ def mapped(
         shape = (next((each for each in lengths if each.known != 1), lengths[0]), *shape)
     parts = [expression(x, shape, dtype) for x, dtype in zip(operands, given, strict=True)]
     views = tuple(view for part in parts for view in part.views)
-    return Expression(result, shape, views, lambda v: function(*[x.compute(v) for x in parts]))
+    return LazyArray(result, shape, views, lambda v: function(*[x.compute(v) for x in parts]))
 
 
-def elementwise(ufunc: np.ufunc, *operands: Any, is_operator: bool = False) -> Number | Expression:
+def elementwise(ufunc: np.ufunc, *operands: Any, is_operator: bool = False) -> Number | LazyArray:
     if not all(isinstance(each, Number | Array) for each in operands):
         raise Untranslatable(f"it gives {ufunc.__name__} something other than numbers and arrays")
     if all(isinstance(each, Number) for each in operands):
@@ -156,15 +156,15 @@ def dense(shape: Shape) -> Shape:
     return tuple(product(shape[axis + 1 :]) for axis in range(len(shape)))
 
 
-def empty(shape: Shape, dtype: DType, *, is_kept: bool = True) -> View:
+def empty(shape: Shape, dtype: DType, *, is_kept: bool = True) -> ArrayView:
     """Unless it `is_kept`, no variable will hold it."""
     if not shape or dtype not in numbers.DTYPES:
         raise Untranslatable(f"it makes an array of {dtype} with {len(shape)} axes")
     address = active.get().allocate(shape, dtype.itemsize, is_kept=is_kept)
-    return View(dtype, shape, dense(shape), address, address, address.number)
+    return ArrayView(dtype, shape, dense(shape), address, address, address.number)
 
 
-def copied(x: Any, *, is_kept: bool = True) -> View:
+def copied(x: Any, *, is_kept: bool = True) -> ArrayView:
     x = expression(x)
     return fill(empty(x.shape, x.dtype, is_kept=is_kept), x)
 
@@ -173,14 +173,14 @@ def stored(x: Any) -> Any:
     """Any value, in a form that a variable can hold."""
     if is_tuple(x):
         return tuple(map(stored, x))
-    return copied(x) if isinstance(x, Expression) else x
+    return copied(x) if isinstance(x, LazyArray) else x
 
 
-def view_of(x: Any) -> View:
-    return x if isinstance(x, View) else copied(x)
+def view_of(x: Any) -> ArrayView:
+    return x if isinstance(x, ArrayView) else copied(x)
 
 
-def fill(target: View, x: Any) -> View:
+def fill(target: ArrayView, x: Any) -> ArrayView:
     """Stores a number or an array that shares no memory with the target."""
     x = expression(x, target.shape, target.dtype)
     axes = [axis for axis, stride in enumerate(target.strides) if stride.known == 1]
@@ -189,17 +189,17 @@ def fill(target: View, x: Any) -> View:
     return target
 
 
-def note_write(target: View) -> None:
+def note_write(target: ArrayView) -> None:
     if not target.is_writable:
         raise Untranslatable("it writes into an array that is read-only")
     active.get().writes += 1
 
 
-def assign(target: View, x: Any) -> None:
+def assign(target: ArrayView, x: Any) -> None:
     """As in NumPy, the result is as if all of `x` were read first."""
     if not target.shape and isinstance(x, Number):
         note_write(target)
-        target.store(Position({}), numbers.converted(x, target.dtype))
+        target.store(LaneRange({}), numbers.converted(x, target.dtype))
         return
     if not target.shape:
         raise Untranslatable("it assigns an array to one element")
@@ -210,24 +210,26 @@ def assign(target: View, x: Any) -> None:
     note_write(target)
 
 
-def _may_clash(target: View, view: View) -> bool:
+def _may_clash(target: ArrayView, view: ArrayView) -> bool:
     if None not in (target.owner, view.owner) and target.owner != view.owner:
         return False
     pairs = zip((target.address, *target.strides), (view.address, *view.strides), strict=True)
     return any(ours is not theirs for ours, theirs in pairs)
 
 
-def _start(shape: Shape, views: Sequence[View], dtype: DType, axes: Sequence[int]) -> Position:
+def _start(
+    shape: Shape, views: Sequence[ArrayView], dtype: DType, axes: Sequence[int]
+) -> LaneRange:
     """Vectors lie along one of these axes that needs no gather, which scalars would outrun."""
     itemsize = max(4, dtype.itemsize, *(view.dtype.itemsize for view in views))
     for axis in reversed(axes):
         if shape[axis].known != 1 and all(x.strides[axis].known in (0, 1) for x in views):
-            return Position({}, axis, active.get().target.vector_bytes // itemsize)
-    return Position({})
+            return LaneRange({}, axis, active.get().target.vector_bytes // itemsize)
+    return LaneRange({})
 
 
 @contextlib.contextmanager
-def sweep(shape: Shape, axes: Sequence[int], start: Position) -> Generator[Position]:
+def sweep(shape: Shape, axes: Sequence[int], start: LaneRange) -> Generator[LaneRange]:
     """Loops over those axes, from a position on the others."""
     nest, at = active.get(), start
     with contextlib.ExitStack() as loops:
@@ -235,13 +237,13 @@ def sweep(shape: Shape, axes: Sequence[int], start: Position) -> Generator[Posit
             is_along = axis == start.along
             counter = loops.enter_context(nest.loop(0, shape[axis], at.lanes if is_along else 1))
             count = shape[axis] - counter if is_along else at.count
-            at = Position(at.index | {axis: counter}, at.along, at.lanes, count)
+            at = LaneRange(at.index | {axis: counter}, at.along, at.lanes, count)
         yield at
 
 
 def reduced(
-    ufunc: np.ufunc, x: Expression, axes: Sequence[int], *, is_tight: bool = False
-) -> View | Number:
+    ufunc: np.ufunc, x: LazyArray, axes: Sequence[int], *, is_tight: bool = False
+) -> ArrayView | Number:
     """A float sum that `is_tight` has an error that doesn't grow with its length."""
     nest, rank = active.get(), len(x.shape)
     is_tight &= ufunc is np.add and x.dtype.kind == "f"
@@ -268,7 +270,7 @@ def reduced(
         if is_tight and x.dtype == F64:
             value = ir.select(ir.fabs(value) < np.inf, value + error.get(), value)
         if outer.along in axes:
-            value, outer = _across_lanes(combine, value), Position(outer.index)
+            value, outer = _across_lanes(combine, value), LaneRange(outer.index)
         if result is None:
             return numbers.number(value.convert(x.dtype))
         spread = result.picking(

@@ -14,11 +14,11 @@ from ....runtime.pytree import kind_of
 from ....workloads.reference.elementwise import UFUNCS
 from .. import ir
 from ..ir import BOOL, F64
-from . import arrays, indexing, numbers
-from .arrays import Array, Expression, Shape, View, elementwise, expression, view_of
-from .indexing import known_index
+from . import arrays, numbers, subscripts
+from .arrays import Array, ArrayView, LazyArray, Shape, elementwise, expression, view_of
 from .nest import Untranslatable, active, is_tuple, product
 from .numbers import Number, as_int, constant, number
+from .subscripts import known_index
 
 #: NumPy's library is much quicker for a product of so many multiplications,
 _LARGE_PRODUCT = 2.0**19
@@ -65,16 +65,16 @@ def _shape(x: Any) -> tuple[Number, ...]:
     return tuple(number(length, int) for length in expression(x).shape)
 
 
-def _new(value: int | None, shape: Any, dtype: Any = None) -> View:
+def _new(value: int | None, shape: Any, dtype: Any = None) -> ArrayView:
     x = arrays.empty(_lengths(shape), _dtype(dtype))
     return x if value is None else arrays.fill(x, constant(value))
 
 
-def _like(value: int | None, x: Any, dtype: Any = None) -> View:
+def _like(value: int | None, x: Any, dtype: Any = None) -> ArrayView:
     return _new(value, _shape(x), _dtype(dtype, _dtype_of(x)))
 
 
-def _full(shape: Any, fill_value: Any, dtype: Any = None) -> View:
+def _full(shape: Any, fill_value: Any, dtype: Any = None) -> ArrayView:
     return arrays.fill(_new(None, shape, _dtype(dtype, _dtype_of(fill_value))), fill_value)
 
 
@@ -107,7 +107,7 @@ def _deviation(x: Any, axis: Any = None, *, keepdims: Any = None) -> Any:
     return elementwise(np.sqrt, _variance(x, axis, keepdims=keepdims))
 
 
-def _rearranged(x: Any, axes: list[int | None]) -> Expression:
+def _rearranged(x: Any, axes: list[int | None]) -> LazyArray:
     """With these axes, and nothing computed yet."""
     x = expression(x)
     views = tuple(view.picking(axes) for view in x.views)
@@ -141,20 +141,20 @@ def _outer_product(a: Any, b: Any) -> Any:
     return _outer(np.multiply, a, b)
 
 
-def _transpose(x: Any, axes: Any = None) -> View:
+def _transpose(x: Any, axes: Any = None) -> ArrayView:
     rank, active.get().reorders = len(_shape(x)), True
     if len(order := _axes(axes, rank)) != rank:
         raise Untranslatable("it transposes with too few axes")
     return view_of(x).picking(order[::-1] if axes is None else order)
 
 
-def _flip(x: Any, axis: Any = None) -> View:
+def _flip(x: Any, axis: Any = None) -> ArrayView:
     axes, backwards = _axes(axis, rank := len(_shape(x))), slice(None, None, constant(-1))
     key = tuple(backwards if each in axes else slice(None) for each in range(rank))
-    return indexing.sliced(view_of(x), key)
+    return subscripts.sliced(view_of(x), key)
 
 
-def _reshape(x: Any, shape: Any, *more: Any) -> View:
+def _reshape(x: Any, shape: Any, *more: Any) -> ArrayView:
     """Of an array in C order."""
     nest, x, lengths = active.get(), view_of(x), [*map(as_int, (*_items(shape), *more))]
     nest.reshapes, size = True, product(x.shape)
@@ -169,10 +169,10 @@ def _reshape(x: Any, shape: Any, *more: Any) -> View:
     return attrs.evolve(x, shape=new, strides=arrays.dense(new))
 
 
-def _concatenate(parts: Any, /, axis: Any = 0) -> View:
+def _concatenate(parts: Any, /, axis: Any = 0) -> ArrayView:
     if not is_tuple(parts) or axis is None:
         raise Untranslatable("it uses this form of concatenate")
-    views: list[View] = list(map(view_of, parts))
+    views: list[ArrayView] = list(map(view_of, parts))
     (along,) = _axes(constant(0) if axis == 0 else axis, len(first := views[0].shape))
     total = sum((view.shape[along] for view in views[1:]), first[along])
     dtype = np.result_type(*(view.dtype for view in views))
@@ -186,24 +186,24 @@ def _concatenate(parts: Any, /, axis: Any = 0) -> View:
     return result
 
 
-def _hstack(parts: Any) -> View:
+def _hstack(parts: Any) -> ArrayView:
     return _concatenate(parts, constant(min(len(_shape(parts[0])) - 1, 1)))
 
 
-def _where(condition: Any, a: Any, b: Any, /) -> Expression:
+def _where(condition: Any, a: Any, b: Any, /) -> LazyArray:
     operands = [arrays.settled_type(each) for each in (a, b)]
     examples = [next(iter(x.kinds))() if isinstance(x, Number) else _dtype_of(x) for x in operands]
     dtype = np.result_type(*examples)
     return arrays.mapped(ir.select, [condition, *operands], [BOOL, dtype, dtype], dtype)
 
 
-def _triangle(is_upper: bool, x: Any, k: Any = None) -> View:
+def _triangle(is_upper: bool, x: Any, k: Any = None) -> ArrayView:
     nest, result = active.get(), arrays.copied(x)
     (height, _), offset = result.shape, 0 if k is None else as_int(k)
     with nest.loop(0, height) as row:
         edge = number(ir.greater(row + offset + (not is_upper), 0), int)
         outside = slice(None, edge) if is_upper else slice(edge, None)
-        arrays.fill(indexing.sliced(result, (number(row, int), outside)), constant(0))
+        arrays.fill(subscripts.sliced(result, (number(row, int), outside)), constant(0))
     return result
 
 

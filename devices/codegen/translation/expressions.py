@@ -11,7 +11,7 @@ from typing import Any
 import attrs
 import numpy as np
 
-from . import arrays, calls, indexing, numbers
+from . import arrays, calls, numbers, subscripts
 from .forms import UNBOUND, Form, Meeting
 from .nest import Untranslatable, active, is_tuple
 from .numbers import Number, truth
@@ -105,7 +105,7 @@ class Expressions(abc.ABC):
             case ast.Slice(lower, upper, step):
                 return slice(*map(self.evaluate, (lower, upper, step)))
             case ast.Subscript(value, key):
-                return indexing.get_item(self.evaluate(value), self.evaluate(key))
+                return subscripts.get_item(self.evaluate(value), self.evaluate(key))
             case ast.Attribute(value, name):
                 if isinstance(holder := self.evaluate(value), types.ModuleType):
                     return lifted(self.findings.read(getattr, holder, name))

@@ -14,7 +14,7 @@ from ....memory.info import DType
 from ....runtime.pytree import kind_of
 from ..ir import I64, Value, Variable
 from . import numbers
-from .arrays import View, stored
+from .arrays import ArrayView, stored
 from .nest import Untranslatable, active, is_tuple
 from .numbers import KINDS, Kinds, Number
 
@@ -34,7 +34,7 @@ class Fixed:
 
 
 @attrs.frozen
-class Layout:
+class ArrayForm:
     dtype: DType
     #: For each length and then each stride, whether it is certainly 1.
     ones: tuple[bool, ...]
@@ -42,15 +42,15 @@ class Layout:
     is_writable: bool
 
 
-Form: TypeAlias = "Kinds | Layout | Fixed | tuple[Form, ...]"
+Form: TypeAlias = "Kinds | ArrayForm | Fixed | tuple[Form, ...]"
 
 
 def form_of(value: Any) -> Form:
     if isinstance(value, Number):
         return value.kinds
-    if isinstance(value, View):
+    if isinstance(value, ArrayView):
         ones = tuple(each.known == 1 for each in (*value.shape, *value.strides))
-        return Layout(value.dtype, ones, value.owner, value.is_writable)
+        return ArrayForm(value.dtype, ones, value.owner, value.is_writable)
     return tuple(map(form_of, value)) if is_tuple(value) else Fixed(value)
 
 
@@ -60,12 +60,12 @@ def _joined(a: Form, b: Form) -> Form:
     if isinstance(a, tuple) and isinstance(b, tuple) and len(a) == len(b):
         return tuple(map(_joined, a, b))
     if (
-        isinstance(a, Layout)
-        and isinstance(b, Layout)
+        isinstance(a, ArrayForm)
+        and isinstance(b, ArrayForm)
         and (a.dtype, len(a.ones)) == (b.dtype, len(b.ones))
     ):
         ones, owner = tuple(map(min, a.ones, b.ones)), a.owner if a.owner == b.owner else None
-        return Layout(a.dtype, ones, owner, a.is_writable and b.is_writable)
+        return ArrayForm(a.dtype, ones, owner, a.is_writable and b.is_writable)
     return a if a == b else Fixed(UNBOUND)
 
 
@@ -73,7 +73,7 @@ def dtypes_of(form: Form) -> list[DType]:
     """Those of its words."""
     if isinstance(form, frozenset):
         return [numbers.holder(form), I64]
-    if isinstance(form, Layout):
+    if isinstance(form, ArrayForm):
         return [I64] * (2 + len(form.ones))
     return [x for each in form for x in dtypes_of(each)] if isinstance(form, tuple) else []
 
@@ -81,7 +81,7 @@ def dtypes_of(form: Form) -> list[DType]:
 def words_of(value: Any, form: Form) -> list[Value]:
     if isinstance(form, frozenset):
         return [numbers.widened(value, form).value, value.tag]
-    if isinstance(form, Layout):
+    if isinstance(form, ArrayForm):
         return [value.address, value.buffer, *value.shape, *value.strides]
     pairs = zip(value, form, strict=True) if isinstance(form, tuple) else ()
     return [word for pair in pairs for word in words_of(*pair)]
@@ -91,11 +91,11 @@ def rebuilt(form: Form, words: Iterator[Value]) -> Any:
     if isinstance(form, frozenset):
         value, tag = next(words), next(words)
         return Number(value, form, tag) if len(form) > 1 else numbers.number(value, *form)
-    if isinstance(form, Layout):
+    if isinstance(form, ArrayForm):
         address, buffer, one = next(words), next(words), active.get().as_index(1)
         sizes = tuple(one if is_one else x for is_one, x in zip(form.ones, words, strict=False))
         shape, strides = sizes[: len(sizes) // 2], sizes[len(sizes) // 2 :]
-        return View(form.dtype, shape, strides, address, buffer, form.owner, form.is_writable)
+        return ArrayView(form.dtype, shape, strides, address, buffer, form.owner, form.is_writable)
     return tuple([rebuilt(each, words) for each in form]) if isinstance(form, tuple) else form.value
 
 
@@ -147,7 +147,7 @@ def packed(value: Any, words: list[bytes], arrays: list[Any]) -> Form:
     sizes = (*x.shape, *(stride // x.itemsize for stride in x.strides))
     words.append(np.array([x.ctypes.data, -1, *sizes], I64).tobytes())
     arrays.append(x)
-    return Layout(x.dtype, tuple(each == 1 for each in sizes), -len(arrays), x.flags.writeable)
+    return ArrayForm(x.dtype, tuple(each == 1 for each in sizes), -len(arrays), x.flags.writeable)
 
 
 def unpacked(form: Form, words: Iterator[Any], memory: object) -> Any:
@@ -156,7 +156,7 @@ def unpacked(form: Form, words: Iterator[Any], memory: object) -> Any:
         value = np.frombuffer(next(words).tobytes(), numbers.holder(form))[0]
         kind: Any = KINDS[int(next(words))]
         return kind(value)
-    if isinstance(form, Layout):
+    if isinstance(form, ArrayForm):
         address, _, *sizes = (int(next(words)) for _ in dtypes_of(form))
         rank = len(sizes) // 2
         interface = {

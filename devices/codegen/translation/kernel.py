@@ -20,20 +20,22 @@ _MOST_PASSES = 8
 _MISTAKES = (TypeError, ValueError, LookupError, AttributeError, ArithmeticError, SyntaxError)
 
 
-class Signature(NamedTuple):
+class ArgumentForms(NamedTuple):
     #: Of the positional arguments, and then of the keywords.
     forms: tuple[Form, ...]
     keywords: tuple[str, ...]
     is_in_c_order: bool
 
 
-class Kernel(NamedTuple):
+class Translation(NamedTuple):
     source: str
     result: Form
     guards: Sequence[Guard]
 
 
-def translate(function: types.FunctionType, signature: Signature, target: Target) -> Kernel:
+def translate(
+    function: types.FunctionType, signature: ArgumentForms, target: Target
+) -> Translation:
     """Passes over the function until its variables' forms are settled."""
     findings = Findings(line=f"{function.__code__.co_filename}:{function.__code__.co_firstlineno}")
     for _ in range(_MOST_PASSES):
@@ -41,7 +43,7 @@ def translate(function: types.FunctionType, signature: Signature, target: Target
         try:
             result = Context().run(_write, nest, Frame(function, findings, ()), signature)
             if not nest.is_stale:
-                return Kernel(print_llvm(nest), result, [*findings.guards.values()])
+                return Translation(print_llvm(nest), result, [*findings.guards.values()])
         except RecursionError:
             raise Untranslatable(f"{findings.line}: it is nested too deeply") from None
         except (Untranslatable, *_MISTAKES) as error:
@@ -50,7 +52,7 @@ def translate(function: types.FunctionType, signature: Signature, target: Target
     raise Untranslatable(f"{findings.line}: its variables keep changing their types")
 
 
-def _write(nest: Nest, frame: Frame, signature: Signature) -> Form:
+def _write(nest: Nest, frame: Frame, signature: ArgumentForms) -> Form:
     active.set(nest)
     words = [nest.parameter(ir.Type(dtype)) for dtype in dtypes_of(signature.forms)]
     values, names = rebuilt(signature.forms, iter(words)), signature.keywords

@@ -7,7 +7,7 @@ from contextvars import ContextVar
 from typing import Any, TypeGuard
 
 from ....memory.info import DType
-from ..ir import F64, I64, VOID, Block, Function, Operand, Type, Value, Variable, greater
+from ..ir import F64, I64, VOID, Function, Operand, Scope, Type, Value, Variable, greater
 from ..ir.threads import call_address
 from ..target import Target
 
@@ -36,7 +36,7 @@ class Nest(Function):
         self._turns = self.variable(self.as_index(FIRST_TURNS))
         #: The multiplications in large matrix products so far.
         self.products = self.lasting(F64)
-        self._required: dict[int, Block] = {}
+        self._required: dict[int, Scope] = {}
         #: The buffers that the open loops carry from one turn to the next.
         self.carried: list[Value] = []
         #: How many of the function's own loops and calls are open.

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..ir import Value
-from . import arrays, indexing
-from .arrays import Array, View, stored
+from . import arrays, subscripts
+from .arrays import Array, ArrayView, stored
 from .expressions import Expressions, defined, operate
 from .forms import Meeting
 from .nest import Untranslatable, active, is_tuple
@@ -113,7 +113,7 @@ class Frame(Expressions):
                 for each, item in zip(targets, value, strict=True):
                     self._assign(each, item)
             case ast.Subscript(array, key):
-                indexing.set_item(self.evaluate(array), self.evaluate(key), value)
+                subscripts.set_item(self.evaluate(array), self.evaluate(key), value)
             case _:
                 raise Untranslatable(f"it assigns to {ast.unparse(target)}")
 
@@ -124,9 +124,9 @@ class Frame(Expressions):
                 arrays.view_of(self.evaluate(target.value)),
                 stored(self.evaluate(target.slice)),
             )
-        old = self.evaluate(target) if array is None else indexing.get_item(array, key)
+        old = self.evaluate(target) if array is None else subscripts.get_item(array, key)
         new = operate(op, old, self.evaluate(value))
-        if isinstance(old, View):
+        if isinstance(old, ArrayView):
             is_like = isinstance(new, Array) and len(new.shape) == len(old.shape)
             if isinstance(op, ast.MatMult) or not (
                 is_like and np.can_cast(new.dtype, old.dtype, "same_kind")
@@ -134,11 +134,11 @@ class Frame(Expressions):
                 raise Untranslatable("it updates an array with a result that doesn't fit")
             arrays.assign(old, new)
             if isinstance(key, Array):
-                indexing.set_item(array, key, old)
+                subscripts.set_item(array, key, old)
         elif array is None:
             self._assign(target, stored(new))
         else:
-            indexing.set_item(array, key, new)
+            subscripts.set_item(array, key, new)
 
     def _branch(self, node: ast.If) -> bool:
         nest, holds = active.get(), truth(self.evaluate(node.test))
@@ -162,13 +162,15 @@ class Frame(Expressions):
                 bounds = [nest.as_index(0)] * (len(args) == 1) + bounds
                 start, stop, step = bounds + [nest.as_index(1)] * (len(bounds) == 2)
                 nest.require(step != 0)
-                return indexing.turns(start, stop, step), lambda at: number(start + at * step, int)
+                return subscripts.turns(start, stop, step), lambda at: number(
+                    start + at * step, int
+                )
             case ast.Call(ast.Name() as name, [inner], []) if self.evaluate(name) is enumerate:
                 count, item = self._sequence(inner)
                 return count, lambda at: (number(at, int), item(at))
             case _:
                 x = arrays.view_of(self.evaluate(node))
-                return x.shape[0], lambda at: indexing.get_item(x, number(at, int))
+                return x.shape[0], lambda at: subscripts.get_item(x, number(at, int))
 
     def _test(self, test: ast.expr) -> None:
         active.get().break_if(~truth(self.evaluate(test)))
@@ -207,7 +209,7 @@ def _open(loop: Any) -> Generator[Any]:
 
 
 def _buffers(value: Any) -> Iterator[Value]:
-    if isinstance(value, View):
+    if isinstance(value, ArrayView):
         yield value.buffer
     for item in value if is_tuple(value) else ():
         yield from _buffers(item)

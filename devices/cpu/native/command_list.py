@@ -11,7 +11,7 @@ from ...codegen import recipe
 from ...codegen.templates import PrintedLaunch
 from ...commands import Launch, LoopEnd, LoopStart
 from ..compiler import MachineCode
-from .layout import BoardWord, CommandWord
+from .words import BoardWord, CommandWord
 
 #: A thread repays joining in with so many seconds of work if it is polling, and if it is asleep.
 _POLLING_SHARE, _SLEEPING_SHARE = 2.5e-6, 25e-6

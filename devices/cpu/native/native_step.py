@@ -12,8 +12,8 @@ from ...commands import Slots
 from ...phase import NO_PHASE, Phase
 from ..step import PoolParts
 from .command_list import CommandList
-from .layout import BoardWord
 from .team import Board, Team
+from .words import BoardWord
 
 #: Shorter work keeps the GIL, which another thread might not give back for milliseconds.
 _HOLDING_SECONDS = 50e-6

@@ -10,14 +10,14 @@ from typing import Any
 
 import numpy as np
 
-from ....memory.foreign import address_of
+from ....memory.spans import address_of
 from ....runtime.priority import Priority
 from ....runtime.workers import Workers
 from ...codegen.printers.llvm import print_llvm
 from ...codegen.target import Target
 from ..compiler import load_code
-from .layout import LINE, BoardWord, TeamWord
-from .loops import helper_loop, leader_loop
+from .team_loops import helper_loop, leader_loop
+from .words import LINE, BoardWord, TeamWord
 
 _WORD, _POINTER = ctypes.c_int64, ctypes.c_void_p
 _LEAD = None, _POINTER, ctypes.py_object, _WORD

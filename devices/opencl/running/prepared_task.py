@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Sequence
 
-from ....memory.allocation.memory_space import View, is_dense
+from ....memory.allocation.memory_space import BlockView, is_dense
 from ....memory.info import TensorInfo
 from ...commands import Command, Launch, Slots, Transfer
 from ...copying import CHUNK_BYTES, chunks
@@ -152,5 +152,5 @@ class PreparedTask:
         info = TensorInfo(launch.executable.scratch_bytes, "u1")
         batch.held.append(own := Slots(slots.host, slots.scalars))
         launch = launch._replace(scratch=None).moved(lambda each: own.hold(slots.view(each)))
-        scratch = own.hold(View.dense(self._space.allocate(info.nbytes), info))
+        scratch = own.hold(BlockView.dense(self._space.allocate(info.nbytes), info))
         BoundLaunches.of(self._space, launch._replace(scratch=scratch))(batch, own)

@@ -5,14 +5,14 @@ from collections.abc import Callable
 
 import numpy as np
 
-from ....memory.allocation.memory_space import Block, View, is_dense
+from ....memory.allocation.memory_space import Block, BlockView, is_dense
 from ....memory.info import Array, TensorInfo
 from ....memory.layout import element_strides
 from ....memory.system import MemorySystem
 from ....runtime.metrics import now
 from ....workloads.ir.dataflow import Dataflow, apply
 from ....workloads.ir.primitives import Input
-from ....workloads.ir.program import Launchable
+from ....workloads.ir.steps.program import Launchable
 from ....workloads.passes.fusion import fuse
 from ...commands import Launch, Slots, Transfer
 from ...copying import copy_chunk, describe
@@ -82,14 +82,14 @@ class Transfers:
         is_small_upload = is_upload and array.nbytes <= _DIRECT_UPLOAD_BYTES
         return is_plain and (is_small_upload or self._space.is_pinned(array))
 
-    def _upload(self, array: Array, target: View, batch: CommandBatch, label: Label) -> None:
+    def _upload(self, array: Array, target: BlockView, batch: CommandBatch, label: Label) -> None:
         if not self._is_direct(array, target.info, is_upload=True):
             staged = self._staging(target.info)
             self._copy_on_host(staged, array, label)
             array = staged
         batch.upload(_as_bytes(array), *self._space.bind(target), label)
 
-    def _download(self, source: View, array: Array, batch: CommandBatch, label: Label) -> None:
+    def _download(self, source: BlockView, array: Array, batch: CommandBatch, label: Label) -> None:
         if not self._is_direct(array, source.info, is_upload=False):
             staged = self._staging(source.info)
             unstage = functools.partial(self._copy_on_host, array, staged, label)
@@ -98,7 +98,11 @@ class Transfers:
         batch.download(*self._space.bind(source), _as_bytes(array), label)
 
     def _within(
-        self, source: View, target: View, batch: CommandBatch, details: Callable[[], dict[str, str]]
+        self,
+        source: BlockView,
+        target: BlockView,
+        batch: CommandBatch,
+        details: Callable[[], dict[str, str]],
     ) -> None:
         if is_dense(source.info, source.strides) and is_dense(target.info, target.strides):
             places = self._space.bind(source), self._space.bind(target)
@@ -114,16 +118,16 @@ class Transfers:
         launch = Launch(executable, (slots.hold(source),), (slots.hold(target),), None)
         BoundLaunches.of(self._space, launch)(batch, slots)
 
-    def _dense_for(self, view: View, batch: CommandBatch) -> View:
+    def _dense_for(self, view: BlockView, batch: CommandBatch) -> BlockView:
         if is_dense(view.info, view.strides):
             return view
         batch.held.append(block := self._space.allocate(view.info.nbytes))
-        return View.dense(block, view.info)
+        return BlockView.dense(block, view.info)
 
     def _staging(self, info: TensorInfo) -> Array:
         pinned = self._space.allocate_pinned(info.nbytes)
         block = self._host.allocate(info.nbytes) if pinned is None else Block(self._host, pinned)
-        return View.dense(block, info).array()
+        return BlockView.dense(block, info).array()
 
     def _copy_on_host(self, target: Array, source: Array, label: Label) -> None:
         start = now()
@@ -136,9 +140,9 @@ def _as_bytes(array: Array) -> Array:
     return array.reshape(-1).view(np.uint8)
 
 
-def _as_words(view: View) -> View:
+def _as_words(view: BlockView) -> BlockView:
     """The same bytes as unsigned integers, which every device can move whatever they mean."""
     dtype = view.info.dtype
     word = min(dtype.alignment, 8)
     info = TensorInfo((*view.info.shape, dtype.itemsize // word), f"u{word}")
-    return View(view.block, view.offset, info, (*view.strides, word))
+    return BlockView(view.block, view.offset, info, (*view.strides, word))

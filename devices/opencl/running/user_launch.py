@@ -4,8 +4,8 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from ....memory.allocation.memory_space import View
-from ....memory.foreign import address_of
+from ....memory.allocation.memory_space import BlockView
+from ....memory.spans import address_of
 from ...commands import Launch, Slots
 from ..buffer_space import BufferSpace
 from ..executables import UserExecutable
@@ -30,7 +30,7 @@ def enqueue_user_kernel(
     executable.check_group(sizes[1])
     copies_back: list[Callable[[], object]] = []
     for position, view in enumerate(arguments):
-        if not isinstance(view, View):
+        if not isinstance(view, BlockView):
             continue
         if not (nbytes := view.info.nbytes):
             arguments[position] = None
@@ -63,7 +63,9 @@ def enqueue_user_kernel(
         copy_back()
 
 
-def _starting_at(space: BufferSpace, view: View, place: tuple[Any, int], alignment: int) -> Any:
+def _starting_at(
+    space: BufferSpace, view: BlockView, place: tuple[Any, int], alignment: int
+) -> Any:
     """A buffer whose first byte is the view's, or `None` if that isn't aligned well enough."""
     buffer, offset = place
     if view.block.space is not space:

@@ -3,7 +3,7 @@
 To add one, write a function with `@operator`. `table` says what its annotations mean.
 """
 
-from . import arithmetic, layers, movement, quantized, reductions, resizing, shapes, spatial
+from . import arithmetic, layers, movement, quantized, reducing, resizing, shapes, spatial
 
 #: Importing these registers their operators.
-MODULES = (arithmetic, layers, movement, quantized, reductions, resizing, shapes, spatial)
+MODULES = (arithmetic, layers, movement, quantized, reducing, resizing, shapes, spatial)

@@ -13,7 +13,7 @@ from ....workloads.ir.dataflow import apply
 from ....workloads.ir.primitives import Elementwise, MatMul
 from ....workloads.reference.elementwise import PAIR
 from ....workloads.tracing import Tracer
-from ....workloads.tracing.tracer import fresh, node_of
+from ....workloads.tracing.tracers.tracer import fresh, node_of
 
 _PAIR = Elementwise(PAIR, np.dtype(np.float32))
 

@@ -16,7 +16,7 @@ from ..port import Port
 from .axes import Tiling
 
 
-class Part(NamedTuple):
+class Subplan(NamedTuple):
     plan: Plan
     #: For each of its ports, the whole's slot, and the offset there in bytes.
     places: Sequence[tuple[int, int]]
@@ -36,7 +36,7 @@ def tile_parts(
     ports: Sequence[Port],
     count: int,
     plan: Callable[[Dataflow, Sequence[Port]], Plan],
-) -> list[Part]:
+) -> list[Subplan]:
     """The chunks differ by one unit at most, so `plan` is called twice at most."""
     dataflow = tiling.dataflow
     infos = (*dataflow.inputs, *(root.info for root in dataflow.roots))
@@ -67,7 +67,7 @@ def tile_parts(
 
     starts = itertools.accumulate(lengths, initial=0)
     return [
-        Part(plans[length], [(slot, offset(slot, number, start)) for slot in range(len(ports))])
+        Subplan(plans[length], [(slot, offset(slot, number, start)) for slot in range(len(ports))])
         for number, (length, start) in enumerate(zip(lengths, starts, strict=False))
     ]
 
@@ -77,7 +77,10 @@ def _tile_of(port: Port, info: TensorInfo, strides: Strides) -> Port:
 
 
 def in_turn(
-    parts: Sequence[Part], dataflow: Dataflow, ports: Sequence[Port], link: Allocation | None = None
+    parts: Sequence[Subplan],
+    dataflow: Dataflow,
+    ports: Sequence[Port],
+    link: Allocation | None = None,
 ) -> Plan:
     """A `link` is memory that lasts from part to part. Its slot is the first after the ports."""
     allocations: list[Allocation] = []

@@ -8,7 +8,7 @@ from ....devices.commands import Place, Transfer
 from ....devices.device import Device
 from ....memory.allocation.memory_space import is_dense
 from ....memory.info import TensorInfo, dense_strides
-from ....workloads.ir.program import Step
+from ....workloads.ir.steps.program import Step
 from ....workloads.passes.chunking import Chunk, Chunking, OperandSlice, split_into_chunks
 from ....workloads.reference.dtypes import part_of
 from ..builder import Builder, Located

@@ -17,7 +17,7 @@ from ....workloads.ir.primitives import Elementwise, Input, Reduce, Reshape
 from ....workloads.ir.scatter import ScatterReduce
 from ..plan import Plan
 from ..port import Port
-from .assembly import Part, in_turn, keeps_tiles_apart, tile_parts
+from .assembly import Subplan, in_turn, keeps_tiles_apart, tile_parts
 from .axes import Tiling, reduction_tilings, tilings
 
 # Each pass computes again all that its reduction needs, so many would take too long.
@@ -48,7 +48,7 @@ class Oversized:
             return
         reduction, tiles = found
         slot, kept, held = len(ports), len(tiles), len(tiles)
-        parts = [Part(plan, [*places[:-1], (slot, places[-1][1])]) for plan, places in tiles]
+        parts = [Subplan(plan, [*places[:-1], (slot, places[-1][1])]) for plan, places in tiles]
         if isinstance(reduction.workload, ScatterReduce):
             parts, kept, held = self._accumulate(parts, reduction, slot), 1, 2
         rest, join = _after_pass(dataflow, reduction, kept)
@@ -56,10 +56,10 @@ class Oversized:
         slots = [*range(input_count), slot, *range(input_count, len(ports))]
         rest_ports = [*fixed[:input_count], self._on_host, *fixed[input_count:]]
         for plan in self.plans(rest, rest_ports, joins | {join}):
-            last = Part(plan, [(each, 0) for each in slots])
+            last = Subplan(plan, [(each, 0) for each in slots])
             yield in_turn([*parts, last], dataflow, ports, link)
 
-    def _accumulate(self, tiles: Sequence[Part], scatter: Node, slot: int) -> list[Part]:
+    def _accumulate(self, tiles: Sequence[Subplan], scatter: Node, slot: int) -> list[Subplan]:
         """Joins each tile's bins to the first's at once: bins are too large to keep for each."""
         assert isinstance(scatter.workload, ScatterReduce)
         info, host = scatter.info, self._on_host
@@ -70,8 +70,8 @@ class Oversized:
         plan = self.plan_steps(Dataflow((info, info), (joined,)), ports)
         parts = [tiles[0]]
         for tile in tiles[1:]:
-            parts.append(Part(tile.plan, [*tile.places[:-1], latest]))
-            parts.append(Part(plan, [total, latest, total]))
+            parts.append(Subplan(tile.plan, [*tile.places[:-1], latest]))
+            parts.append(Subplan(plan, [total, latest, total]))
         return parts
 
     @property
@@ -83,14 +83,14 @@ class Oversized:
         spaces = self._on_host.spaces if port.is_movable else port.spaces
         return port._replace(spaces=spaces, is_movable=False, is_keepable=False)
 
-    def _tiles(self, tiling: Tiling, ports: Sequence[Port], whole: Plan) -> Iterator[list[Part]]:
+    def _tiles(self, tiling: Tiling, ports: Sequence[Port], whole: Plan) -> Iterator[list[Subplan]]:
         most, count = tiling.units // tiling.least, whole.total_bytes // self.tile_bytes + 1
         for each in sorted({min(count * factor, most) for factor in (1, 4, 16)}):
             yield tile_parts(tiling, ports, each, self.plan_steps)
 
     def _first_pass(
         self, dataflow: Dataflow, ports: Sequence[Port], joins: frozenset[Node]
-    ) -> tuple[Node, list[Part]] | None:
+    ) -> tuple[Node, list[Subplan]] | None:
         """The first reduction whose tiles fit and whose partial results are small."""
         ports = [*ports[: len(dataflow.inputs)], self._on_host]
         reductions = (

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from ....memory.info import Strides
 from ...ir.dataflow import Dataflow
 from ...ir.loop import Repeat
-from ...ir.program import Program, Step
+from ...ir.steps.program import Program, Step
 from ..complex_pairs import as_complex, as_pairs
 from .canonical import canonical
 from .hoisting import repeat_of

@@ -6,11 +6,11 @@ from ....errors import ValidationError
 from ....memory.info import Strides, TensorInfo, dense_strides
 from ...ir.dataflow import Dataflow, Node
 from ...ir.extern import Custom, Result
-from ...ir.fused_step import TINY, AffineAccess
 from ...ir.loop import ESCAPED, Carried, Loop
 from ...ir.primitives import Input, Reshape, View
-from ...ir.program import Buffer
-from .index_maps import Index, Layout, Space
+from ...ir.steps.fused_step import TINY, AffineAccess
+from ...ir.steps.program import Buffer
+from .index_maps import Index, IndexSpace, Layout
 
 
 class BufferAssignment:
@@ -70,7 +70,7 @@ class BufferAssignment:
 
     def strided(self, node: Node) -> AffineAccess:
         """An access to the node's elements, looking through views to the buffer behind them."""
-        space, index = Space(node.info.shape), Index(0, dense_strides(node.info.shape))
+        space, index = IndexSpace(node.info.shape), Index(0, dense_strides(node.info.shape))
         while node not in self._locations and isinstance(node.workload, Reshape | View | Input):
             if not isinstance(node.workload, Reshape):
                 followed = space.follow(index, self.layout(node), split=False)

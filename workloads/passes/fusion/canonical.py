@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 
 from ....memory.info import DType, Shape, Strides
-from ...ir.fused_step import AffineAccess, Fused
-from ...ir.geometry import coalesce, pick, touched
-from ...ir.product_step import Product
-from ...ir.program import Step
+from ...ir.steps.fused_step import AffineAccess, Fused
+from ...ir.steps.geometry import coalesce, pick, touched
+from ...ir.steps.product_step import Product
+from ...ir.steps.program import Step
 from ..remapping import NOWHERE, accesses_of, dtypes_of, rewrite
 from .lowering import PRODUCT
 

@@ -2,9 +2,9 @@
 
 import attrs
 
-from ...ir.fused_step import Fused, Load
 from ...ir.loop import Repeat
-from ...ir.program import Program, Step
+from ...ir.steps.fused_step import Fused, Load
+from ...ir.steps.program import Program, Step
 from .index_maps import Layout
 from .overwrites import may_meet
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from ....memory.info import Shape, Strides
-from ...ir.geometry import coalesce, pick
+from ...ir.steps.geometry import coalesce, pick
 
 
 class Index(NamedTuple):
@@ -29,7 +29,7 @@ class Layout(NamedTuple):
         return Layout(tuple(lengths), offset, pick(strides, kept))
 
 
-class Space:
+class IndexSpace:
     """An iteration space whose dimensions are split on demand, to keep index maps affine.
 
     A split leaves the inner part in place and appends the outer one, so an earlier index stays

@@ -4,11 +4,11 @@ from collections.abc import Sequence
 
 from ....memory.info import Shape, dense_strides
 from ...ir.dataflow import Node
-from ...ir.fused_step import AffineAccess, Fused, Store, Value
-from ...ir.geometry import by_stride, counting, pick
 from ...ir.primitives import Scalar
+from ...ir.steps.fused_step import AffineAccess, Fused, Store, Value
+from ...ir.steps.geometry import by_stride, counting, pick
 from ..remapping import rewrite
-from .index_maps import Index, Space
+from .index_maps import Index, IndexSpace
 from .thresholds import MAX_BUFFERS, MAX_PARAMETERS, MAX_VALUES
 
 
@@ -23,7 +23,7 @@ class KernelBuilder:
     ) -> None:
         #: That of the node which it stores, in the order of the work.
         self.position = position
-        self.space = Space(shape)
+        self.space = IndexSpace(shape)
         self.target = target
         #: The identity index: that of a dense tensor with the space's shape.
         self.whole = Index(0, dense_strides(shape))

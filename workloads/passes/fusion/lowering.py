@@ -15,17 +15,6 @@ import numpy as np
 from ....memory.info import Shape, Strides, dense_strides
 from ...ir.dataflow import Dataflow, Node
 from ...ir.extern import Custom, Result
-from ...ir.fused_step import (
-    AffineAccess,
-    Compute,
-    Fused,
-    Load,
-    Parameter,
-    Position,
-    Reduction,
-    Store,
-    Value,
-)
 from ...ir.loop import Loop, Repeat
 from ...ir.primitives import (
     Concatenate,
@@ -41,10 +30,21 @@ from ...ir.primitives import (
     Take,
     View,
 )
-from ...ir.product_step import Product
-from ...ir.program import Buffer, Step
-from ...ir.scan_step import Scan
 from ...ir.scatter import Scatter, ScatterReduce
+from ...ir.steps.fused_step import (
+    AffineAccess,
+    Compute,
+    Fused,
+    Load,
+    Parameter,
+    Position,
+    Reduction,
+    Store,
+    Value,
+)
+from ...ir.steps.product_step import Product
+from ...ir.steps.program import Buffer, Step
+from ...ir.steps.scan_step import Scan
 from ...ir.update import Update, in_writing_order
 from ...reference.elementwise import UFUNCS
 from ..remapping import dtypes_of

@@ -11,12 +11,12 @@ from collections.abc import Callable, Container, Iterator, Sequence
 import attrs
 
 from ....memory.info import Shape
-from ...ir.fused_step import AffineAccess, Fused, Parameter
-from ...ir.geometry import by_stride, coalesce, counting, pick
-from ...ir.product_step import Product
-from ...ir.program import Step
+from ...ir.steps.fused_step import AffineAccess, Fused, Parameter
+from ...ir.steps.geometry import by_stride, coalesce, counting, pick
+from ...ir.steps.product_step import Product
+from ...ir.steps.program import Step
 from ..remapping import Expression, accesses_of, dtypes_of
-from .index_maps import Index, Layout, Space
+from .index_maps import Index, IndexSpace, Layout
 from .lowering import step_of
 from .overwrites import Overwrite
 from .thresholds import MAX_BUFFERS, MAX_COLUMN_LENGTH, MAX_PARAMETERS, MAX_ROW_LENGTH, MAX_VALUES
@@ -194,7 +194,7 @@ def _align(
     | None
 ):
     """A common iteration space: its shape, its reduced dimensions, and each kernel's remapping."""
-    space = Space(first.shape)
+    space = IndexSpace(first.shape)
     counter = Index(0, counting(first.shape, by_stride(mine.strides)))
     walk = by_stride(theirs.strides)
     their_row = counting(second.shape, range(len(second.rows)))

@@ -13,8 +13,8 @@ import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
 from ....memory.info import DType, Shape, TensorInfo, dense_strides, reach
-from ...ir.fused_step import AffineAccess, Fused, Load, Store
-from ...ir.program import Buffer, Step
+from ...ir.steps.fused_step import AffineAccess, Fused, Load, Store
+from ...ir.steps.program import Buffer, Step
 from ...ir.update import Update
 from .index_maps import Layout
 

@@ -3,8 +3,8 @@
 from collections.abc import Mapping, Sequence
 
 from ....memory.info import dense_strides
-from ...ir.fused_step import AffineAccess
-from ...ir.program import Buffer, Step
+from ...ir.steps.fused_step import AffineAccess
+from ...ir.steps.program import Buffer, Step
 from .canonical import canonical
 from .overwrites import copy_step
 

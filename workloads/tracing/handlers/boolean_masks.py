@@ -18,11 +18,11 @@ from ...ir.dataflow import Node
 from ...ir.primitives import Scalar
 from ...reference.dtypes import extremes
 from ...reference.elementwise import UFUNCS
-from .. import nodes
-from ..breaks import attempt, in_numpy, method_caller
-from ..refusals import NotRecordable
-from ..segments import Segments
-from ..tracer import ArrayTracer, Tracer, fresh
+from ..breaking.breaks import attempt, in_numpy, method_caller
+from ..breaking.segments import Segments
+from ..tracers import nodes
+from ..tracers.refusals import NotRecordable
+from ..tracers.tracer import ArrayTracer, Tracer, fresh
 from .ufuncs import require, store
 
 _OPERATORS = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "and", "or", "xor")

@@ -21,10 +21,10 @@ from ...ir.dataflow import apply
 from ...ir.extern import Definition, Result, TensorArgument
 from ...ir.hints import Hints
 from ...ir.host_step import HostStep
-from .. import nodes
-from ..recording import current
 from ..registry import HANDLERS, TAKES_COMPLEX, implements
-from ..tracer import Tracer, as_tracer, fresh
+from ..tracers import nodes
+from ..tracers.recording import current
+from ..tracers.tracer import Tracer, as_tracer, fresh
 
 _signature = functools.cache(inspect.signature)
 

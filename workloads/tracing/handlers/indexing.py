@@ -13,10 +13,10 @@ from ....runtime.pytree import kind_of
 from ...ir.dataflow import Node
 from ...ir.primitives import View
 from ...reference.dtypes import extremes
-from .. import nodes
-from ..recording import current
 from ..registry import implements
-from ..tracer import ReadOnlyTracer, Tracer, as_tracer, fresh, node_of, open_loops
+from ..tracers import nodes
+from ..tracers.recording import current
+from ..tracers.tracer import ReadOnlyTracer, Tracer, as_tracer, fresh, node_of, open_loops
 from .boolean_masks import Selection
 from .ufuncs import require, store
 

@@ -12,11 +12,11 @@ from ....memory.info import Array, as_shape
 from ....runtime.pytree import kind_of
 from ...ir.dataflow import Node
 from ...ir.primitives import View
-from .. import nodes
-from ..recording import current
-from ..refusals import BadType
 from ..registry import implements
-from ..tracer import Tracer, as_tracer, fresh, fresh_array
+from ..tracers import nodes
+from ..tracers.recording import current
+from ..tracers.refusals import BadType
+from ..tracers.tracer import Tracer, as_tracer, fresh, fresh_array
 from .indexing import assigned, take
 from .pointwise import computable
 from .reshaping import along

@@ -9,12 +9,12 @@ from ....memory.info import FLOAT_DTYPES, DType, as_shape
 from ....runtime.pytree import kind_of
 from ...ir.dataflow import Node
 from ...ir.primitives import Reshape
-from .. import nodes
-from ..promotion import SCALAR_TYPES, promotes_as
-from ..recording import current
-from ..refusals import BadType
 from ..registry import HANDLERS, Handler, implements
-from ..tracer import Tracer, as_tracer, fresh, fresh_array, node_of
+from ..tracers import nodes
+from ..tracers.promotion import SCALAR_TYPES, promotes_as
+from ..tracers.recording import current
+from ..tracers.refusals import BadType
+from ..tracers.tracer import Tracer, as_tracer, fresh, fresh_array, node_of
 from .indexing import assigned
 from .ufuncs import call
 

@@ -11,10 +11,10 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from ....memory.info import Shape, as_shape
 from ...ir.primitives import Reshape, View, broadcast_shapes
-from .. import nodes
-from ..recording import current
 from ..registry import HANDLERS, Handler, implements, shape_only
-from ..tracer import ArrayTracer, Tracer, as_tracer, fresh, fresh_array
+from ..tracers import nodes
+from ..tracers.recording import current
+from ..tracers.tracer import ArrayTracer, Tracer, as_tracer, fresh, fresh_array
 
 
 def _reshaping(

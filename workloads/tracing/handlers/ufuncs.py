@@ -9,14 +9,22 @@ from ....memory.info import FLOAT_DTYPES, DType, Shape, as_dtype
 from ....runtime.pytree import kind_of
 from ...ir.dataflow import Check, Node
 from ...reference.elementwise import UFUNCS
-from .. import nodes
-from ..breaks import attempt
-from ..numbers import NumberTracer, adapted
-from ..promotion import COMPARISONS, SCALAR_TYPES, Operand, promotes_as, resolve
-from ..recording import Recording, current, error_state
-from ..refusals import MISTAKES, BadType, NotRecordable, as_validation_error
+from ..breaking.breaks import attempt
 from ..registry import HANDLERS, dispatch, implements, is_complex
-from ..tracer import ORDINARY_TRACERS, ArrayTracer, ScalarTracer, Tracer, as_tracer, fresh, node_of
+from ..tracers import nodes
+from ..tracers.number_tracer import NumberTracer, adapted
+from ..tracers.promotion import COMPARISONS, SCALAR_TYPES, Operand, promotes_as, resolve
+from ..tracers.recording import Recording, current, error_state
+from ..tracers.refusals import MISTAKES, BadType, NotRecordable, as_validation_error
+from ..tracers.tracer import (
+    ORDINARY_TRACERS,
+    ArrayTracer,
+    ScalarTracer,
+    Tracer,
+    as_tracer,
+    fresh,
+    node_of,
+)
 
 _NEGATIVE_POWER = "Integers to negative integer powers are not allowed."
 _MISTAKES_AND_REFUSALS = (*MISTAKES, NotRecordable)

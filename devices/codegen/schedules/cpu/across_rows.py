@@ -5,15 +5,15 @@ A pass reduces a band of each row's elements in registers, and adds that to tota
 
 from ... import ir, operations
 from ...ir import Value
-from ...recipe import Launch
+from ...recipe import KernelRun
 from ..points import Layouts
 from ..reductions import Reducer, settle, two_sum
 from ..space import Space
-from .caches import Caches
 from .passes import RUN_LENGTH, Passes, Sweep, looping
-from .staging import SLACK
-from .tiles import Block, Tiling, even_step
-from .vectors import LINE_BYTES, VectorPoint
+from .simd.caches import Caches
+from .simd.staging import SLACK
+from .simd.tiles import Rectangle, SpaceTiles, even_step
+from .simd.vectors import LINE_BYTES, VectorPoint
 
 #: The totals of a block take about so much, and so stay in the first-level cache.
 _TOTALS_BYTES = 16 << 10
@@ -30,8 +30,8 @@ def most_rows(space: Space) -> int:
     return max(1, _TOTALS_BYTES // (size * LINE_BYTES)) * LINE_BYTES
 
 
-def schedule_across_rows(layouts: Layouts) -> Launch:
-    kernel, space, tiling = layouts.kernel, layouts.space, Tiling(layouts)
+def schedule_across_rows(layouts: Layouts) -> KernelRun:
+    kernel, space, tiling = layouts.kernel, layouts.space, SpaceTiles(layouts)
     length, points = space.shape[space.along], tiling.points
     passes = Passes(layouts, most_rows(space), fewest_rows=LINE_BYTES)
     # The parts of split rows are tiles enough, and memory is quickest in long runs.
@@ -55,7 +55,9 @@ def schedule_across_rows(layouts: Layouts) -> Launch:
     return tiling.launch()
 
 
-def _write_pass(sweep: Sweep, block: Block, line: VectorPoint, pitch: Value, depth: Value) -> None:
+def _write_pass(
+    sweep: Sweep, block: Rectangle, line: VectorPoint, pitch: Value, depth: Value
+) -> None:
     """Bands are `depth` elements of each row, and kept elements are `pitch` apart."""
     kernel, space, lanes = sweep.kernel, sweep.space, sweep.run.narrow
     totals = [_Totals(each.reducer, most_rows(space)) for each in sweep.reductions]

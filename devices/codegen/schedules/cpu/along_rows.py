@@ -6,18 +6,18 @@ rows at once, which leaves a row to a lane, for all that is computed or stored o
 
 import contextlib
 
-from .....workloads.ir.geometry import ceil_divide
+from .....workloads.ir.steps.geometry import ceil_divide
 from ... import ir, operations, symbolic
 from ...ir import Value
-from ...recipe import Launch
+from ...recipe import KernelRun
 from ..points import Layouts
 from ..reductions import Accumulator
 from ..space import Space
-from .caches import Caches
 from .passes import RUN_LENGTH, Passes, Sweep, looping
-from .shuffles import reduce_groups, split
-from .tiles import Block, Tiling, even_step
-from .vectors import VectorPoint, register_lanes
+from .simd.caches import Caches
+from .simd.shuffles import reduce_groups, split
+from .simd.tiles import Rectangle, SpaceTiles, even_step
+from .simd.vectors import VectorPoint, register_lanes
 
 _MOST_ROWS = 64
 #: The lanes that a row is reduced to: many if it is short, or else few, for less code.
@@ -28,8 +28,8 @@ _CACHED_BYTES = 16 << 10
 _LONG_ROW = 1024
 
 
-def schedule_along_rows(layouts: Layouts) -> Launch:
-    space, tiling = layouts.space, Tiling(layouts)
+def schedule_along_rows(layouts: Layouts) -> KernelRun:
+    space, tiling = layouts.space, SpaceTiles(layouts)
     passes = Passes(layouts, _MOST_ROWS, fewest_rows=1)
     pitch = 16 * ceil_divide(space.fused.row_length, 16)
     height = symbolic.least(_most_rows(space), tiling.points)
@@ -60,7 +60,7 @@ def _most_rows(space: Space) -> int:
     return _MOST_ROWS if len(space.reductions) * space.size(space.unrolled) <= 4 else _MANY_LANES
 
 
-def _write_pass(sweep: Sweep, block: Block, pitch: Value) -> None:
+def _write_pass(sweep: Sweep, block: Rectangle, pitch: Value) -> None:
     kernel, leading = sweep.kernel, sweep.space.leading
     reducers = [each.reducer for each in sweep.reductions]
     each = min(sweep.run.narrow, _MANY_LANES if sweep.run.is_single else _FEW_LANES)

@@ -2,18 +2,18 @@
 
 import functools
 
-from .....workloads.ir.fused_step import Fused
-from .....workloads.ir.geometry import ceil_divide
-from ...recipe import Kernel, Launch, Recipe
+from .....workloads.ir.steps.fused_step import Fused
+from .....workloads.ir.steps.geometry import ceil_divide
+from ...recipe import KernelFunction, KernelRun, Recipe
 from ...target import Target
 from ..points import Layouts
 from ..space import Operands, Space
 from ..splitting import in_two_stages
 from .across_rows import most_rows, schedule_across_rows
 from .along_rows import schedule_along_rows
-from .costs import seconds_of
 from .maps import schedule_map
-from .tiles import tiles_wanted
+from .simd.costs import seconds_of
+from .simd.tiles import tiles_wanted
 
 #: Rows are split if they would give this many times fewer tiles than are wanted.
 _TOO_FEW = 3
@@ -39,10 +39,10 @@ def schedule(fused: Fused, operands: Operands, target: Target) -> Recipe:
     return Recipe((launch(space, target),))
 
 
-def launch(space: Space, target: Target) -> Launch:
+def launch(space: Space, target: Target) -> KernelRun:
     if len(space.reductions) * space.size(space.unrolled) > _MOST_TOTALS and space.has_sweeps:
         space = Space(space.fused, space.operands, space.cut, space.along)
-    layouts = Layouts(Kernel(target, space.reach), space)
+    layouts = Layouts(KernelFunction(target, space.reach), space)
     if not space.has_sweeps:
         return schedule_map(layouts)
     return schedule_along_rows(layouts) if space.along_row else schedule_across_rows(layouts)

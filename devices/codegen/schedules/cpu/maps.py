@@ -1,21 +1,21 @@
 """Kernels that loop over no reduced axis: elementwise work, data movement and tiny windows."""
 
 from .....memory.info import Strides
-from .....workloads.ir.fused_step import AffineAccess, Load, Position
-from .....workloads.ir.geometry import ceil_divide
+from .....workloads.ir.steps.fused_step import AffineAccess, Load, Position
+from .....workloads.ir.steps.geometry import ceil_divide
 from ... import ir, symbolic
 from ...ir import Value
-from ...recipe import Launch
+from ...recipe import KernelRun
 from ..points import Layouts, writes_of
 from ..reductions import reduce_unrolled
 from ..space import Space, needed
-from .caches import Caches
-from .costs import cost_of
-from .runs import Run
-from .staging import Stage, bytes_of, frontier
-from .tiles import Block, Tiling, even_step
-from .transposes import Transposer
-from .vectors import LINE_BYTES
+from .simd.caches import Caches
+from .simd.costs import cost_of
+from .simd.runs import Run
+from .simd.staging import StagedValues, bytes_of, frontier
+from .simd.tiles import Rectangle, SpaceTiles, even_step
+from .simd.transposes import Transposer
+from .simd.vectors import LINE_BYTES
 
 #: The most columns whose values are staged, and the most bytes of them to a column.
 _STAGED_COLUMNS, _STAGED_BYTES = 1024, 32
@@ -25,13 +25,13 @@ _WORTH_STAGING = 5
 _LONGEST_JOINED, _FEWEST_JOINED = 127, 32
 
 
-def schedule_map(layouts: Layouts) -> Launch:
+def schedule_map(layouts: Layouts) -> KernelRun:
     kernel, space = layouts.kernel, layouts.space
     length, stores = space.shape[space.along], space.fused.stores
     columns, is_joined = _column_values(space)
     #: How many lines make one run.
     joined = 1 << (_STAGED_COLUMNS // length).bit_length() - 1 if is_joined else 1
-    transposer, tiling = Transposer(layouts), Tiling(layouts, joined)
+    transposer, tiling = Transposer(layouts), SpaceTiles(layouts, joined)
     points = tiling.points
     if space.across is not None:
         height, width = transposer.block_shape(points)
@@ -40,7 +40,7 @@ def schedule_map(layouts: Layouts) -> Launch:
         width = even_step(length, most, LINE_BYTES)
         width = length if is_joined else width
         height = even_step(tiling.lines, ceil_divide(points, symbolic.least(width, length)), joined)
-    stage, known = Stage(layouts, _STAGED_COLUMNS), [*columns, *transposer.loads]
+    stage, known = StagedValues(layouts, _STAGED_COLUMNS), [*columns, *transposer.loads]
     run = Run(layouts, [store.value for store in stores], known, _STAGED_COLUMNS * is_joined)
     caches = Caches(layouts, symbolic.least(width, length), lines=joined)
 
@@ -101,7 +101,9 @@ def _column_values(space: Space) -> tuple[list[int], bool]:
     return [index for index in columns if cost(index) >= _WORTH_STAGING], False
 
 
-def _stage_columns(block: Block, stage: Stage, columns: list[int], repeats: Value) -> None:
+def _stage_columns(
+    block: Rectangle, stage: StagedValues, columns: list[int], repeats: Value
+) -> None:
     """Each repeat overwrites what the one before spilled."""
     layouts, line = block.corner.layouts, block.line(0)
     kernel, lanes = layouts.kernel, Run(layouts, columns).narrow

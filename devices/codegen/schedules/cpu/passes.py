@@ -8,11 +8,11 @@ from ...ir import Value
 from ..points import Layouts
 from ..reductions import Reducer
 from ..space import Pass, Space, needed
-from .caches import Caches
-from .costs import cost_of
-from .runs import Run
-from .staging import Stage, bytes_of, frontier
-from .vectors import VectorPoint, write
+from .simd.caches import Caches
+from .simd.costs import cost_of
+from .simd.runs import Run
+from .simd.staging import StagedValues, bytes_of, frontier
+from .simd.vectors import VectorPoint, write
 
 #: A float sum adds about so many values in each lane before it compensates.
 RUN_LENGTH = 16
@@ -21,7 +21,7 @@ _WORTH_KEEPING = 10
 _KEPT_BYTES = 144 << 10
 
 
-class Reduction(NamedTuple):
+class RowReduction(NamedTuple):
     """One of a pass's reductions, in one of the unrolled rows."""
 
     value: int
@@ -40,7 +40,10 @@ class Passes:
         self.room = _KEPT_BYTES // max(1, bytes_of(space, self.costly) * space.size(space.unrolled))
         if space.fused.reduced != 1 or self.room < fewest_rows * (space.fused.row_length + 16):
             self.costly = []
-        self.rows, self.elements = Stage(layouts, most_rows), Stage(layouts, self.room)
+        self.rows, self.elements = (
+            StagedValues(layouts, most_rows),
+            StagedValues(layouts, self.room),
+        )
 
     def sweeps(self, caches: Caches, fetching: int = 0) -> Iterator["Sweep"]:
         """Each must be written before the next is asked for. One is `fetching` what all load."""
@@ -58,7 +61,7 @@ class Sweep:
         self.run = Run(passes.layouts, space.roots(pass_), [*passes.rows.indices, *self._kept])
         rows = space.size(axis for axis in space.unrolled if axis < space.first_reduced)
         self.reductions = [
-            Reduction(index, row, Reducer(kernel, space.reductions[index]))
+            RowReduction(index, row, Reducer(kernel, space.reductions[index]))
             for index in pass_.reductions
             for row in range(rows)
         ]

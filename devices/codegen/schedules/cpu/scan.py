@@ -9,15 +9,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .....workloads.ir.fused_step import TINY
-from .....workloads.ir.geometry import ceil_divide
-from .....workloads.ir.scan_step import Scan
+from .....workloads.ir.steps.fused_step import TINY
+from .....workloads.ir.steps.geometry import ceil_divide
+from .....workloads.ir.steps.scan_step import Scan
 from .....workloads.reference.dtypes import widened
 from ... import ir, operations
 from ...ir import Value
-from ...recipe import Kernel, Launch, Recipe
+from ...recipe import KernelFunction, KernelRun, Recipe
 from ...target import Target
-from .vectors import register_lanes
+from .simd.vectors import register_lanes
 
 _INPUT, _OUTPUT, _SCRATCH = range(3)
 #: The bytes that a tile usually reads; the fewest worth a second launch; and the most in any tile.
@@ -90,7 +90,7 @@ class _Tile(NamedTuple):
 class _Writer:
     def __init__(self, scan: Scan, tiling: _Tiling, target: Target, finds_totals: bool) -> None:
         self.scan, self.tiling, self.finds_totals = scan, tiling, finds_totals
-        self.kernel = kernel = Kernel(target, math.prod(scan.shape))
+        self.kernel = kernel = KernelFunction(target, math.prod(scan.shape))
         outer, length, inner = scan.shape
         self.lanes, self.reads_totals = tiling.lanes, tiling.span < length and not finds_totals
         self.outer, self.length, self.span = map(kernel.size, (outer, length, tiling.span))
@@ -104,7 +104,7 @@ class _Writer:
         bits = kernel.constant(neutral.view(stored).item(), ir.Type(stored, self.lanes))
         self.neutral = operations.loaded(bits, scan.dtype)
 
-    def launch(self) -> Launch:
+    def launch(self) -> KernelRun:
         kernel, tiling, (outer, length, inner) = self.kernel, self.tiling, self.scan.shape
         # No part starts from the total of the last.
         parts = ceil_divide(length, tiling.span) - self.finds_totals
@@ -126,7 +126,7 @@ class _Writer:
         vectors = outer * ceil_divide(length, tiling.steps) * ceil_divide(inner, self.lanes)
         each = 4e-9 if widened(self.scan.dtype) != self.scan.dtype else 1.5e-9
         seconds = max(vectors * each, self.scan.traffic / 60e9) / (1 + self.finds_totals)
-        return Launch(kernel, ceil_divide(outer, tiling.rows) * parts * strips, seconds=seconds)
+        return KernelRun(kernel, ceil_divide(outer, tiling.rows) * parts * strips, seconds=seconds)
 
     def _along_row(self, tile: _Tile, end: Value) -> None:
         """Scans a run of memory with the total so far in a register.

@@ -7,14 +7,14 @@ Elsewhere they are a warp apart, so that each single access is still coalesced.
 import enum
 from collections.abc import Sequence
 
-from .....workloads.ir.fused_step import Store
+from .....workloads.ir.steps.fused_step import Store
 from ... import ir
 from ...ir import Value
 from ..points import Coordinate, Layouts, Point, write
 from .indices import log2
 from .packs import Packer
-from .points import ItemPoint
 from .teams import WARP
+from .work_items import ItemPoint
 
 
 class Form(enum.Enum):

@@ -2,8 +2,8 @@
 
 import functools
 
-from .....workloads.ir.fused_step import Fused
-from ...recipe import Launch, Recipe
+from .....workloads.ir.steps.fused_step import Fused
+from ...recipe import KernelRun, Recipe
 from ...target import Target
 from ..space import Operands, Space
 from ..splitting import in_two_stages
@@ -18,7 +18,7 @@ def schedule(fused: Fused, operands: Operands, target: Target) -> Recipe:
     return Recipe((launch(space, target),))
 
 
-def launch(space: Space, target: Target) -> Launch:
+def launch(space: Space, target: Target) -> KernelRun:
     if space.has_sweeps:
         return sweeps.launch(space, target)
     return transposes.launch(space, target) or maps.launch(space, target)

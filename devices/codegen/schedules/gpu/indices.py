@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from .....workloads.ir.geometry import ceil_divide
+from .....workloads.ir.steps.geometry import ceil_divide
 from ... import ir
 from ...ir import Value
-from ...recipe import Kernel
+from ...recipe import KernelFunction
 
 
 def log2(power: int) -> int:
@@ -17,7 +17,7 @@ def split(position: Value, power: int) -> tuple[Value, Value]:
     return position >> log2(power), position & power - 1
 
 
-def divide(kernel: Kernel, position: Value, divisor: int) -> tuple[Value, Value]:
+def divide(kernel: KernelFunction, position: Value, divisor: int) -> tuple[Value, Value]:
     """The quotient and remainder by any number, which becomes arguments."""
     size, shift = kernel.index.dtype.itemsize, (divisor - 1).bit_length()
     unsigned = np.dtype(f"u{size}")

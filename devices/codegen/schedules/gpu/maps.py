@@ -2,25 +2,25 @@
 
 import functools
 
-from .....workloads.ir.fused_step import Store
-from .....workloads.ir.geometry import ceil_divide
+from .....workloads.ir.steps.fused_step import Store
+from .....workloads.ir.steps.geometry import ceil_divide
 from ... import ir
 from ...ir import Value
-from ...recipe import Kernel, Launch
+from ...recipe import KernelFunction, KernelRun
 from ...target import Target
 from ..points import Layouts, writes_of
 from ..reductions import reduce_unrolled
 from ..space import Space
 from .chunks import Chunks, Form
 from .indices import divide
-from .points import ItemPoint
 from .teams import Teams, band_width, group_size
+from .work_items import ItemPoint
 
 
-def launch(space: Space, target: Target) -> Launch:
+def launch(space: Space, target: Target) -> KernelRun:
     group, width = group_size(target), Teams(space, target).width
     rows, count = space.size(space.leading), ceil_divide(space.shape[space.along], width)
-    kernel = Kernel(target, space.reach)
+    kernel = KernelFunction(target, space.reach)
     layouts = Layouts(kernel, space)
     chunks, point = Chunks(layouts, width), ItemPoint(layouts)
     if space.leading:
@@ -46,7 +46,7 @@ def launch(space: Space, target: Target) -> Launch:
                 chunks.write(writes, form)
                 kernel.return_()
     chunks.write(_compute(chunks, point, chunk, Form.ANY, None), Form.ANY)
-    return Launch(kernel, groups, group)
+    return KernelRun(kernel, groups, group)
 
 
 def _compute(

@@ -8,7 +8,7 @@ from typing import TypeAlias
 import numpy as np
 
 from .....memory.info import DType
-from .....workloads.ir.fused_step import Load, Store
+from .....workloads.ir.steps.fused_step import Load, Store
 from ... import ir
 from ...ir import Value
 from ..points import Layouts, Point

@@ -10,18 +10,18 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from .....memory.info import DType
-from .....workloads.ir.fused_step import AffineAccess
-from .....workloads.ir.geometry import ceil_divide
-from .....workloads.ir.product_step import Product
+from .....workloads.ir.steps.fused_step import AffineAccess
+from .....workloads.ir.steps.geometry import ceil_divide
+from .....workloads.ir.steps.product_step import Product
 from ... import ir
 from ...ir import Value
-from ...recipe import Kernel, Launch, Recipe
+from ...recipe import KernelFunction, KernelRun, Recipe
 from ...target import Target
 from ..points import Layouts, unravel, write
 from ..space import Operands, Space, farthest
 from .indices import split
-from .points import ItemPoint
 from .teams import group_size
+from .work_items import ItemPoint
 
 
 class Tile(NamedTuple):
@@ -78,7 +78,7 @@ def schedule(product: Product, target: Target) -> Recipe:
 
     tile = min(fitting_tiles(product.dtype, target), key=duration)
     kernel = _Writer(product, target, tile).write()
-    return Recipe((Launch(kernel, math.prod(_counts(product, tile)), group_size(target)),))
+    return Recipe((KernelRun(kernel, math.prod(_counts(product, tile)), group_size(target)),))
 
 
 def _counts(product: Product, tile: Tile) -> list[int]:
@@ -158,7 +158,7 @@ class _Writer:
         self._space = Space(epilogue, operands)
         left = farthest(product.left_shape, product.left)
         right = farthest(product.right_shape, product.right)
-        self.kernel = kernel = Kernel(target, 2 * max(self._space.reach, left, right))
+        self.kernel = kernel = KernelFunction(target, 2 * max(self._space.reach, left, right))
         counts = list(map(kernel.size, _counts(product, tile)))
         *self.batch, down, across = unravel(kernel.group_id(), counts)
         self._left = _Factor(self, product.left, down, is_left=True)
@@ -174,7 +174,7 @@ class _Writer:
             self._across = (item & 7) + (item >> 5 & 1) * 8
         self._sums = kernel.array(product.dtype, tile.rows * tile.columns)
 
-    def write(self) -> Kernel:
+    def write(self) -> KernelFunction:
         kernel, factors = self.kernel, (self._left, self._right)
         for number in range(self.tile.rows * self.tile.columns):
             kernel.store(self._sums + number, kernel.constant(0, ir.Type(self.product.dtype)))

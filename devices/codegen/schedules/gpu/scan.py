@@ -5,21 +5,21 @@ import math
 import numpy as np
 
 from .....memory.info import Shape
-from .....workloads.ir.fused_step import AffineAccess, Fused, Load, Reduction, Store
-from .....workloads.ir.geometry import ceil_divide
-from .....workloads.ir.scan_step import Scan
+from .....workloads.ir.steps.fused_step import AffineAccess, Fused, Load, Reduction, Store
+from .....workloads.ir.steps.geometry import ceil_divide
+from .....workloads.ir.steps.scan_step import Scan
 from .....workloads.reference.dtypes import widened
 from ... import ir, operations, symbolic
 from ...ir import Value
-from ...recipe import Kernel, Launch, Recipe
+from ...recipe import KernelFunction, KernelRun, Recipe
 from ...target import Target
 from ..points import power_of_two, unravel
 from ..space import Operands
 from ..splitting import PART_STEP, with_parts
 from . import fused
 from .indices import log2
-from .points import load_if
 from .teams import RESIDENT, group_size
+from .work_items import load_if
 
 _INPUT, _OUTPUT, _SCRATCH = range(3)
 #: The elements that a work-item takes of a contiguous row at a time.
@@ -69,7 +69,7 @@ class _Writer:
     ) -> None:
         self._scan, self._shape, self._span = scan, shape, span
         self._parts, self._group = ceil_divide(shape[1], span), group_size(target)
-        self._kernel = kernel = Kernel(target, math.prod(shape) * self._group)
+        self._kernel = kernel = KernelFunction(target, math.prod(shape) * self._group)
         self._source, self._result = (kernel.pointer(each, scan.dtype) for each in (source, result))
         self._inner = kernel.size(shape[2])
         # Combining with this changes nothing, not even -0.
@@ -77,7 +77,7 @@ class _Writer:
         stored = ir.stored(scan.dtype)
         self._identity = kernel.constant(identity.astype(scan.dtype).view(stored), ir.Type(stored))
 
-    def launch(self) -> Launch:
+    def launch(self) -> KernelRun:
         kernel, (outer, _, inner), group = self._kernel, self._shape, self._group
         slots, team = outer * self._parts * inner, 1
         item = kernel.group_id() * group + kernel.local_id()
@@ -87,7 +87,7 @@ class _Writer:
         else:
             with kernel.when(item < kernel.size(slots)):
                 self._walk(item)
-        return Launch(kernel, ceil_divide(slots * team, group), group)
+        return KernelRun(kernel, ceil_divide(slots * team, group), group)
 
     def _combine(self, *operands: Value) -> Value:
         return operations.apply(self._scan.operation, operands, self._scan.dtype, self._scan.dtype)

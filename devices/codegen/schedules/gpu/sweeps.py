@@ -10,25 +10,25 @@ import itertools
 import operator
 from collections.abc import Iterator, Sequence
 
-from .....workloads.ir.geometry import ceil_divide
+from .....workloads.ir.steps.geometry import ceil_divide
 from ... import ir
 from ...ir import Value
-from ...recipe import Kernel, Launch
+from ...recipe import KernelFunction, KernelRun
 from ...target import Target
 from ..points import Coordinate, Layouts, unravel, write
 from ..reductions import Accumulator, Reducer
 from ..space import Pass, Space, needed
 from .chunks import Chunks, Form
 from .indices import divide, log2
-from .points import ItemPoint, load_if
 from .teams import WARP, Teams, group_size, most_at_once
+from .work_items import ItemPoint, load_if
 
 #: Sweeps are unrolled to so many elements, whose loads are then on their way together.
 _AHEAD_ALONG = {Form.PACKED: 16, Form.SPREAD: 16, Form.ANY: 1}
 _AHEAD_ACROSS = {Form.PACKED: 64, Form.SPREAD: 32, Form.ANY: 16}
 
 
-def launch(space: Space, target: Target) -> Launch:
+def launch(space: Space, target: Target) -> KernelRun:
     teams = Teams(space, target)
     writer = (_HeldRows if teams.holds_rows else _SweptRows)(space, target, teams)
     kernel, group = writer.kernel, group_size(target)
@@ -36,7 +36,7 @@ def launch(space: Space, target: Target) -> Launch:
         writer.write_pass(pass_)
     with kernel.when(writer.is_active & (writer.member == 0)):
         write([(row, store) for row in writer.rows for store in space.row_stores])
-    return Launch(kernel, ceil_divide(teams.slots * teams.size, group), group)
+    return KernelRun(kernel, ceil_divide(teams.slots * teams.size, group), group)
 
 
 class _Team:
@@ -46,7 +46,7 @@ class _Team:
 
     def __init__(self, space: Space, target: Target, teams: Teams) -> None:
         self.space, self.teams, group = space, teams, group_size(target)
-        self.kernel = kernel = Kernel(target, max(space.reach, teams.slots * teams.size))
+        self.kernel = kernel = KernelFunction(target, max(space.reach, teams.slots * teams.size))
         self.layouts = Layouts(kernel, space)
         self.reducers = {i: Reducer(kernel, each) for i, each in space.reductions.items()}
         self._mailboxes = kernel.array(ir.U64, group, "local")

@@ -1,7 +1,7 @@
 """How a GPU's work-items share a space: the width of a chunk, and the size of a team."""
 
-from .....workloads.ir.fused_step import Compute
-from .....workloads.ir.geometry import ceil_divide
+from .....workloads.ir.steps.fused_step import Compute
+from .....workloads.ir.steps.geometry import ceil_divide
 from ...target import Target
 from ..points import power_of_two
 from ..space import Space

@@ -4,29 +4,29 @@ import contextlib
 import math
 from collections.abc import Generator
 
-from .....workloads.ir.geometry import ceil_divide
+from .....workloads.ir.steps.geometry import ceil_divide
 from ... import ir
 from ...ir import Value
-from ...recipe import Kernel, Launch
+from ...recipe import KernelFunction, KernelRun
 from ...target import Target
 from ..points import Layouts, unravel, write
 from ..space import Space
 from .indices import split
-from .points import ItemPoint
 from .teams import group_size
+from .work_items import ItemPoint
 
 #: With more local memory than this, too few groups would fit on a compute unit.
 _MOST_LOCAL_BYTES = 20 << 10
 
 
-def launch(space: Space, target: Target) -> Launch | None:
+def launch(space: Space, target: Target) -> KernelRun | None:
     """The launch, if the space has loads to turn round and their tiles fit."""
     size = sum(load.dtype.itemsize for load in space.transposed_loads.values())
     room, group = min(target.local_memory, _MOST_LOCAL_BYTES), group_size(target)
     sides = [side for side in (64, 32, 16) if side <= group and size * side * (side + 1) <= room]
     if not size or not sides or space.reductions:
         return None
-    side, kernel = sides[0], Kernel(target, space.reach)
+    side, kernel = sides[0], KernelFunction(target, space.reach)
     layouts = Layouts(kernel, space)
     *outer, across = space.leading
     counts = [space.shape[axis] for axis in outer]
@@ -60,4 +60,4 @@ def launch(space: Space, target: Target) -> Launch | None:
         for index, tile in tiles.items():
             point.take(index, kernel.load(tile + (far * pitch + near)))
         write([(point, store) for store in space.fused.stores])
-    return Launch(kernel, math.prod(counts), group)
+    return KernelRun(kernel, math.prod(counts), group)

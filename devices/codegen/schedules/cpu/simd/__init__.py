@@ -1,0 +1,1 @@
+"""What the CPU schedules are made of: vectors, the loops over them, tiles and their costs."""

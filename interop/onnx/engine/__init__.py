@@ -1,0 +1,1 @@
+"""Treadle's own engine: from an ONNX graph to a recorded one."""

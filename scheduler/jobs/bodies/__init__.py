@@ -1,0 +1,1 @@
+"""How a pipeline's body is run, when it isn't simply recorded by its caller."""

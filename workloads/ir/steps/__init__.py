@@ -1,0 +1,1 @@
+"""Programs, and the steps that devices compile."""

@@ -1,0 +1,1 @@
+"""What happens where a body needs values: breaks, segments, and what it captures."""

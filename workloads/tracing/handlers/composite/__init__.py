@@ -1,0 +1,1 @@
+"""Handlers that are made of other recorded operations."""

@@ -1,0 +1,1 @@
+"""Tracers, and the recording that they add to."""
