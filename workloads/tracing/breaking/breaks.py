@@ -21,6 +21,7 @@ from .segments import Segments, root_of
 
 #: How far past its length a segment may grow, in search of the place where the last one ended.
 _LONGEST_SEARCH = 4 * SEGMENT_OPERATIONS
+_TRACING = __name__.rsplit(".", 2)[0]
 _LONG = "it is long"
 _TOO_SMALL = "its operations are too many and too small for fusing to pay"
 _STRICT = "np.errstate asks NumPy to report floating-point errors"
@@ -199,7 +200,7 @@ def _is_at_anchor(segments: Segments) -> bool:
     place: list[tuple[int, int]] = []
     frame: FrameType | None = inspect.currentframe()
     while frame is not None and frame.f_code is not Recording.run.__code__:
-        if not frame.f_globals.get("__name__", "").startswith(__package__ or ""):
+        if not frame.f_globals.get("__name__", "").startswith(_TRACING):
             place.append((id(frame.f_code), frame.f_lasti))
         frame = frame.f_back
     if segments.anchor is None or len(recording.tracers) > recording.limit + _LONGEST_SEARCH:

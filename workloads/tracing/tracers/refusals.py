@@ -11,7 +11,7 @@ import numpy as np
 
 from ....errors import UnsupportedError, ValidationError
 
-_LIBRARIES = (str(Path(__file__).parents[1]), str(Path(np.__file__).parent))
+_LIBRARIES = (str(Path(__file__).parents[2]), str(Path(np.__file__).parent))
 _STANDARD_LIBRARY = str(Path(inspect.__file__).parent)
 
 
