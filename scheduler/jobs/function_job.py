@@ -19,7 +19,7 @@ from .state import JobState
 class FunctionJob(JobState):
     """It is claimed only when a worker takes it, so it can be cancelled or promoted until then."""
 
-    __slots__ = ("_call", "_is_queued")
+    __slots__ = ("_arguments", "_call", "_is_queued")
 
     def __init__(
         self, core: Services, name: str, options: Options, call: FunctionCall, is_named: bool
@@ -29,7 +29,9 @@ class FunctionJob(JobState):
         self._call: FunctionCall | None = call
         self._is_queued = False
         self.keeps_locals = not is_named  # a `Job` would be in a cycle with them
-        if (arguments := call.arguments) is None:
+        #: The call drops its own too soon for `locate`: before its writes are back on a device.
+        self._arguments = arguments = call.arguments
+        if arguments is None:
             self.is_in_log = is_named
         else:
             self.needs, self.exports = arguments.needs, arguments.exports
@@ -46,8 +48,8 @@ class FunctionJob(JobState):
             call.executor.workers.push(self.start, self.priority)
 
     def locate(self) -> None:
-        if (call := self._call) is not None and call.arguments is not None:
-            self.reads, self.writes = call.arguments.regions()
+        if (arguments := self._arguments) is not None:
+            self.reads, self.writes = arguments.regions()
 
     def promoted(self) -> None:
         if self._is_queued:
@@ -57,7 +59,7 @@ class FunctionJob(JobState):
     def let_go(self) -> None:
         if self._is_queued and self._call is not None:
             self._call.executor.workers.withdraw(self.start, self.priority)
-        self._call = None
+        self._call = self._arguments = None
 
     def run(self) -> None:
         self._is_queued = False

@@ -1,13 +1,18 @@
 """The user's own OpenCL memory, in their own context."""
 
+import threading
+
 import numpy as np
 import pyopencl as cl
 import pyopencl.array
 import pytest
+import trio
 
 import treadle as td
 from support.memory import N, copies, double, ramp, read
+from treadle.devices.opencl.buffer_space import BufferSpace
 from treadle.devices.opencl.discovery.survey import choose
+from treadle.runtime.completion import Completion, spawn
 
 CL_BUFFER = td.MemorySource.CL_BUFFER
 
@@ -68,6 +73,29 @@ async def test_jobs_wait_for_its_pending_events(s, queue):
     finally:
         gate.set_status(cl.command_execution_status.COMPLETE)
     assert np.array_equal(await job.result(), 2 * ramp())
+
+
+async def test_a_functions_writes_are_ordered_until_they_are_back_on_the_device(
+    s, queue, monkeypatch
+):
+    handle = s.memory.import_(cl.array.to_device(queue, ramp()).base_data, dtype="f4")
+    is_uploading, may_upload, copy = threading.Event(), Completion(), BufferSpace.copy
+
+    async def late_upload(space, source, target, job_context):
+        if target.block.space is space:
+            is_uploading.set()
+            await may_upload
+        await copy(space, source, target, job_context)
+
+    monkeypatch.setattr(BufferSpace, "copy", lambda *arguments: spawn(late_upload(*arguments)))
+    await s.submit(np.ndarray.fill, handle, 7, writes=[handle])
+    try:
+        await trio.to_thread.run_sync(is_uploading.wait)
+        reader = await s.submit(np.min, handle)
+        await s.run(np.min, s.memory.import_(cl.array.to_device(queue, ramp())))  # a like wait
+    finally:
+        may_upload.finish()
+    assert await reader.result() == 7
 
 
 async def test_a_sub_buffer_is_ordered_with_its_parent(s, queue):
