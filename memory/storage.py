@@ -22,7 +22,7 @@ from .allocation.memory_space import (
 )
 from .info import TensorInfo
 from .kinds import MemorySource
-from .ordering.region import ADDRESSES, origin_of
+from .ordering.region import ADDRESSES, Private, origin_of
 from .spans import Origin, Span, address_of
 from .system import MemorySystem
 
@@ -53,7 +53,7 @@ class Storage:
         self.is_fenced = False
         #: Whether this holds a job's result, which outlives the scheduler.
         self.is_result = False
-        self._identity = object()
+        self._identity = Private()
         self._names: Sequence[Name] | None = ((self._identity, 0),)
         self._lock = threading.Lock()
         self._copies: dict[MemorySpace, Block] = {}

@@ -9,7 +9,7 @@ import threading
 from collections.abc import Callable, Iterable, Sequence
 
 from ...runtime.priority import Priority
-from .region import Region
+from .region import Private, Region
 from .region_index import RegionIndex
 from .shared_error import Failure
 
@@ -126,6 +126,12 @@ class AccessLog:
             access.locate()
             self._index(access)
         self._unlocated.clear()
+
+    def writes_only_private_memory(self) -> bool:
+        with self._lock:
+            if self.has_writers:
+                self._locate_all()
+            return {Private}.issuperset(map(type, self._writers.grids))
 
     def is_being_written(self, regions: Sequence[Region]) -> bool:
         with self._lock:

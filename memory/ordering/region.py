@@ -23,6 +23,10 @@ SOME_FILE = "some file"
 _OVERLAP_EFFORT: Any = 2000  # NumPy's stubs allow only its two presets
 
 
+class Private:
+    """The identity of a storage's own bytes. Only a map gives anyone an array of them."""
+
+
 class Region(NamedTuple):
     identity: Hashable
     start: int

@@ -100,8 +100,10 @@ class PipelineJob(RecordedJob):
             self.read_captures()
             self._captures = None  # nothing is promised of the variables that it reads late
         else:
-            log = self.core.system.log
-            is_blocked = log.has_writers and log.is_being_written(self.find_captures().regions())
+            # The search costs as much as all the rest of a job, so a stream on handles skips it.
+            log, has_maps = self.core.system.log, self.core.system.open_maps
+            may_conflict = log.has_writers and (has_maps or not log.writes_only_private_memory())
+            is_blocked = may_conflict and log.is_being_written(self.find_captures().regions())
             if not (is_blocked or explains):
                 return False
             if self._captures is not None:
