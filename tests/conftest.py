@@ -1,3 +1,4 @@
+import gc
 import signal
 import threading
 
@@ -9,6 +10,13 @@ from support.configurations import CONFIGURATIONS
 @pytest.fixture(params=CONFIGURATIONS, ids=lambda each: each.name, scope="module")
 def configuration(request):
     return request.param
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _collections_are_quick():
+    """Many tests collect garbage, which would search all that JAX and earlier tests have loaded."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -154,7 +154,7 @@ class SteppedWorkers(Workers):
 
 def open_stepped(queue, memory_limit, max_jobs, monkeypatch):
     """The pool, a device on the host's memory and two on their own. Work gathers in `queue`."""
-    for module in "device", "native.backend":
+    for module in "cpu_pool", "native.native_backend":
         workers = functools.partial(SteppedWorkers, queue)
         monkeypatch.setattr(f"treadle.devices.cpu.{module}.Workers", workers)
     entries = [td.Cpu(threads=2), *(Stepped(queue, separate) for separate in (False, True, True))]

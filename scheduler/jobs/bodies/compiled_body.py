@@ -22,6 +22,8 @@ from ....runtime.metrics import now
 logger = logging.getLogger("treadle")
 
 _MOST_TRANSLATIONS = 8
+#: One slow trial proves little: it may have met page faults, or a garbage collection.
+_MOST_SLOW_TRIALS = 3
 #: One job waits for a build, for as long as its function took, and so many seconds more.
 _LONGEST_WAIT = 0.1
 #: How far a kernel's floats may be from the function's, as a share of the largest. A chaotic
@@ -37,6 +39,7 @@ class _Version:
     def __init__(self, kernel: CompiledFunction, built: Completion[None]) -> None:
         self.kernel, self.built = kernel, built
         self.is_awaited = self.is_proved = False
+        self.slow_trials = 0
 
 
 class CompiledBody:
@@ -113,8 +116,11 @@ class CompiledBody:
             fault = "it meets a case that is left to NumPy"
         else:
             fault = "NumPy is quicker" if time.thread_time() - start > seconds else None
+            version.slow_trials += fault is not None
             if not _agree((ours, copies), (result, (args, kwargs))):
                 fault = "its results would differ from NumPy's"
+            elif fault and version.slow_trials < _MOST_SLOW_TRIALS:
+                return result
         version.is_proved = fault is None
         self._versions[key] = None if fault else version
         self.status = f"not compiled, as {fault}" if fault else "compiled to native code"
