@@ -214,6 +214,9 @@ class _Printer(OpenCLValuePrinter):
 
     def print_loop(self, statement: Value, start: Value, stop: Value, step: Value) -> None:
         counter, body, unroll = statement.attribute
+        if self.function.target.is_cpu:
+            # Vectors are explicit, and Intel's vectoriser loses a loop's store to a fixed address.
+            self._add("#pragma clang loop vectorize(disable)")
         if unroll:
             known = start.known, stop.known, step.known
             is_whole = None not in known and len(range(*known)) <= unroll
