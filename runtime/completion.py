@@ -62,7 +62,13 @@ class Completion(Generic[T]):
         return True
 
     def forward_to(self, other: "Completion[T]") -> None:
-        self.on_done(lambda: other.finish(self.value, self.error))
+        """If `other` ends first it is let go, as its error's traceback holds a job's memory."""
+
+        def relay() -> None:
+            other.finish(self.value, self.error)
+
+        self.on_done(relay)
+        other.on_done(lambda: self.done or self.forget(relay))
 
     def unwrap(self) -> T:
         if self.error is not None:

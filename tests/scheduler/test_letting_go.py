@@ -7,13 +7,16 @@ import sys
 import threading
 import time
 import tracemalloc
+import weakref
 
 import numpy as np
 import onnx
 import pytest
+import trio
 
 import treadle as td
 from support.frontends import PATIENCE, Gate
+from treadle.devices.opencl.program_cache import ProgramCache
 
 X = np.ones(1000, np.float32)
 TABLE_BYTES = 8 << 20
@@ -117,3 +120,31 @@ print(td.BlockingScheduler([td.Cpu()]).run(abs, -1))"""
     command = [sys.executable, "-c", script]
     done = subprocess.run(command, capture_output=True, text=True, timeout=PATIENCE)
     assert (done.returncode, done.stdout, done.stderr) == (0, "1\n", "")
+
+
+async def test_a_job_cancelled_during_a_build_keeps_nothing_until_it_ends(monkeypatch):
+    started, gate, build = threading.Event(), threading.Event(), ProgramCache._build
+
+    def slow_build(*args):
+        started.set()
+        gate.wait()
+        return build(*args)
+
+    monkeypatch.setattr(ProgramCache, "_build", slow_build)
+    async with td.open_scheduler() as s:
+        try:
+            x = np.ones(1000, np.float32)
+            watched = weakref.ref(x)
+            async with trio.open_nursery() as nursery:
+                negate = td.pipeline(lambda x: -x)
+                nursery.start_soon(lambda x: s.run(negate, x, device="opencl"), x)
+                await trio.to_thread.run_sync(started.wait)
+                await trio.sleep(0.05)
+                nursery.cancel_scope.cancel()
+            del x
+            with trio.fail_after(PATIENCE):
+                while watched() is not None:
+                    gc.collect()
+                    await trio.sleep(0.01)
+        finally:
+            gate.set()
