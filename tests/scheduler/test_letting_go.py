@@ -122,7 +122,7 @@ print(td.BlockingScheduler([td.Cpu()]).run(abs, -1))"""
     assert (done.returncode, done.stdout, done.stderr) == (0, "1\n", "")
 
 
-async def test_a_job_cancelled_during_a_build_keeps_nothing_until_it_ends(monkeypatch):
+async def test_a_job_cancelled_during_a_build_lets_go_of_its_arguments_at_once(monkeypatch):
     started, gate, build = threading.Event(), threading.Event(), ProgramCache._build
 
     def slow_build(*args):

@@ -14,6 +14,7 @@ from .breaking.segments import root_of
 from .handlers.composite.binning import sized_bincount
 from .handlers.ufuncs import binary_operator, call, call_with_options, store
 from .registry import HANDLERS, dispatch
+from .tracers.operators import BINARY_UFUNCS, UNARY_UFUNCS
 from .tracers.proxies import (
     CONVERSIONS,
     SCALAR_CONVERSIONS,
@@ -26,17 +27,7 @@ from .tracers.refusals import read_only_argument, require_no_shuffle
 from .tracers.tracer import ArrayTracer, ReadOnlyTracer, ScalarTracer, Tracer, ViewTracer
 
 _ARITHMETIC: dict[str, Any] = {
-    "add": np.add,
-    "sub": np.subtract,
-    "mul": np.multiply,
-    "truediv": np.divide,
-    "floordiv": np.floor_divide,
-    "mod": np.remainder,
-    "lshift": np.left_shift,
-    "rshift": np.right_shift,
-    "and": np.bitwise_and,
-    "or": np.bitwise_or,
-    "xor": np.bitwise_xor,
+    **BINARY_UFUNCS,
     "pow": np.ndarray.__pow__,
     "matmul": np.matmul,
     "divmod": np.divmod,
@@ -49,7 +40,7 @@ _COMPARISONS = {
     "gt": np.greater,
     "ge": np.greater_equal,
 }
-_UNARY = {"neg": np.negative, "pos": np.positive, "abs": np.absolute, "invert": np.invert}
+_UNARY = {**UNARY_UFUNCS, "invert": np.invert}
 
 #: Methods that are the NumPy function of the same name.
 _FUNCTION_METHODS = (

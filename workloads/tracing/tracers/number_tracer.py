@@ -7,23 +7,8 @@ import numpy as np
 
 from ....runtime.pytree import kind_of
 from . import nodes
+from .operators import BINARY_UFUNCS, UNARY_UFUNCS
 from .tracer import ScalarTracer, Tracer, fresh
-
-_BINARY: dict[str, np.ufunc] = {
-    "add": np.add,
-    "sub": np.subtract,
-    "mul": np.multiply,
-    "truediv": np.divide,
-    "floordiv": np.floor_divide,
-    "mod": np.remainder,
-    "pow": np.power,
-    "and": np.bitwise_and,
-    "or": np.bitwise_or,
-    "xor": np.bitwise_xor,
-    "lshift": np.left_shift,
-    "rshift": np.right_shift,
-}
-_UNARY: dict[str, np.ufunc] = {"neg": np.negative, "pos": np.positive, "abs": np.absolute}
 
 
 class NumberTracer(ScalarTracer):
@@ -64,8 +49,8 @@ def _operator(ufunc: np.ufunc, order: int = 1) -> Callable[..., Any]:
     return operate
 
 
-for _name, _ufunc in (_BINARY | _UNARY).items():
+for _name, _ufunc in (BINARY_UFUNCS | UNARY_UFUNCS).items():
     setattr(NumberTracer, f"__{_name}__", _operator(_ufunc))
-for _name, _ufunc in _BINARY.items():
+for _name, _ufunc in BINARY_UFUNCS.items():
     setattr(NumberTracer, f"__r{_name}__", _operator(_ufunc, order=-1))
     setattr(NumberTracer, f"__i{_name}__", _operator(_ufunc))
